@@ -1,0 +1,46 @@
+"""Notes and progress go to standard error, results to standard output. Users' text is never read as markup."""
+
+import re
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+results = Console(markup=False, emoji=False, highlight=False)
+notes = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which a file or class name may hold."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    notes.print(printable(text), soft_wrap=True)
+
+
+def show(text: str) -> None:
+    results.print(printable(text), soft_wrap=True)
+
+
+def progress_bar() -> Progress:
+    """A bar that leaves no trace, and draws nothing into a log file. Each task needs a `detail` field."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=notes,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        disable=not notes.is_terminal,
+    )
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,30 @@
+"""The error for a user's mistake, and pieces of its message."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake that the user can cure. The command line prints its message alone and exits with status 2."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence with a leading space that offers the nearest choices, or nothing when none is near."""
+    near = get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def first_few(names: Sequence[str], count: int = 4) -> str:
+    rest = f" and {len(names) - count:,} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_range(key: str, value: float | None, low: float, high: float = float("inf")) -> None:
+    """Refuse a setting outside [low, high]. An unset one passes."""
+    if value is not None and not low <= value <= high:
+        allowed = f"{low:g} or more" if high == float("inf") else f"between {low:g} and {high:g}"
+        raise UserError(f"{key} is {value}, but must be {allowed}.")

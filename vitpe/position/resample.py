@@ -1,0 +1,115 @@
+"""Resampling of a table on its grid, as one small matrix per axis.
+
+Unlike bicubic `F.interpolate`, a matrix product has a deterministic backward pass on CUDA.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitpe.errors import UserError, did_you_mean
+from vitpe.sizes import format_grid
+
+_KERNELS: dict[str, dict[str, Any]] = {
+    "timm": {"mode": "bicubic", "antialias": True},
+    "bicubic": {"mode": "bicubic"},
+    "dino": {"mode": "bicubic"},
+    "torchvision": {"mode": "bicubic", "align_corners": True},
+    "big_vision": {"mode": "bilinear", "align_corners": True},
+    "bilinear_aa": {"mode": "bilinear", "antialias": True},
+    "nearest": {"mode": "nearest-exact"},
+}
+METHODS = (*_KERNELS, "crop")
+# These change more than the table, so commands take them and the functions here do not.
+MODEL_METHODS = ("auto", "patch", "rescale")
+
+
+def resize_table(
+    table: Tensor, old_grid: Sequence[int], new_grid: Sequence[int], prefix: int = 0, method: str = "timm"
+) -> Tensor:
+    """Resample a position table from one grid to another.
+
+    Args:
+        table: `[1, prefix + H*W, D]` or `[prefix + H*W, D]`, with the grid's rows in raster order.
+        old_grid: The table's grid, `(H, W)`, or `(length,)` for a sequence.
+        new_grid: The grid wanted, with as many axes.
+        prefix: How many leading rows belong to class or register tokens. They are copied unchanged.
+        method: One of `METHODS`.
+
+    Returns:
+        A table of the same rank, dtype and device, through which gradients flow. On the same grid, `table` itself.
+    """
+    check_method(method)
+    _check_layout(table, old_grid, new_grid, prefix)
+    if tuple(old_grid) == tuple(new_grid):
+        return table
+    if method == "crop" and any(new > old for old, new in zip(old_grid, new_grid, strict=True)):
+        raise UserError(
+            f"'crop' only makes a grid smaller, and {format_grid(new_grid)} does not fit inside "
+            f"{format_grid(old_grid)}. Use an interpolating method, such as 'timm'."
+        )
+    cells = table[..., prefix:, :].reshape(*old_grid, table.shape[-1])
+    for axis, new in enumerate(new_grid):
+        cells = resample_axis(cells, axis, new, method)
+    cells = cells.reshape(*table.shape[:-2], -1, table.shape[-1]).to(table.dtype)
+    return torch.cat([table[..., :prefix, :], cells], dim=-2)
+
+
+def resample_axis(cells: Tensor, axis: int, new: int, method: str) -> Tensor:
+    """Resample one axis of a tensor, in float32 at least."""
+    old = cells.shape[axis]
+    cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
+    if method == "crop":
+        return cells.narrow(axis, (old - new) // 2, new)
+    # A compiler traces the construction instead, which keeps the sizes symbolic.
+    build = _axis_matrix if torch.compiler.is_compiling() else _cached_axis_matrix
+    matrix = build(old, new, method, cells.device).to(cells.dtype)
+    with nullcontext() if cells.is_meta else torch.autocast(cells.device.type, enabled=False):
+        return (cells.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
+
+
+def check_method(method: str) -> None:
+    if method in MODEL_METHODS:
+        raise UserError(
+            f"'{method}' changes more than the table, so only the commands take it. Use one of: {', '.join(METHODS)}."
+        )
+    if method not in METHODS:
+        raise UserError(f"Unknown method '{method}'.{did_you_mean(method, METHODS)} Methods: {', '.join(METHODS)}.")
+
+
+def _axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tensor:
+    # The identity is square because antialiased bicubic is silently wrong on an image one pixel wide.
+    if old == 1:
+        return torch.ones(new, 1, dtype=torch.float32, device=device)
+    identity = torch.eye(old, dtype=torch.float32, device="cpu")[None, None]
+    target: dict[str, Any] = {"scale_factor": ((new + 0.1) / old, 1.0)} if method == "dino" else {"size": (new, old)}
+    return F.interpolate(identity, **target, **_KERNELS[method])[0, 0].to(device)
+
+
+@lru_cache(maxsize=256)
+def _cached_axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tensor:
+    # A tensor made during validation would otherwise be unusable in a later backward pass.
+    with torch.inference_mode(False):
+        return _axis_matrix(old, new, method, device)
+
+
+def _check_layout(table: Tensor, old_grid: Sequence[int], new_grid: Sequence[int], prefix: int) -> None:
+    for grid in (old_grid, new_grid):
+        if not isinstance(grid, tuple | list) or len(grid) not in (1, 2) or any(side < 1 for side in grid):
+            raise UserError(f"A grid is (height, width) or (length,), with sides of 1 or more, not {grid!r}.")
+    if len(old_grid) != len(new_grid):
+        raise UserError(f"Grids {tuple(old_grid)} and {tuple(new_grid)} must have the same number of axes.")
+    if not table.is_floating_point() or table.ndim < 2 or table.shape[:-2] not in ((), (1,)):
+        raise UserError(f"A table is floating-point, [1, rows, D] or [rows, D], not {table.dtype} {list(table.shape)}.")
+    cells = math.prod(old_grid)
+    if prefix < 0 or table.shape[-2] != prefix + cells:
+        raise UserError(
+            f"The table has {table.shape[-2]} rows, but a {format_grid(old_grid)} grid with prefix={prefix} has "
+            f"{prefix + cells}. Give the table's own grid, and its count of class and register rows as prefix."
+        )
