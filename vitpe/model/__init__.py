@@ -1,0 +1,1 @@
+"""A timm ViT joined to a position scheme."""

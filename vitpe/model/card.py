@@ -1,0 +1,54 @@
+"""Everything about a model except its weights."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from vitpe.model.config import Plain, Position
+from vitpe.position.tables import Combine
+from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import Size, parse_size
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """Enough to rebuild a model, feed it and read its output.
+
+    Attributes:
+        size: The native size, at which the model runs unless told otherwise.
+        grid: The stored table's grid. None means the grid of `size`; DINOv2 stores 37x37 and runs at 224.
+        method: The resampling convention.
+        classes: One name per output. Empty for a model with no head.
+        projection: The width of a last layer that gives features and not classes, as in CLIP.
+        descriptions: Words for classes whose names are ids.
+        norm_eps: The layer norms' epsilon, where it is not timm's.
+    """
+
+    name: str
+    size: Size
+    args: dict[str, Plain] = field(default_factory=dict)
+    position: Position = "learned_1d"
+    combine: Combine = "concat"
+    grid: Size | None = None
+    method: str = "timm"
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    classes: tuple[str, ...] = ()
+    projection: int = 0
+    descriptions: dict[str, str] = field(default_factory=dict)
+    norm_eps: float | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or self.projection
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        typed = {
+            "size": parse_size(stored["size"]),
+            "grid": stored["grid"] and parse_size(stored["grid"]),
+            "preprocessing": Preprocessing(**stored["preprocessing"]),
+            "classes": tuple(stored["classes"]),
+        }
+        return cls(**stored | typed)

@@ -1,0 +1,58 @@
+"""The `model` section of a config."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vitpe.errors import require_range
+from vitpe.position.tables import Combine, TableInit
+
+Position = Literal["learned_1d", "learned_2d", "none"]
+# Plain values only, so that no config or checkpoint can name a class to import.
+Plain = bool | int | float | list[int] | str | None
+# timm's arguments that matter only while training.
+TRAINING_ARGS = ("drop_rate", "pos_drop_rate", "patch_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate")
+
+
+@dataclass
+class Architecture:
+    """The architecture, for a weights file that does not describe itself.
+
+    Args:
+        name: Any timm VisionTransformer, such as vit_small_patch16_224.
+        args: Arguments passed to timm, such as {patch_size: 4}.
+        grid: The grid of the table in such a file, as HEIGHTxWIDTH in patches. Unset: a square.
+    """
+
+    name: str | None = None
+    args: dict[str, Plain] = field(default_factory=dict)
+    grid: int | str | None = None
+
+
+@dataclass
+class ModelConfig(Architecture):
+    """The model.
+
+    Args:
+        position: The table that is added to the tokens.
+        relative: The scheme that is applied in attention.
+        combine: How learned_2d joins its row table and column table.
+        table_init: How a new table starts: N(0, table_scale), or sines and cosines.
+        table_scale: Standard deviation or amplitude of a new table. Unset: 0.02 for normal, 0.5 for sincos.
+        attention_init: How new attention weights start. mimetic learns faster from little data.
+        drop_path: Stochastic depth rate of the last block. Unset: drop_path_rate in args, else 0.
+    """
+
+    position: Position = "learned_1d"
+    relative: Literal["none"] = "none"
+    combine: Combine = "concat"
+    table_init: TableInit = "normal"
+    table_scale: float | None = None
+    attention_init: Literal["timm", "mimetic"] = "timm"
+    drop_path: float | None = None
+
+    def __post_init__(self) -> None:
+        require_range("model.table_scale", self.table_scale, 0)
+        require_range("model.drop_path", self.drop_path, 0, 0.99)
+
+    def timm_args(self) -> dict[str, Plain]:
+        return self.args if self.drop_path is None else self.args | {"drop_path_rate": self.drop_path}
