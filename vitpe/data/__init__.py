@@ -1,0 +1,1 @@
+"""Data sets, class maps, decoding, batched augmentation and the DataModule."""

@@ -1,0 +1,93 @@
+"""From the `data` section to the splits that a command uses."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from vitpe.data.config import DataConfig
+from vitpe.data.label_files import read_class_list
+from vitpe.data.named import NAMES, read_named, read_path
+from vitpe.data.split import Catalogue, Split
+from vitpe.errors import UserError, did_you_mean, first_few
+
+DEFAULT_HOLDOUT = 0.1
+
+
+def locate(dataset: str | None) -> str:
+    """A data set's name, or its absolute path."""
+    if not dataset:
+        raise UserError(f"No data is named. Add --data.dataset with a folder's path or one of: {', '.join(NAMES)}.")
+    folder = Path(dataset).expanduser()
+    if dataset in NAMES:
+        if folder.is_dir():
+            raise UserError(
+                f"'{dataset}' is both a data set's name and a folder here. "
+                f"Write ./{dataset} for the folder, or run from elsewhere for the named set."
+            )
+        return dataset
+    if not folder.is_dir():
+        raise UserError(
+            f"There is no folder '{dataset}'.{did_you_mean(dataset, NAMES)} "
+            f"data.dataset takes a folder's path or one of: {', '.join(NAMES)}."
+        )
+    return str(folder.resolve())
+
+
+def read_catalogue(config: DataConfig) -> Catalogue:
+    """The data as it is stored, cut down to `data.classes`."""
+    dataset = locate(config.dataset)
+    root = Path(config.root).expanduser().absolute()
+    catalogue = read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset))
+    if config.classes is None:
+        return catalogue
+    kept = {name: index for index, name in enumerate(_chosen_classes(config, catalogue.classes))}
+    return catalogue.relabelled(list(kept), [kept.get(name, -1) for name in catalogue.classes])
+
+
+def choose_splits(catalogue: Catalogue, config: DataConfig, need_both: bool) -> Catalogue:
+    """Apply the holdout and the limits.
+
+    A set with one split is carved in two if `need_both`; otherwise, all of it is the split to score.
+    """
+    train, val, notes = catalogue.train, catalogue.val, catalogue.notes
+    if config.holdout or (need_both and (train is None or val is None)):
+        whole, share = train or val, config.holdout or DEFAULT_HOLDOUT
+        assert whole is not None
+        train, val = whole.carve(share, config.seed, "holdout")
+        notes += (f"Holding out {share:.0%} of each class of '{whole.name}' to score, with data.seed {config.seed}.",)
+    elif val is None:
+        train, val = None, train
+    if not val:
+        raise UserError(f"{config.dataset} has too few images to score. It needs two or more of each class.")
+    train = train and train.balanced_subset(config.limit_train, config.seed)
+    return replace(catalogue, train=train, val=val.balanced_subset(config.limit_val, config.seed), notes=notes)
+
+
+def require_labels(split: Split) -> None:
+    if not split.labelled:
+        raise UserError(
+            f"The images in {split.folder} have no labels. Put them in one folder per class, or add a file "
+            f"{Path(split.folder).name}.txt beside that folder with an image's name and its class on each line."
+        )
+
+
+def _chosen_classes(config: DataConfig, known: tuple[str, ...]) -> list[str]:
+    if isinstance(config.classes, int):
+        if not 1 <= config.classes <= len(known):
+            raise UserError(f"data.classes is {config.classes}, but {config.dataset} has {len(known)} classes.")
+        wanted = {
+            known[index] for index in np.random.default_rng(config.seed).permutation(len(known))[: config.classes]
+        }
+    elif isinstance(config.classes, str):
+        wanted = set(read_class_list(Path(config.classes).expanduser(), known))
+    else:
+        wanted = set(config.classes or ())
+    if not wanted:
+        raise UserError("data.classes names no class. Name some, or leave it unset for all.")
+    if strangers := sorted(wanted - set(known)):
+        raise UserError(
+            f"data.classes names classes that {config.dataset} lacks: {first_few(strangers)}. "
+            f"Its classes are {first_few(known)}."
+        )
+    return [name for name in known if name in wanted]

@@ -1,0 +1,61 @@
+"""Which output of a model's head stands for which class of a data set."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from vitpe.data.split import Catalogue
+from vitpe.errors import UserError, first_few
+
+
+class ClassMismatch(UserError):
+    """The data has a class for which the head has no output."""
+
+
+def head_outputs(
+    catalogue: Catalogue, head: Sequence[str], descriptions: Mapping[str, str]
+) -> tuple[list[int], list[str]]:
+    """The output for each class, and what was assumed. Ten ImageNet classes keep their places among the 1000."""
+    classes, notes = catalogue.classes, []
+    found = _by_name(classes, head, descriptions)
+    if None in found and _are_indices(catalogue, head):
+        if (largest := max(int(name) for name in classes)) >= len(head):
+            raise ClassMismatch(
+                f"The data has label {largest}, but the model's outputs are numbered from 0 to {len(head) - 1}. "
+                "Number the labels from 0, or write the classes' names."
+            )
+        found = [int(name) for name in classes]
+    elif None in found and len(classes) == len(head) and all(name == str(place) for place, name in enumerate(head)):
+        found = list(range(len(head)))
+        notes.append("The model does not name its classes, so they are taken to be the data's, in order.")
+    if strangers := [name for name, index in zip(classes, found, strict=True) if index is None]:
+        raise ClassMismatch(
+            f"The model has no output for the data's classes {first_few(strangers)}. Its own are {first_few(head)}. "
+            "Give the folders the model's class names, or train a head for them with vitpe finetune."
+        )
+    if len(set(found)) < len(found):
+        twins = [name for name, index in zip(classes, found, strict=True) if found.count(index) > 1]
+        raise ClassMismatch(f"The data's classes {first_few(twins)} name the same output of the model. Merge them.")
+    return [index for index in found if index is not None], notes
+
+
+def _are_indices(catalogue: Catalogue, head: Sequence[str]) -> bool:
+    # Folders named 0 and 1 are not ImageNet's first two classes, but folders 0 to 999 are all of them.
+    complete = set(catalogue.classes) == {str(index) for index in range(len(head))}
+    return catalogue.indexed or complete
+
+
+def _by_name(classes: Sequence[str], head: Sequence[str], descriptions: Mapping[str, str]) -> list[int | None]:
+    exact: dict[str, set[int]] = defaultdict(set)
+    loose: dict[str, set[int]] = defaultdict(set)
+    for index, name in enumerate(head):
+        exact[name].add(index)
+        words = descriptions.get(name, name)
+        for spelling in (name, words, *words.split(",")):
+            loose[_plain(spelling)].add(index)
+    matches = (exact.get(name) or loose.get(_plain(name), set()) for name in classes)
+    return [min(indices) if len(indices) == 1 else None for indices in matches]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_/-]+", " ", name).strip().casefold()

@@ -1,0 +1,109 @@
+"""The `data` and `augment` sections of a config."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from vitpe.errors import require_range
+from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
+
+# What describes one data set, and so is forgotten when the user names another.
+DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val")
+
+
+@dataclass
+class PreprocessingConfig:
+    """Changes to the preprocessing.
+
+    Args:
+        mean: Channel means, from 0 to 1. Unset, like the four keys below: the source's own.
+        std: Channel standard deviations.
+        crop_pct: The central share of the image that is scored. 1.0 for a new model.
+        crop_mode: center crops to the shape, squash stretches to it, border pads to it.
+        interpolation: How images are resized.
+    """
+
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    crop_pct: float | None = None
+    crop_mode: CropMode | None = None
+    interpolation: Interpolation | None = None
+
+    def preprocessing(self, inherited: Preprocessing) -> Preprocessing:
+        given = {field.name: getattr(self, field.name) for field in fields(Preprocessing)}
+        return replace(inherited, **{key: value for key, value in given.items() if value is not None})
+
+
+@dataclass
+class DataConfig(PreprocessingConfig):
+    """The data.
+
+    Args:
+        dataset: fashion_sample, cifar10, cifar100, imagenette, imagewoof, or the path of a folder.
+        root: Where named data sets are looked for and downloaded to.
+        classes: Keep only some classes: a count, or the path of a file with one class per line, or a list.
+        holdout: Share of the training images to validate and tune on, in place of the test split.
+        limit_train: Train on a class-balanced subset of this many images.
+        limit_val: Score a class-balanced subset of this many images.
+        seed: Seeds the subsets and the holdout, so that they stay the same across training seeds.
+        batch_size: Images in a batch.
+        workers: Processes that decode images. Unset: chosen from the cores and the device.
+        memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
+    """
+
+    dataset: str | None = None
+    root: str = "~/.cache/vitpe"
+    classes: int | list[str] | str | None = None
+    holdout: float = 0.0
+    limit_train: int | None = None
+    limit_val: int | None = None
+    seed: int = 0
+    batch_size: int = 128
+    workers: int | None = None
+    memory_gb: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_range("data.holdout", self.holdout, 0, 0.9)
+        for key in ("limit_train", "limit_val", "batch_size"):
+            require_range(f"data.{key}", getattr(self, key), 1)
+        for key in ("seed", "workers", "memory_gb"):
+            require_range(f"data.{key}", getattr(self, key), 0)
+        self.preprocessing(Preprocessing())
+
+
+@dataclass
+class AugmentConfig:
+    """Augmentation of the training images. Every image gets its own random draws.
+
+    Args:
+        crop_scale: The least share of the area that a random resized crop keeps.
+        crop_ratio: The most that a crop is stretched, either way.
+        flip: Probability of a left-right flip.
+        policy: RandAugment, TrivialAugment or neither.
+        magnitude: RandAugment's strength, from 0 to 30.
+        operations: How many operations RandAugment applies to an image.
+        erase: Probability of erasing a rectangle.
+        mixup: Mixup's alpha. 0 turns it off.
+        cutmix: CutMix's alpha. 0 turns it off. With both on, an image gets one of the two.
+        mix_prob: Probability that an image is mixed at all.
+    """
+
+    crop_scale: float = 0.7
+    crop_ratio: float = 1.25
+    flip: float = 0.5
+    policy: Literal["none", "rand", "trivial"] = "none"
+    magnitude: float = 9
+    operations: int = 2
+    erase: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    mix_prob: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_range("augment.crop_scale", self.crop_scale, 0.01, 1)
+        require_range("augment.crop_ratio", self.crop_ratio, 1, 10)
+        require_range("augment.magnitude", self.magnitude, 0, 30)
+        require_range("augment.operations", self.operations, 1, 10)
+        for key in ("flip", "erase", "mix_prob"):
+            require_range(f"augment.{key}", getattr(self, key), 0, 1)
+        for key in ("mixup", "cutmix"):
+            require_range(f"augment.{key}", getattr(self, key), 0)

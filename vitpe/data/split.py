@@ -1,0 +1,111 @@
+"""Images with their labels, and seeded ways to take part of them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from PIL import Image
+
+from vitpe.data.decode import decode
+
+UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class Split:
+    """One split.
+
+    Attributes:
+        name: What results call it.
+        images: One of three arrays: uint8 `[N, H, W, 3]`; N uint8 arrays of differing shapes; or N file paths, as
+            bytes and relative to `folder`. A list of paths would be copied into every worker, page by page.
+        labels: Indices into the catalogue's classes, or `UNLABELLED`.
+    """
+
+    name: str
+    images: np.ndarray
+    labels: np.ndarray
+    folder: str = ""
+
+    @classmethod
+    def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
+        encoded = np.array([os.fsencode(path) for path in paths], dtype=np.bytes_)
+        return cls(name, encoded, np.array([UNLABELLED] * len(paths) if labels is None else labels, np.int64), folder)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def on_disk(self) -> bool:
+        return self.images.dtype.kind == "S"
+
+    @property
+    def stacked(self) -> bool:
+        return self.images.ndim == 4
+
+    @property
+    def labelled(self) -> bool:
+        return bool((self.labels != UNLABELLED).all())
+
+    def path(self, index: int) -> str:
+        return os.path.join(self.folder, os.fsdecode(self.images[index]))  # noqa: PTH118 - once per image read
+
+    def image(self, index: int) -> Image.Image:
+        """Raises `UnreadableImage` for a bad file."""
+        return decode(self.path(index)) if self.on_disk else Image.fromarray(self.images[index])
+
+    def take(self, indices: np.ndarray) -> Self:
+        return replace(self, images=self.images[indices], labels=self.labels[indices])
+
+    def balanced_subset(self, count: int | None, seed: int) -> Self:
+        """`count` images, as evenly spread over the classes as their sizes allow."""
+        if count is None or count >= len(self):
+            return self
+        shuffled, ranks = self._ranks_within_class(seed)
+        return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
+
+    def carve(self, share: float, seed: int, name: str) -> tuple[Self, Self]:
+        """The rest, and `share` of every class. A class of two or more images is in both; one of one, in the rest."""
+        shuffled, ranks = self._ranks_within_class(seed)
+        _, classes, counts = np.unique(self.labels[shuffled], return_inverse=True, return_counts=True)
+        held = ranks < np.minimum(np.maximum((counts * share).round(), 1), counts - 1)[classes]
+        return self.take(np.sort(shuffled[~held])), replace(self.take(np.sort(shuffled[held])), name=name)
+
+    def _ranks_within_class(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """A shuffled order, and for each place in it, how many images of the same class came before."""
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        by_class = np.argsort(self.labels[shuffled], kind="stable")
+        sorted_labels = self.labels[shuffled][by_class]
+        ranks = np.empty(len(self), np.int64)
+        ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_labels, sorted_labels)
+        return shuffled, ranks
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """A data set's splits and classes.
+
+    Attributes:
+        indexed: The classes are numbers from a label file, which index a model's outputs, and are not names.
+        notes: What the user should know about how the set was read.
+    """
+
+    train: Split | None
+    val: Split | None
+    classes: tuple[str, ...] = ()
+    indexed: bool = False
+    notes: tuple[str, ...] = ()
+
+    def relabelled(self, classes: Sequence[str], new_index: Sequence[int]) -> Self:
+        """Move class `i` to `new_index[i]`. A negative index drops its images."""
+        lookup = np.array([*new_index, UNLABELLED], np.int64)
+
+        def move(split: Split | None) -> Split | None:
+            if split is None or not split.labelled:
+                return split
+            moved = replace(split, labels=lookup[split.labels])
+            return moved if moved.labelled else moved.take(np.flatnonzero(moved.labels >= 0))
+
+        return replace(self, train=move(self.train), val=move(self.val), classes=tuple(classes))
