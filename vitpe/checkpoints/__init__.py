@@ -1,0 +1,1 @@
+"""SOURCE in, timm folder out, with one small reader per foreign format."""

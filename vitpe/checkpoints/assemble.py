@@ -1,0 +1,45 @@
+"""From a card and tensors to a model, refusing whatever would leave it partly random."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from vitpe.checkpoints.loaded import Source
+from vitpe.errors import UserError, first_few
+from vitpe.model.card import ModelCard
+from vitpe.model.vit import ViT
+
+# Parts of pretraining or of another task, on which the model's output does not depend.
+_SPARE = ("decoder", "mask_token", "head.", "head_dist.", "pooler.", "classifier.")
+
+
+def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> Source:
+    """`state` has vitpe's own keys."""
+    model = ViT(card, weight_init="skip")
+    wanted = model.state_dict()
+
+    def refuse(problem: str, keys: list[str]) -> None:
+        if keys:
+            raise UserError(
+                f"{origin} does not fit {card.name}: it {problem} {first_few(keys)}. "
+                "If the file is whole, give the architecture that made it, with --model.name and --model.args."
+            )
+
+    def shape(key: str) -> str:
+        return f"{_timm_key(key)} ({list(state[key].shape)}, not {list(wanted[key].shape)})"
+
+    extra = [_timm_key(key) for key in state if key not in wanted]
+    refuse("lacks", [_timm_key(key) for key in wanted if key not in state])
+    refuse("has another shape for", [shape(key) for key in wanted if state[key].shape != wanted[key].shape])
+    refuse("also holds", [key for key in extra if not key.startswith(_SPARE)])
+    model.load_state_dict({key: state[key] for key in wanted})
+    return Source(model.eval(), dropped=extra)
+
+
+def assemble_from_timm_keys(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> Source:
+    renamed = {"position.weight" if key == "pos_embed" else f"backbone.{key}": value for key, value in state.items()}
+    return assemble(card, renamed, origin)
+
+
+def _timm_key(key: str) -> str:
+    return "pos_embed" if key == "position.weight" else key.removeprefix("backbone.")

@@ -1,0 +1,57 @@
+"""Reading stored tensors and settings, from a folder or the Hugging Face Hub, without running any of their code."""
+
+import json
+import pickle
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from safetensors.torch import load_file
+
+from vitpe.errors import UserError, first_line
+
+
+def read_weights_file(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        # DeiT's and MAE's scripts store their command line, which is inert, beside the weights.
+        with torch.serialization.safe_globals([Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        if isinstance(error, pickle.UnpicklingError) and (called := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{path} was not opened, because loading it would run code ({called[1]}). "
+                "If you trust it, load it yourself and save its state_dict alone."
+            ) from error
+        raise UserError(f"{path} is truncated, damaged or not a weights file. Copy or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not describe a model.")
+    return content
+
+
+def find_file(home: Path | str, name: str) -> Path | None:
+    """A file of a folder, or of a Hub repository given as `owner/name[@revision]`. None if it has no such file."""
+    if isinstance(home, Path):
+        return home / name if (home / name).is_file() else None
+    repository, _, revision = home.partition("@")
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision or None))
+    except Exception as error:  # The Hub's client has changed its HTTP library, and so its errors, between releases.
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        raise UserError(
+            f"'{home}' is no file or folder here, and the Hugging Face Hub did not give it: {first_line(error)}\n"
+            "Check the spelling and the connection, or give the path of a local copy."
+        ) from error

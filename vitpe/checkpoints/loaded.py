@@ -1,0 +1,43 @@
+"""A loaded model, and the account of how it was loaded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vitpe.errors import first_few
+from vitpe.model.vit import ViT
+from vitpe.sizes import format_grid, format_size
+
+
+@dataclass
+class Source:
+    """A model, with what its files said about it.
+
+    Attributes:
+        recipe: The config of the run that trained it, if that was here.
+        weights: Which of that run's weights it holds, "last" or "ema".
+        dropped: Stored tensors for which the model has no use.
+        notes: What had to be assumed.
+    """
+
+    model: ViT
+    name: str = ""
+    recipe: dict[str, Any] | None = None
+    weights: str | None = None
+    resized: list[str] = field(default_factory=list)
+    reinitialised: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def report(self) -> str:
+        card, table = self.model.card, self.model.position
+        position = f"{card.position} table on a {format_grid(table.grid)} grid" if table else "no table"
+        head = f"{len(card.classes)} classes" if card.classes else "no classifier"
+        kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
+        changes = [
+            f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.weights == "ema" else ""),
+            f"resized {first_few(self.resized) or 'none'}",
+            f"re-initialised {first_few(self.reinitialised) or 'none'}",
+            *([f"dropped {first_few(self.dropped)}"] if self.dropped else []),
+        ]
+        heading = f"Loaded {self.name}: {card.name} at {format_size(card.size)}, {position}, {head}."
+        return "\n  ".join([heading, "; ".join(changes) + ".", *self.notes])

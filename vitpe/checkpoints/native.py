@@ -1,0 +1,42 @@
+"""vitpe's own checkpoint: Lightning's, with a description of the model under one more key."""
+
+from pathlib import Path
+from typing import Any
+
+from vitpe.checkpoints.assemble import assemble
+from vitpe.checkpoints.loaded import Source
+from vitpe.errors import UserError
+from vitpe.model.card import ModelCard
+from vitpe.model.vit import ViT
+
+FORMAT = 1
+KEY = "vitpe"
+LAST, BEST = "last.ckpt", "best.ckpt"
+_STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
+
+
+def describe(model: ViT, recipe: dict[str, Any] | None, weights: str | None) -> dict[str, Any]:
+    """Plain values only, so that `torch.load(weights_only=True)` opens the file."""
+    return {
+        "format": FORMAT,
+        "model": model.card.to_dict(),
+        "prefix_rows": model.prefix_rows,
+        "weights": weights,
+        "recipe": recipe,
+    }
+
+
+def check_format(description: Any, origin: object) -> None:
+    found = description.get("format") if isinstance(description, dict) else None
+    if found != FORMAT:
+        raise UserError(f"{origin} has format {found}, and this vitpe reads format {FORMAT}. Upgrade vitpe.")
+
+
+def read_native(content: dict[str, Any], path: Path) -> Source:
+    description = content[KEY]
+    check_format(description, path)
+    prefix = _STATE_PREFIX[description["weights"]]
+    state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
+    source = assemble(ModelCard.from_dict(description["model"]), state, path)
+    source.recipe, source.weights = description["recipe"], description["weights"]
+    return source

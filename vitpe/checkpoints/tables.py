@@ -1,0 +1,158 @@
+"""A position table alone: to a file, and into somebody else's timm model."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from vitpe.checkpoints import native
+from vitpe.checkpoints.bare_reader import table_grid, unwrap
+from vitpe.checkpoints.files import read_weights_file
+from vitpe.checkpoints.source import read_source
+from vitpe.console import note
+from vitpe.errors import UserError
+from vitpe.model.backbone import refuse_windowed
+from vitpe.model.vit import PREFIX_TOKENS, ViT
+from vitpe.position.resample import check_method, resize_table
+from vitpe.sizes import Size, SizeLike, format_grid, parse_size
+
+TABLE_FILE = "table.safetensors"
+
+
+class Table(NamedTuple):
+    """`rows` is `[1, len(owners) + H*W, D]`. `owners` names the token of each prefix row."""
+
+    rows: Tensor
+    grid: Size
+    owners: list[str]
+    method: str
+
+
+def load_table(
+    timm_model: nn.Module,
+    source: str | os.PathLike[str] | nn.Module,
+    method: str | None = None,
+    *,
+    grid: SizeLike | None = None,
+) -> None:
+    """Copy a source's position table into a timm model, in place, resampled to that model's grid.
+
+    A prefix row is copied where both sides have one for the same token. The model keeps its other prefix rows.
+
+    Args:
+        timm_model: A timm model with an absolute table and global attention.
+        source: Whatever `vitpe.load` takes or gives, a timm model, or a file from `vitpe export --table-only`.
+        method: A resampling convention. By default, the source's own.
+        grid: The grid of the source's table, for a file that does not store it.
+    """
+    if method is not None:
+        check_method(method)
+    target = _timm_table(timm_model)
+    table = _read_table(source, grid)
+    if table.rows.shape[-1] != target.rows.shape[-1]:
+        raise UserError(
+            f"The source's table is {table.rows.shape[-1]} wide, and {_name(timm_model)}'s is "
+            f"{target.rows.shape[-1]} wide. A table fits only a model of its own width."
+        )
+    method = method or table.method
+    cells = resize_table(table.rows[:, len(table.owners) :].float(), table.grid, target.grid, method=method)
+    rows = torch.cat([target.rows[:, : len(target.owners)].float().cpu(), cells.cpu()], dim=1)
+    shared = [owner for owner in target.owners if owner in table.owners]
+    for owner in shared:
+        rows[:, target.owners.index(owner)] = table.rows[:, table.owners.index(owner)]
+    parameter = _table_parameter(timm_model)
+    with torch.no_grad():
+        parameter.copy_(rows.reshape(parameter.shape))
+    resized = f"resized to {format_grid(target.grid)} by '{method}'" if table.grid != target.grid else "unchanged"
+    note(
+        f"Loaded a {format_grid(table.grid)} table, {resized}. Prefix rows: {len(shared)} copied, "
+        f"{len(target.owners) - len(shared)} kept from the model, {len(table.owners) - len(shared)} dropped."
+    )
+
+
+def write_table(model: ViT, path: Path) -> None:
+    table = _vitpe_table(model, model.grid_at(model.card.size))
+    description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({"pos_embed": table.rows.cpu().contiguous()}, path, {native.KEY: json.dumps(description)})
+
+
+def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:
+    if isinstance(source, nn.Module):
+        return _vitpe_table(source) if isinstance(source, ViT) else _timm_table(source)
+    path = Path(source).expanduser()
+    if (path / TABLE_FILE).is_file():
+        path /= TABLE_FILE
+    if path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file()):
+        content = read_weights_file(path)
+        if not (isinstance(content, dict) and native.KEY in content):
+            return _file_table(content, path, grid)
+    return _vitpe_table(read_source(source).model)
+
+
+def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table:
+    state = {"pos_embed": content} if isinstance(content, Tensor) else unwrap(content)
+    rows = state.get("pos_embed", state.get("encoder.pos_embedding"))
+    if rows is None:
+        raise UserError(f"{path} holds no position table (pos_embed).")
+    rows = rows.reshape(1, -1, rows.shape[-1])
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as stored:
+            description = json.loads((stored.metadata() or {}).get(native.KEY, "null"))
+        if description is not None:
+            native.check_format(description, path)
+            return Table(rows, parse_size(description["grid"]), description["prefix"], description["method"])
+
+    # The file's tokens may or may not own rows, and a table saved alone may begin with the class token's.
+    owners = _owners(state) or ["cls_token 0"]
+    layouts = [owners, [], owners[:1]]
+
+    def fits(layout: list[str]) -> bool:
+        cells = rows.shape[1] - len(layout)
+        return cells == (math.prod(parse_size(stated_grid)) if stated_grid else math.isqrt(max(cells, 1)) ** 2)
+
+    owners = next(filter(fits, layouts), _owners(state))
+    grid, notes = table_grid(rows.shape[1] - len(owners), stated_grid, path, "grid=(height, width)")
+    for line in notes:
+        note(f"{path}: {line}")
+    return Table(rows, grid, owners, "timm" if "pos_embed" in state else "torchvision")
+
+
+def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:
+    if model.position is None:
+        raise UserError("The source has no position table: it was trained with model.position none.")
+    owners = _owners(dict(model.backbone.named_parameters()))[: model.prefix_rows]
+    return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.card.method)
+
+
+def _timm_table(model: Any) -> Table:
+    parameter = _table_parameter(model)
+    if hasattr(model, "embeds"):  # NaFlexViT stores [1, H, W, D], with no prefix rows.
+        return Table(parameter.detach().flatten(1, 2), (parameter.shape[1], parameter.shape[2]), [], "timm")
+    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
+    owners = _owners(dict(model.named_parameters(recurse=False)))
+    if parameter.ndim != 3 or grid is None or parameter.shape[1] - grid[0] * grid[1] not in range(len(owners) + 1):
+        raise UserError(f"{_name(model)} does not keep one table on its patch grid, so there is nowhere to load one.")
+    return Table(parameter.detach(), parse_size(grid), owners[: parameter.shape[1] - grid[0] * grid[1]], "timm")
+
+
+def _table_parameter(model: Any) -> nn.Parameter:
+    refuse_windowed(_name(model))
+    parameter = getattr(getattr(model, "embeds", model), "pos_embed", None)
+    if not isinstance(parameter, nn.Parameter):
+        raise UserError(f"{_name(model)} has no learned absolute position table (pos_embed).")
+    return parameter
+
+
+def _owners(tensors: dict[str, Any]) -> list[str]:
+    return [f"{name} {index}" for name in PREFIX_TOKENS if name in tensors for index in range(tensors[name].shape[1])]
+
+
+def _name(model: nn.Module) -> str:
+    return getattr(model, "pretrained_cfg", {}).get("architecture") or type(model).__name__

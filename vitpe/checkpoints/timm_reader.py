@@ -1,0 +1,66 @@
+"""timm's models: by name, by `hf-hub:` id, or from a folder."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import timm
+from timm.data import infer_imagenet_subset
+from timm.models import get_pretrained_cfg
+
+from vitpe.checkpoints import native
+from vitpe.checkpoints.assemble import assemble_from_timm_keys
+from vitpe.checkpoints.class_names import name_outputs
+from vitpe.checkpoints.loaded import Source
+from vitpe.errors import UserError, first_line
+from vitpe.model.backbone import RESERVED_ARGS, check_architecture
+from vitpe.model.card import ModelCard
+from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import parse_size
+
+
+def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
+    """`locator` is what `timm.create_model` takes, and `config` is its config.json, or only names the architecture."""
+    name = config["architecture"]
+    args = {key: value for key, value in (config.get("model_args") or {}).items() if key not in RESERVED_ARGS}
+    check_architecture(name, args)
+    ours = config.get(native.KEY)
+    if ours is not None:
+        native.check_format(ours, locator)
+    try:
+        stock = timm.create_model(locator, pretrained=True)
+    except Exception as error:  # timm passes on whatever the network, the file or the architecture raised.
+        detail = " ".join(str(error).split())[:300] or first_line(error)
+        raise UserError(f"timm could not load {locator}: {detail}") from error
+
+    settings = stock.pretrained_cfg
+    labels = settings.get("label_names") or ()
+    if isinstance(labels, dict):
+        labels = [labels.get(str(index), str(index)) for index in range(stock.num_classes)]
+    projects = "clip" in name and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
+    classes, descriptions = ((), {}) if projects else name_outputs(stock.num_classes, labels)
+    card = ModelCard(
+        name=name.partition(".")[0],
+        args=args,
+        size=parse_size(settings["input_size"][1:]),
+        grid=parse_size(stock.patch_embed.grid_size),
+        position="none" if stock.pos_embed is None else "learned_1d",
+        method=ours["method"] if ours else "timm",
+        preprocessing=preprocessing_of(settings),
+        classes=classes,
+        projection=stock.num_classes if projects else 0,
+        descriptions=descriptions | (settings.get("label_descriptions") or {}),
+    )
+    source = assemble_from_timm_keys(card, stock.state_dict(), locator)
+    if ours:
+        source.recipe, source.weights = ours["recipe"], ours["weights"]
+    return source
+
+
+def preprocessing_of(settings: Mapping[str, Any]) -> Preprocessing:
+    """From a timm `pretrained_cfg`."""
+    return Preprocessing(**{field.name: settings[field.name] for field in fields(Preprocessing)})
+
+
+def registered_preprocessing(name: str) -> Preprocessing:
+    return preprocessing_of(get_pretrained_cfg(name).to_dict())

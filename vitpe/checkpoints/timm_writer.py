@@ -1,0 +1,77 @@
+"""A model as stock timm holds it, in memory or as a folder."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from timm.models import VisionTransformer
+
+from vitpe.checkpoints import native
+from vitpe.checkpoints.loaded import Source
+from vitpe.model.backbone import create_backbone
+from vitpe.model.config import TRAINING_ARGS
+from vitpe.model.vit import ViT, set_norm_eps
+
+FILES = ("config.json", "model.safetensors")
+
+
+def bake(model: ViT) -> VisionTransformer:
+    """An independent, plain timm model for the model's own size, in eval mode."""
+    card = model.card
+    stock = create_backbone(card.name, _inference_args(model), card.size, card.outputs, pos_embed=_table_arg(model))
+    state = model.backbone.state_dict()
+    if model.position is not None:
+        state["pos_embed"] = model.position(model.grid_at(card.size)).detach()
+    elif stock.pos_embed is not None:  # A distilled DeiT always has a table.
+        state["pos_embed"] = torch.zeros_like(stock.pos_embed)
+    stock.load_state_dict(state)
+    set_norm_eps(stock, card.norm_eps)
+    labels = {"label_names": list(card.classes), "label_descriptions": card.descriptions} if card.classes else {}
+    stock.pretrained_cfg = stock.default_cfg = _pretrained_cfg(model, stock) | labels
+    reference = next(model.parameters())
+    return stock.to(reference.device, reference.dtype).eval()
+
+
+def write_timm_folder(source: Source, out: Path, history: dict[str, Any]) -> None:
+    """Write what `timm.create_model("local-dir:...", pretrained=True)` opens. `history` says how it was made."""
+    model, card = source.model, source.model.card
+    stock = bake(model).cpu()
+    config: dict[str, Any] = {
+        "architecture": card.name.partition(".")[0],
+        "num_classes": card.outputs,
+        "num_features": model.width,
+        "model_args": _inference_args(model) | {"img_size": list(card.size), "pos_embed": _table_arg(model)},
+        "pretrained_cfg": _pretrained_cfg(model, stock),
+        native.KEY: {"format": native.FORMAT, "method": card.method, "weights": source.weights, "recipe": source.recipe}
+        | history,
+    }
+    if card.classes:
+        config["label_names"] = list(card.classes)
+    if card.descriptions:
+        config["label_descriptions"] = card.descriptions
+    out.mkdir(parents=True, exist_ok=True)
+    save_file({key: value.contiguous() for key, value in stock.state_dict().items()}, out / FILES[1])
+    (out / FILES[0]).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _table_arg(model: ViT) -> str:
+    return "none" if model.position is None else "learn"
+
+
+def _inference_args(model: ViT) -> dict[str, Any]:
+    return {key: value for key, value in model.card.args.items() if key not in TRAINING_ARGS}
+
+
+def _pretrained_cfg(model: ViT, stock: VisionTransformer) -> dict[str, Any]:
+    """The registered weights' address, licence and preprocessing do not describe this model, so none is copied."""
+    return {
+        "architecture": model.card.name.partition(".")[0],
+        "input_size": (3, *model.card.size),
+        "fixed_input_size": True,
+        "num_classes": model.card.outputs,
+        **asdict(model.card.preprocessing),
+        **{key: stock.pretrained_cfg.get(key) for key in ("first_conv", "classifier")},
+    }

@@ -1,0 +1,168 @@
+"""Hugging Face transformers' ViT, DeiT and DINOv2, read without transformers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitpe.checkpoints.assemble import assemble_from_timm_keys
+from vitpe.checkpoints.class_names import name_outputs
+from vitpe.checkpoints.files import find_file, read_json, read_weights_file
+from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.renaming import rename
+from vitpe.errors import UserError
+from vitpe.model.backbone import refuse_windowed
+from vitpe.model.card import ModelCard
+from vitpe.model.config import Plain
+from vitpe.preprocessing import Interpolation, Preprocessing
+from vitpe.sizes import Size, parse_size
+
+_HALF = (0.5, 0.5, 0.5)
+# Per model type: the timm architecture, the resampling convention, and its image processor's defaults.
+_TYPES = {
+    "vit": ("vit_base_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 1.0, "squash", "bilinear")),
+    "deit": ("deit_base_distilled_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 0.875, "squash")),
+    "dinov2": ("vit_base_patch14_dinov2", "bicubic", Preprocessing(crop_pct=0.875)),
+    "dinov2_with_registers": ("vit_base_patch14_reg4_dinov2", "timm", Preprocessing(crop_pct=0.875)),
+}
+_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
+_PILLOW_KERNELS: tuple[Interpolation, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+_RENAMES = {
+    r"^(vit|deit|dinov2|dinov2_with_registers)\.": "",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.distillation_token": "dist_token",
+    r"^embeddings\.register_tokens": "reg_token",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "blocks.",
+    r"attention\.attention\.": "attn.",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense|mlp\.weights_in": "mlp.fc1",
+    r"output\.dense|mlp\.weights_out": "mlp.fc2",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"^layernorm": "norm",
+    r"^cls_classifier": "head",
+    r"^distillation_classifier": "head_dist",
+}
+
+
+def read_transformers(home: Path | str, config: Mapping[str, Any]) -> Source:
+    kind = config["model_type"]
+    if kind not in _TYPES:
+        refuse_windowed(kind)
+        raise UserError(
+            f"{home} is a transformers model of type '{kind}', and vitpe reads {', '.join(_TYPES)}. "
+            "For another ViT, such as CLIP's or SigLIP's, give timm's name for it."
+        )
+    name, method, defaults = _TYPES[kind]
+    if config.get("use_swiglu_ffn"):
+        name = name.replace("base", "giant")
+    state = rename(_read_tensors(home), _RENAMES)
+    notes = _to_timm_layout(state, kind)
+    if "pos_embed" not in state:
+        raise UserError(f"{home} holds no position table under the names that transformers uses.")
+
+    stored_size, patch = parse_size(config.get("image_size", 224)), parse_size(config.get("patch_size", 16))
+    if processor := find_file(home, "preprocessor_config.json"):
+        size, preprocessing = _preprocessing(read_json(processor), defaults, stored_size)
+    else:
+        size, preprocessing = stored_size, defaults
+        notes.append(f"It has no preprocessor_config.json, so the usual preprocessing is assumed: {defaults}.")
+    outputs = len(state.get("head.weight", ()))
+    labels = config.get("id2label") or {}
+    classes, descriptions = name_outputs(outputs, [labels.get(str(index), str(index)) for index in range(outputs)])
+    card = ModelCard(
+        name=name,
+        args=_timm_args(config, state, patch),
+        size=size,
+        grid=(stored_size[0] // patch[0], stored_size[1] // patch[1]),
+        method=method,
+        preprocessing=preprocessing,
+        classes=classes,
+        descriptions=descriptions,
+        norm_eps=config.get("layer_norm_eps", 1e-6 if kind.startswith("dinov2") else 1e-12),
+    )
+    source = assemble_from_timm_keys(card, state, home)
+    source.notes += notes
+    return source
+
+
+def _read_tensors(home: Path | str) -> dict[str, Tensor]:
+    if whole := find_file(home, "model.safetensors"):
+        return read_weights_file(whole)
+    if index := find_file(home, "model.safetensors.index.json"):
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        shards = [path for name in names if (path := find_file(home, Path(name).name))]
+        return {key: value for shard in shards for key, value in read_weights_file(shard).items()}
+    if pickled := find_file(home, "pytorch_model.bin"):
+        return read_weights_file(pickled)
+    raise UserError(f"{home} has a config.json but no weights. It needs model.safetensors.")
+
+
+def _to_timm_layout(state: dict[str, Tensor], kind: str) -> list[str]:
+    """Rearrange in place what differs by more than its name. Gives notes for the user."""
+    for key in [key for key in state if ".attn.query." in key]:
+        parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        state[key.replace("query", "qkv")] = torch.cat(parts)
+    if kind == "dinov2_with_registers":
+        # timm gives prefix tokens no rows when there are registers, so the class token takes its row in.
+        state["cls_token"] = state["cls_token"].float() + state["pos_embed"][:, :1]
+        state["pos_embed"] = state["pos_embed"][:, 1:]
+    if "classifier.weight" in state and kind.startswith("dinov2"):
+        return ["Its classifier reads the class token and the mean patch, which timm cannot; only features are kept."]
+    for key in [key for key in state if key.startswith("classifier.")]:
+        value = state.pop(key)
+        # timm's distilled model averages two heads, and this one has a single head.
+        state[key.replace("classifier", "head")] = 2 * value if kind == "deit" else value
+        if kind == "deit":
+            state[key.replace("classifier", "head_dist")] = torch.zeros_like(value)
+    return []
+
+
+def _timm_args(config: Mapping[str, Any], state: Mapping[str, Tensor], patch: Size) -> dict[str, Plain]:
+    hidden, width = state["blocks.0.mlp.fc1.weight"].shape
+    args: dict[str, Plain] = {
+        "patch_size": patch[0] if patch[0] == patch[1] else list(patch),
+        "embed_dim": width,
+        "depth": config.get("num_hidden_layers", 12),
+        "num_heads": config.get("num_attention_heads", 12),
+        # timm truncates width * ratio, which can fall one short.
+        "mlp_ratio": hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in state,
+    }
+    activation = config.get("hidden_act", "gelu")
+    if activation != "gelu" and not config.get("use_swiglu_ffn"):
+        args["act_layer"] = _ACTIVATIONS.get(activation, activation)
+    if "reg_token" in state:
+        args["reg_tokens"] = state["reg_token"].shape[1]
+    return args
+
+
+def _preprocessing(settings: Mapping[str, Any], defaults: Preprocessing, size: Size) -> tuple[Size, Preprocessing]:
+    def sides(value: Any) -> Size:
+        if isinstance(value, dict):
+            value = value.get("shortest_edge") or (value["height"], value["width"])
+        return parse_size(value)
+
+    stated = settings.get("size") or size
+    resized = sides(stated)
+    crops = settings.get("do_center_crop", defaults.crop_pct < 1) and settings.get("crop_size")
+    size = sides(settings["crop_size"]) if crops else resized
+    normalises = settings.get("do_normalize", True)
+    crop_pct = size[0] / resized[0]
+    return size, replace(
+        defaults,
+        mean=settings.get("image_mean", defaults.mean) if normalises else (0, 0, 0),
+        std=settings.get("image_std", defaults.std) if normalises else (1, 1, 1),
+        # timm rounds size / crop_pct down, which can fall one short.
+        crop_pct=crop_pct if int(size[0] / crop_pct) == resized[0] else crop_pct - 1e-9,
+        crop_mode=("center" if "shortest_edge" in stated else "squash")
+        if isinstance(stated, dict)
+        else defaults.crop_mode,
+        interpolation=_PILLOW_KERNELS[settings["resample"]] if "resample" in settings else defaults.interpolation,
+    )
