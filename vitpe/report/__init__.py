@@ -1,0 +1,1 @@
+"""Terminal tables, plots, files and the HTML page, from plain result objects."""

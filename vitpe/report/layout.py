@@ -1,0 +1,38 @@
+"""How rows are grouped and worded, the same in the terminal, the plots and the page."""
+
+from vitpe.sizes import Size, format_grid
+from vitpe.transfer.results import Difference, Results, Row
+
+
+def series(results: Results) -> dict[str, dict[Size, Row]]:
+    """Rows by method, or by source and method if there are several sources."""
+    several = len({row.source for row in results.rows}) > 1
+    grouped: dict[str, dict[Size, Row]] = {}
+    for row in results.rows:
+        grouped.setdefault(f"{row.source}, {row.method}" if several else row.method, {})[row.size] = row
+    return grouped
+
+
+def sizes(results: Results) -> list[Size]:
+    return sorted({row.size for row in results.rows}, key=lambda size: (size[0] * size[1], size))
+
+
+def measure(results: Results) -> str:
+    names = {"head": "Top-1 accuracy", "knn": "k-NN top-1 accuracy", "agreement": "Agreement with the native model"}
+    return " and ".join(dict.fromkeys(names[row.scored_by] for row in results.rows)) + " (%)"
+
+
+def scope(results: Results) -> str:
+    count = results.native.n
+    images = f"{count:,} images" if count == results.images else f"{count:,} of {results.images:,} images"
+    return f"{images} of '{results.split}'" + (" (partial: the sweep was interrupted)" if results.partial else "")
+
+
+def difference(value: Difference | None) -> str:
+    return "" if value is None else f"{value.points:+.1f} ({value.low:+.1f} to {value.high:+.1f})"
+
+
+def settings(row: Row) -> str:
+    return ", ".join(
+        f"{key} {format_grid(value) if isinstance(value, list) else value}" for key, value in row.settings.items()
+    )

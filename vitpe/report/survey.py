@@ -1,0 +1,41 @@
+"""A data set's survey in a terminal."""
+
+from rich import box
+from rich.table import Table
+
+from vitpe.console import printable, show
+from vitpe.console import results as console
+from vitpe.data.survey import SplitSurvey, Survey
+from vitpe.sizes import format_grid
+
+
+def print_survey(survey: Survey) -> None:
+    if survey.classes:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        table.add_column("class", overflow="fold")
+        for split in survey.splits:
+            table.add_column(printable(split.name), justify="right")
+        for name in survey.classes:
+            table.add_row(printable(name), *(f"{split.per_class[name]:,}" for split in survey.splits))
+        console.print(table)
+        show("")
+    for split in survey.splits:
+        classes = f"{len(split.per_class):,} classes" if split.per_class else "no labels"
+        show(f"{split.name}: {split.sizes.total():,} images, {classes}{_sizes(split)}")
+    for line in survey.notes:
+        show(line)
+    unreadable = [problem for split in survey.splits for problem in split.unreadable]
+    show(f"Unreadable files: {len(unreadable):,}" if unreadable else "Every file can be read.")
+    for problem in unreadable:
+        show(f"  {problem}")
+
+
+def _sizes(split: SplitSurvey) -> str:
+    by_area = sorted(split.sizes, key=lambda size: size[0] * size[1])
+    if len(by_area) <= 1:
+        return "".join(f", all {format_grid(size)}" for size in by_area)
+    commonest = split.sizes.most_common(1)[0][0]
+    return (
+        f", from {format_grid(by_area[0])} to {format_grid(by_area[-1])} (height x width), "
+        f"most often {format_grid(commonest)}"
+    )

@@ -1,0 +1,48 @@
+"""Running a model on uint8 images."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitpe.console import note
+from vitpe.data.batches import View, ViewBatches
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.hardware import Hardware
+from vitpe.model.vit import ViT
+
+
+def images_per_pass(model: ViT, hardware: Hardware) -> int:
+    """Enough tokens to fill the device. More only cost memory, and on a CPU fall out of the cache."""
+    activations = 2**20 if hardware.device.type == "cpu" else 2**25
+    return max(activations // (model.tokens_at(model.card.size) * model.width), 1)
+
+
+@torch.no_grad()
+def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Float32 outputs on the device, for NCHW uint8 images. Images of another size are rescaled to the model's."""
+    outputs = []
+    for chunk in images.split(images_per_pass(model, hardware)):
+        chunk = chunk.to(hardware.device, non_blocking=True)
+        if chunk.shape[-2:] != model.card.size:
+            chunk = F.interpolate(chunk.float(), model.card.size, mode="bicubic", antialias=True).clamp_(0, 255)
+        with hardware.autocast():
+            outputs.append((run or model)(model.card.preprocessing.normalise(chunk)).float())
+    return torch.cat(outputs)
+
+
+def pooled_features(model: ViT) -> Callable[[Tensor], Tensor]:
+    """What the head reads."""
+    return lambda images: model.backbone.forward_head(model.forward_features(images), pre_logits=True)
+
+
+def read_views(split: Split, views: list[View]) -> tuple[list[Tensor], Tensor]:
+    """All of a small split, in each view, and its labels. Unreadable files are named and left out."""
+    batch = ViewBatches(split, views, len(split))[0]
+    for problem in batch.unreadable:
+        note(f"Left out {problem}")
+    if not len(batch.labels):
+        raise UserError(f"No image of '{split.name}' can be read. vitpe check lists the causes.")
+    return batch.views, batch.labels

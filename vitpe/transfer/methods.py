@@ -1,0 +1,107 @@
+"""The ways to run a model at another size without training it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vitpe.errors import UserError, did_you_mean, require_range
+from vitpe.model.vit import ViT
+from vitpe.position.resample import METHODS, MODEL_METHODS
+from vitpe.sizes import Size, format_grid, format_size
+from vitpe.transfer.patches import change_patch, has_plain_patches
+from vitpe.transfer.temperature import fold_temperature
+
+ALL_METHODS = (*METHODS, *MODEL_METHODS)
+
+
+class NotApplicable(UserError):
+    """This method cannot reach this size. A sweep leaves the cell empty."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """What is done to a model to run it on images of `size`. Equal moves give equal outputs.
+
+    Attributes:
+        size: The size that the model sees.
+        kernel: The convention by which the table is resampled.
+        span: The table is resampled to this grid, and then its centre is cropped. None stretches all of it.
+        temperature: Multiplies the attention logits.
+        patch: A new patch size.
+    """
+
+    size: Size
+    kernel: str
+    span: Size | None = None
+    temperature: float = 1.0
+    patch: Size | None = None
+
+    def settings(self, moved: ViT) -> dict[str, Any]:
+        """What results record, and `vitpe export` takes back."""
+        if self.patch is not None:
+            return {"patch": list(self.patch)}
+        span = self.span or moved.grid_at(self.size)
+        return {"span": list(span), "temperature": self.temperature, "kernel": self.kernel}
+
+    def __str__(self) -> str:
+        if self.patch is not None:
+            return f"patch {format_size(self.patch)}"
+        sampling = f"span {format_grid(self.span)}" if self.span else f"'{self.kernel}' interpolation"
+        return sampling if self.temperature == 1 else f"{sampling}, temperature {self.temperature:g}"
+
+
+def check_methods(methods: list[str]) -> None:
+    for method in methods:
+        if method not in ALL_METHODS:
+            known = ", ".join(ALL_METHODS)
+            raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")
+
+
+def plan_move(model: ViT, size: Size, method: str) -> Move:
+    """The move for any method but `auto`, which has to choose."""
+    check_methods([method])
+    card = model.card
+    if method == "rescale":
+        return Move(card.size, card.method)
+    if method == "patch":
+        rows, columns = model.grid_at(card.size)
+        if size[0] % rows or size[1] % columns or not has_plain_patches(model):
+            raise NotApplicable(
+                f"'patch' keeps the {rows}x{columns} grid, so it needs a plain patch layer and a size that is a "
+                f"multiple of that grid, which {format_size(size)} is not."
+            )
+        patch = (size[0] // rows, size[1] // columns)
+        return Move(size, card.method, patch=None if patch == model.patch else patch)
+    grid = model.grid_at(size)
+    if model.position is None or grid == model.position.grid:
+        return Move(size, card.method)
+    if method != "crop":
+        return Move(size, method)
+    if grid[0] > model.position.grid[0] or grid[1] > model.position.grid[1]:
+        raise NotApplicable(
+            f"'crop' only makes a grid smaller, and size {format_size(size)} needs {format_grid(grid)}, where the "
+            f"table has {format_grid(model.position.grid)}. Use another method, such as auto."
+        )
+    return sampled_move(model, size, model.position.grid, 1.0)
+
+
+def sampled_move(model: ViT, size: Size, span: Size, temperature: float) -> Move:
+    """A move of the family that `auto` chooses from."""
+    grid = model.grid_at(size)
+    require_range("temperature", temperature, 0.01, 100)
+    if span[0] < grid[0] or span[1] < grid[1]:
+        raise UserError(f"The span, {format_grid(span)}, must be no smaller than the grid, {format_grid(grid)}.")
+    return Move(size, model.card.method, None if span == grid or model.position is None else span, temperature)
+
+
+def apply_move(model: ViT, move: Move) -> ViT:
+    """A model whose own size is the move's. It shares the unchanged weights with `model`, which is left as it was."""
+    moved = model.sharing_weights()
+    if move.patch is not None:
+        change_patch(moved, move.patch)
+    grid = moved.grid_at(move.size)
+    if moved.position is not None:
+        moved.position.regrid(move.span or grid, move.kernel).regrid(grid, "crop")
+    if move.temperature != 1:
+        fold_temperature(moved, move.temperature)
+    moved.card = replace(moved.card, size=move.size, grid=grid)
+    return moved

@@ -1,0 +1,24 @@
+"""A new patch size, by the pseudo-inverse resize of the patch kernel (FlexiViT, Beyer et al., 2023)."""
+
+from dataclasses import replace
+
+from timm.layers import PatchEmbed
+
+from vitpe.errors import UserError
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size
+
+
+def has_plain_patches(model: ViT) -> bool:
+    return isinstance(model.backbone.patch_embed, PatchEmbed)
+
+
+def change_patch(model: ViT, patch: Size) -> None:
+    """Resize the kernel in place. The grid stays, so the model's own size follows the patch."""
+    if not has_plain_patches(model):
+        raise UserError(f"{model.card.name} has a convolutional stem, so its patch size cannot change.")
+    rows, columns = model.grid_at(model.card.size)
+    size = (rows * patch[0], columns * patch[1])
+    model.backbone.patch_embed.set_input_size(size, patch)
+    args = model.card.args | {"patch_size": patch[0] if patch[0] == patch[1] else list(patch)}
+    model.card = replace(model.card, size=size, args=args)

@@ -1,0 +1,83 @@
+"""What a sweep finds. These are the fields of results.json."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vitpe.sizes import Size
+
+FORMAT = 1
+
+
+@dataclass
+class Difference:
+    """Points gained over another row on the same images, with a 95% interval."""
+
+    points: float
+    low: float
+    high: float
+
+    @property
+    def clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+@dataclass
+class Row:
+    """One source at one size by one method. Accuracies are in percent, over images, and None without labels.
+
+    Attributes:
+        scored_by: The model's own head, k nearest neighbours, or, with no labels, agreement alone.
+        agreement: Percent of images given the native model's class. With no head, 100 times the mean cosine
+            between this row's features and the native model's.
+        versus_native: Against the native model.
+        versus_baseline: Against the first row at this size.
+        settings: The span, temperature or patch that the method used.
+    """
+
+    source: str
+    size: Size
+    method: str
+    n: int
+    scored_by: Literal["head", "knn", "agreement"]
+    top1: float | None
+    top1_interval: tuple[float, float] | None
+    top5: float | None
+    loss: float | None
+    calibration_error: float | None
+    agreement: float
+    tokens: int
+    gflops: float
+    images_per_second: float
+    preprocessing: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
+    versus_native: Difference | None = None
+    versus_baseline: Difference | None = None
+
+    @property
+    def score(self) -> float:
+        return self.agreement if self.top1 is None else self.top1
+
+
+@dataclass
+class Results:
+    """A whole sweep.
+
+    Attributes:
+        native: The first source at its own size, whether or not that size was asked for.
+        images: How many the split holds. A row's `n` is lower if some were unreadable or the sweep is `partial`.
+        masked_logits: Whether outputs for classes that the data lacks were ruled out.
+        before: For a fine-tune, the source at the new size before any training.
+    """
+
+    rows: list[Row]
+    native: Row
+    dataset: str
+    split: str
+    images: int
+    hardware: str
+    partial: bool = False
+    masked_logits: bool = False
+    unreadable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    recommendation: list[str] = field(default_factory=list)
+    before: Row | None = None

@@ -1,0 +1,220 @@
+"""Scoring many sizes and methods in one pass over the images."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitpe.console import note, progress_bar
+from vitpe.data.batches import View, ViewBatch, ViewBatches, batch_loader
+from vitpe.data.config import DataConfig
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.hardware import Hardware
+from vitpe.model.cost import forward_flops
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size, format_size
+from vitpe.transfer.inference import infer
+from vitpe.transfer.methods import Move, apply_move, plan_move
+from vitpe.transfer.results import Difference, Results, Row
+from vitpe.transfer.scores import Tally, head_scores, neighbour_votes, paired_difference, rank_scores, wilson_interval
+
+_BATCH_BYTES = 2**26
+# About ten seconds of two cores, so that progress shows and an interrupted sweep has something to write.
+_CPU_BATCH_FLOPS = 1e12
+
+
+@dataclass
+class Subject:
+    """A model to score.
+
+    Attributes:
+        cells: The move for each size and method.
+        outputs: For each class of the data, the index of the model's output. None scores it by neighbours.
+    """
+
+    name: str
+    model: ViT
+    cells: dict[tuple[Size, str], Move]
+    outputs: Sequence[int] | None
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One moved model on one view. Cells that come to the same thing share a pass."""
+
+    subject: Subject
+    move: Move
+    view: View
+    model: ViT
+    native: "_Pass | None" = None
+    tally: Tally = field(default_factory=Tally)
+    bank: Tensor | None = None
+
+
+class Sweep:
+    def __init__(
+        self, subjects: Sequence[Subject], config: DataConfig, hardware: Hardware, mask_logits: bool = False
+    ) -> None:
+        self.subjects, self.config, self.hardware, self.mask_logits = subjects, config, hardware, mask_logits
+        self.unreadable: list[str] = []
+        self._bank_labels = torch.empty(0)
+        self._passes: dict[tuple[int, Size, Move], _Pass] = {}
+        self._cells: list[tuple[str, _Pass]] = []
+        self._native = self._own_native(subjects[0])
+        for subject in subjects:
+            # Another model's outputs are comparable only if they mean the same, as after `adapt` or `finetune`.
+            native = self._native if _comparable(subject.model, subjects[0].model) else self._own_native(subject)
+            for (size, method), move in subject.cells.items():
+                self._cells.append((method, self._pass(subject, size, move)))
+                self._cells[-1][1].native = native
+
+    def run(self, split: Split, bank: Split | None = None) -> Results:
+        """Ctrl-C ends the sweep early, with results for the images that every pass has seen."""
+        passes, partial = list(self._passes.values()), False
+        if split.labelled and bank is not None:
+            self._fill_banks([item for item in passes if item.subject.outputs is None], bank)
+        try:
+            for batch, images in self._batches(passes, split, "Scoring"):
+                self._score(passes, images, batch.labels.to(self.hardware.device) if split.labelled else None)
+        except KeyboardInterrupt:
+            whole = min(len(item.tally.batches) for item in passes)
+            if not whole:
+                raise
+            for item in passes:
+                del item.tally.batches[whole:], item.tally.seconds[whole:]
+            partial = True
+        if not self._native.tally.batches:
+            raise UserError(f"No image of '{split.name}' can be read. vitpe check lists the causes.")
+
+        baselines: dict[Size, _Pass] = {}
+        rows = [self._row(method, item, baselines.setdefault(item.view.size, item)) for method, item in self._cells]
+        return Results(
+            rows,
+            native=self._row(self._native.move.kernel, self._native, self._native),
+            dataset=self.config.dataset or "",
+            split=split.name,
+            images=len(split),
+            hardware=str(self.hardware),
+            partial=partial,
+            masked_logits=self.mask_logits,
+            unreadable=self.unreadable,
+        )
+
+    def _pass(self, subject: Subject, size: Size, move: Move) -> _Pass:
+        key = (id(subject), size, move)
+        if key not in self._passes:
+            view = View(size, subject.model.card.preprocessing)
+            self._passes[key] = _Pass(subject, move, view, apply_move(subject.model, move))
+        return self._passes[key]
+
+    def _own_native(self, subject: Subject) -> _Pass:
+        card = subject.model.card
+        return self._pass(subject, card.size, plan_move(subject.model, card.size, card.method))
+
+    def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
+        """Each batch, with its images for each pass, in a seeded random order so that any part is a fair sample."""
+        views = list(dict.fromkeys(item.view for item in passes))
+        most = _BATCH_BYTES // sum(3 * height * width for (height, width), _ in views)
+        if self.hardware.device.type == "cpu":
+            flops = sum(forward_flops(item.model, item.move.size) for item in passes)
+            most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))
+        order = np.random.default_rng(0).permutation(len(split))
+        batches = ViewBatches(split, views, max(min(self.config.batch_size, most), 1), order)
+        with progress_bar() as bar:
+            task = bar.add_task(f"{title} {split.name}", total=len(split), detail="images")
+            for batch in batch_loader(batches, self.config.workers, self.hardware.device):
+                for problem in batch.unreadable:
+                    note(f"Left out {problem}")
+                self.unreadable += batch.unreadable
+                if len(batch.labels):
+                    on_device = [view.to(self.hardware.device, non_blocking=True) for view in batch.views]
+                    yield batch, [on_device[views.index(item.view)] for item in passes]
+                bar.advance(task, len(batch.labels) + len(batch.unreadable))
+
+    def _fill_banks(self, passes: list[_Pass], bank: Split) -> None:
+        if not passes:
+            return
+        labels, features = [], []
+        for batch, images in self._batches(passes, bank, "Indexing"):
+            labels.append(batch.labels)
+            features.append([infer(item.model, own, self.hardware) for item, own in zip(passes, images, strict=True)])
+        if not labels:
+            raise UserError(f"No image of '{bank.name}' can be read. vitpe check lists the causes.")
+        self._bank_labels = torch.cat(labels).to(self.hardware.device)
+        for item, parts in zip(passes, zip(*features, strict=True), strict=True):
+            item.bank = F.normalize(torch.cat(parts))
+
+    def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None) -> None:
+        outputs: dict[_Pass, Tensor] = {}
+        for item, own in zip(passes, images, strict=True):
+            self.hardware.synchronize()
+            start = time.perf_counter()
+            output = infer(item.model, own, self.hardware)
+            self.hardware.synchronize()
+            seconds = time.perf_counter() - start
+            if not output.isfinite().all():
+                raise UserError(
+                    f"{item.subject.name} gives outputs that are not finite at size {format_size(item.view.size)}. "
+                    "Its weights may be damaged; if the precision is fp16, try 32-true."
+                )
+            if self.mask_logits and item.subject.outputs:
+                present = list(item.subject.outputs)
+                output, unmasked = torch.full_like(output, -torch.inf), output
+                output[:, present] = unmasked[:, present]
+            outputs[item] = output
+            scores = self._image_scores(item, output, outputs[item.native or item], labels)
+            item.tally.seconds.append(seconds)
+            item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
+
+    def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
+        classifies = bool(item.model.card.classes)
+        scores = {"agrees": output.argmax(1) == native.argmax(1) if classifies else F.cosine_similarity(output, native)}
+        if labels is None:
+            return scores
+        if item.bank is None:
+            return scores | head_scores(output, torch.tensor(item.subject.outputs, device=labels.device)[labels])
+        classes = 1 + max(int(self._bank_labels.max()), int(labels.max()))
+        return scores | rank_scores(neighbour_votes(output, item.bank, self._bank_labels, classes), labels)
+
+    def _row(self, method: str, item: _Pass, baseline: _Pass) -> Row:
+        tally, top1 = item.tally, item.tally.mean("top1")
+        count = sum(len(batch["agrees"]) for batch in tally.batches)
+        scored_by: Any = "agreement" if top1 is None else "head" if item.bank is None else "knn"
+        return Row(
+            source=item.subject.name,
+            size=item.view.size,
+            method=method,
+            n=count,
+            scored_by=scored_by,
+            top1=top1,
+            top1_interval=None if top1 is None else wilson_interval(top1, count),
+            top5=tally.mean("top5"),
+            loss=tally.mean("loss", scale=1),
+            calibration_error=tally.calibration_error(),
+            agreement=tally.mean("agrees") or 0.0,
+            tokens=item.model.tokens_at(item.move.size),
+            gflops=forward_flops(item.model, item.move.size) / 1e9,
+            images_per_second=tally.images_per_second(),
+            preprocessing=asdict(item.view.preprocessing),
+            settings=item.move.settings(item.model) if method == "auto" or item.move.patch else {},
+            versus_native=_difference(item, item.native or item),
+            versus_baseline=_difference(item, baseline),
+        )
+
+
+def _comparable(model: ViT, other: ViT) -> bool:
+    if model.card.classes or other.card.classes:
+        return model.card.classes == other.card.classes
+    return (model.card.name, model.width, model.card.outputs) == (other.card.name, other.width, other.card.outputs)
+
+
+def _difference(item: _Pass, other: _Pass) -> Difference | None:
+    name = "top1" if "top1" in item.tally.batches[0] else "agrees"
+    values, baseline = item.tally.column(name), other.tally.column(name)
+    return None if item is other or values is None or baseline is None else paired_difference(values, baseline)
