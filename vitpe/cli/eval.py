@@ -1,0 +1,31 @@
+"""Score models across sizes and methods, and say which to use and whether to train.
+
+examples:
+  vitpe eval runs/quickstart
+  vitpe eval runs/quickstart --sizes 16 28 24x48 --methods timm auto --out reports/a
+  vitpe eval google/vit-base-patch16-224 vit96 --sizes 96 --data.dataset imagenet
+"""
+
+from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SOURCE_HELP, CommandParser
+from vitpe.console import show
+from vitpe.data.config import DataConfig
+from vitpe.report.terminal import print_results
+from vitpe.workflows.evaluate import evaluate
+
+
+def run(arguments: list[str]) -> int:
+    parser = CommandParser("eval", "SOURCE [SOURCE ...]", __doc__)
+    parser.add("sources", f"{SOURCE_HELP} The first is the reference for the rest.", nargs="+")
+    parser.add("--sizes", "Each 224 or HEIGHTxWIDTH. By default, half to twice the native size.", nargs="+")
+    parser.add("--methods", f"all, or any of {METHOD_HELP} By default: its own, crop, auto and rescale.", nargs="+")
+    parser.add("--out", "The folder for the results. By default, a new one under reports/.")
+    parser.add("--native_size", NATIVE_SIZE_HELP)
+    parser.add("--calibration", f"{CALIBRATION_HELP} By default, the training split; none means auto's rule.")
+    parser.add("--knn", "Score by nearest neighbours even if the model has a head.", action="store_true")
+    parser.add("--mask_logits", "Rule out the outputs for classes that the data lacks.", action="store_true")
+    parser.add_model_options()
+    parser.add_section(DataConfig, "data")
+    results, folder = evaluate(**parser.parse(arguments))
+    print_results(results)
+    show(f"\nWrote results.json, results.csv and report.html to {folder}.")
+    return 130 if results.partial else 0

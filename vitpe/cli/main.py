@@ -1,0 +1,56 @@
+"""The `vitpe` command. It imports a command, and so torch, only once it knows which is wanted."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from vitpe.errors import UserError, did_you_mean
+
+COMMANDS = {
+    "train": "Train a ViT from a config, or resume a run",
+    "finetune": "Start from weights, with a new size, data set or head",
+    "eval": "Score models across sizes and resampling methods",
+    "adapt": "Move a model to a new size with unlabelled images",
+    "export": "Write a folder that stock timm opens",
+    "predict": "Classify images",
+    "check": "Count a data set's classes and images, and find unreadable files",
+}
+HELP = "\n".join(
+    [
+        "usage: vitpe COMMAND [options]\n",
+        "Train Vision Transformers, move them to another resolution, and load them into stock timm.\n",
+        "commands:",
+        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        "\nexample:\n  vitpe train --config quickstart.yaml\n",
+        "vitpe COMMAND --help lists a command's options.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print(HELP)
+        return 0
+    from vitpe.console import note
+
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
+        module = import_module(f"vitpe.cli.{command}")
+        _quieten_lightning()
+        return module.run(rest) or 0
+    except UserError as error:
+        note(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _quieten_lightning() -> None:
+    """Its start-up lines repeat ours, and its tips are for loaders and loggers that are not used here."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module=r"lightning\.")

@@ -1,0 +1,40 @@
+"""What `train` and `finetune` share on the command line."""
+
+from pathlib import Path
+
+import yaml
+
+from vitpe.cli.parser import CommandParser
+from vitpe.console import show
+from vitpe.report.terminal import print_results
+from vitpe.sizes import format_size
+from vitpe.transfer.results import Results
+from vitpe.workflows.config import RunConfig
+from vitpe.workflows.config_files import read_config
+from vitpe.workflows.settings import Settings, layered
+
+
+def add_run_options(parser: CommandParser, skip: tuple[str, ...] = ()) -> None:
+    parser.add("--config", "A YAML file, or a shipped config's name. Later files and flags win.", action="append")
+    parser.add("--print_config", "Print the whole config and stop.", action="store_true")
+    parser.add_section(RunConfig, skip=skip)
+
+
+def under_flags(flags: Settings) -> Settings:
+    """The config files' settings, then the command line's."""
+    files = [read_config(name) for name in flags.pop("config", None) or ()]
+    return layered(*files, flags)
+
+
+def print_config(config: RunConfig) -> None:
+    print(yaml.safe_dump(config.to_settings(), sort_keys=False), end="")
+
+
+def print_run(results: Results, folder: Path) -> None:
+    print_results(results)
+    if results.before is not None:
+        show(
+            f"\nTop-1 at {format_size(results.native.size)}: {results.before.top1:.1f}% before fine-tuning, "
+            f"{results.native.top1:.1f}% after."
+        )
+    show(f"\nThe run is in {folder}, with its report in {folder / 'report.html'}.")

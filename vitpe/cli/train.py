@@ -1,0 +1,30 @@
+"""Train a ViT from a config, and score it across sizes.
+
+examples:
+  vitpe train --config quickstart.yaml
+  vitpe train --config vit_small.yaml --data.dataset photos --trainer.max_epochs 30 --out runs/photos
+  vitpe train --resume runs/photos
+"""
+
+from pathlib import Path
+
+from vitpe.cli.parser import CommandParser
+from vitpe.cli.runs import add_run_options, print_config, print_run, under_flags
+from vitpe.workflows.config import RunConfig
+from vitpe.workflows.settings import build
+from vitpe.workflows.train import resume, resume_config, train
+
+
+def run(arguments: list[str]) -> None:
+    parser = CommandParser("train", "--config NAME", __doc__)
+    parser.add("--resume", "Go on with the interrupted run in this folder, unchanged.")
+    add_run_options(parser)
+    flags = parser.parse(arguments)
+    only_print, resuming = flags.pop("print_config", False), flags.pop("resume", None)
+    settings = under_flags(flags)
+    folder = Path(resuming).expanduser() if resuming else None
+    config = resume_config(folder, settings) if folder else build(RunConfig, settings)
+    if only_print:
+        print_config(config)
+    else:
+        print_run(*(resume(folder, config) if folder else train(config)))

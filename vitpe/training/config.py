@@ -1,0 +1,109 @@
+"""The `optim` and `trainer` sections of a config."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from vitpe.errors import UserError, require_range
+
+
+@dataclass
+class OptimConfig:
+    """The optimiser and the loss.
+
+    Args:
+        name: adamw, or muon for the blocks' matrices with AdamW for the rest.
+        lr: The peak learning rate.
+        weight_decay: Never applied to tables, prefix tokens, norms or biases.
+        betas: AdamW's two decay rates.
+        warmup: The share of the run over which the rate rises.
+        schedule: How the rate then falls.
+        layer_decay: Each level, from the head down to the embeddings, has this times the rate of the one above.
+        label_smoothing: The share of each target that is spread over all classes.
+        ema_decay: Validate, and finish with, a moving average of the weights. 0 keeps none.
+    """
+
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: float = 1e-3
+    weight_decay: float = 0.05
+    betas: tuple[float, float] = (0.9, 0.99)
+    warmup: float = 0.05
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    layer_decay: float = 1.0
+    label_smoothing: float = 0.1
+    ema_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "weight_decay"):
+            require_range(f"optim.{key}", getattr(self, key), 0, 100)
+        for key in ("warmup", "layer_decay", "label_smoothing", "ema_decay"):
+            require_range(f"optim.{key}", getattr(self, key), 0, 1)
+        for beta in self.betas:
+            require_range("optim.betas", beta, 0, 0.99999)
+
+
+@dataclass
+class TrainerConfig:
+    """Arguments of Lightning's Trainer.
+
+    Args:
+        accelerator: auto, cpu, gpu, cuda or mps.
+        devices: 1, or a list that holds one GPU's index.
+        precision: auto, bf16-mixed, 16-mixed or 32-true. auto is bf16 on a GPU (else fp16) and float32 on a CPU.
+        max_epochs: Passes over the data. -1 leaves the length to max_steps.
+        max_steps: Stop after this many optimiser steps, and fit the schedule to them. -1 is no limit.
+        max_time: Stop after DD:HH:MM:SS. The schedule does not adapt to it.
+        accumulate_grad_batches: Batches per optimiser step.
+        gradient_clip_val: Clip the gradient's norm to this.
+        check_val_every_n_epoch: Validate this often, and at the end.
+        limit_train_batches: Use this many batches of each epoch, or this share.
+        limit_val_batches: The same for validation during the run. The closing sweep follows data.limit_val.
+        num_sanity_val_steps: Validation batches to try before training.
+        log_every_n_steps: Write a row of metrics this often.
+        logger: Log to tensorboard or wandb, as well as to metrics.csv.
+        deterministic: Use only deterministic kernels.
+        benchmark: Let cuDNN time its kernels and choose.
+        detect_anomaly: Find the operation that first gives a NaN. Slow.
+        profiler: simple, advanced or pytorch.
+        enable_progress_bar: Show progress.
+    """
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    devices: int | list[int] | Literal["auto"] = 1
+    precision: str | int = "auto"
+    max_epochs: int = 10
+    max_steps: int = -1
+    max_time: str | None = None
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = 1.0
+    check_val_every_n_epoch: int = 1
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    num_sanity_val_steps: int = 0
+    log_every_n_steps: int = 10
+    logger: Literal["csv", "tensorboard", "wandb"] = "csv"
+    deterministic: bool = False
+    benchmark: bool | None = None
+    detect_anomaly: bool = False
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    enable_progress_bar: bool = True
+
+    def __post_init__(self) -> None:
+        for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps"):
+            require_range(f"trainer.{key}", getattr(self, key), 1)
+        require_range("trainer.gradient_clip_val", self.gradient_clip_val, 0)
+        for key in ("limit_train_batches", "limit_val_batches"):
+            if isinstance(limit := getattr(self, key), float):
+                require_range(f"trainer.{key}", limit, 1e-6, 1)
+            require_range(f"trainer.{key}", limit, 1e-6)
+        lengths = (self.max_epochs, self.max_steps)
+        if max(lengths) < 1 or any(length < 1 and length != -1 for length in lengths):
+            raise UserError("The run needs a length: set trainer.max_epochs or trainer.max_steps to 1 or more.")
+        if self.max_time is not None and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
+            raise UserError(f"trainer.max_time is '{self.max_time}'. Write \"DD:HH:MM:SS\", in quotes.")
+        if self.devices not in (1, "auto") and not (isinstance(self.devices, list) and len(self.devices) == 1):
+            raise UserError("vitpe trains on one device. Set trainer.devices to 1, or to one GPU's index, as in [2].")
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator

@@ -1,0 +1,49 @@
+"""Starting a new head from a linear probe, so that its first gradients do not undo the pretrained features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitpe.console import progress_bar
+from vitpe.data.batches import View, ViewBatches
+from vitpe.data.split import Split
+from vitpe.hardware import Hardware
+from vitpe.model.vit import ViT
+from vitpe.transfer.inference import infer, pooled_features
+
+_IMAGES_PER_CLASS = 5
+_LEAST_IMAGES = 500
+
+
+def fit_head(model: ViT, train: Split, hardware: Hardware) -> None:
+    classes = len(model.card.classes)
+    sample = train.balanced_subset(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), seed=0)
+    batches = ViewBatches(sample, [View(model.card.size, model.card.preprocessing)], 64)
+    features, labels = [], []
+    with progress_bar() as bar:
+        for number in bar.track(range(len(batches)), task_id=bar.add_task("Fitting the new head", detail="")):
+            if len((batch := batches[number]).labels):
+                features.append(infer(model, batch.views[0], hardware, pooled_features(model)))
+                labels.append(batch.labels.to(hardware.device))
+    probe = _logistic_regression(torch.cat(features), torch.cat(labels), classes)
+    for name in ("head", "head_dist"):
+        if hasattr(model.backbone, name):
+            getattr(model.backbone, name).load_state_dict(probe)
+
+
+def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
+    centre = features.mean(0)
+    spread = (features - centre).square().mean().sqrt().clamp_min(1e-3)
+    inputs = (features - centre) / spread
+    weight, bias = (nn.Parameter(inputs.new_zeros(shape)) for shape in ((classes, inputs.shape[1]), (classes,)))
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        fit = F.cross_entropy(F.linear(inputs, weight, bias), labels, label_smoothing=0.1)
+        value = fit + 10 * weight.square().sum() / len(inputs)
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+    return {"weight": weight.detach() / spread, "bias": (bias - weight @ centre / spread).detach()}

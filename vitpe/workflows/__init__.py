@@ -1,0 +1,1 @@
+"""One file per job: load, run, write the output folder."""

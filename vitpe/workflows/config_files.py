@@ -1,0 +1,79 @@
+"""Reading a YAML config, the user's or a shipped one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vitpe.errors import UserError, first_line
+from vitpe.workflows.settings import Settings, layered
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_CONFIG_DEPTH = 8
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def read_config(name: str | Path) -> Settings:
+    """From a path, else from the shipped config of that name."""
+    candidates = (Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml", SHIPPED.parent / name)
+    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if path is None:
+        shipped = sorted(path.name for path in SHIPPED.glob("*.yaml"))
+        raise UserError(f"There is no config '{name}'. Give a file's path, or one of: {', '.join(shipped)}.")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is larger than a config may be, {MAX_CONFIG_BYTES:,} bytes. Give a YAML config.")
+    try:
+        content = yaml.load(path.read_bytes(), _ConfigLoader)
+    except (yaml.YAMLError, OSError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where, problem = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", None)
+        raise UserError(f"Cannot read {path}{where}: {problem or first_line(error)}. Correct the YAML.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no settings. A config has lines such as 'size: 32'.")
+    return _nested(content)
+
+
+class _ConfigLoader(yaml.SafeLoader):
+    """Refuses a repeated key, which YAML would silently let replace the first, and limits nesting."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if self.depth > MAX_CONFIG_DEPTH:
+            raise yaml.MarkedYAMLError(None, None, f"nested past the limit, {MAX_CONFIG_DEPTH}", event.start_mark)
+        self.depth += 1
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        # Aliases of aliases can stand for billions of values.
+        if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(None, None, "an alias may stand only for a single value", event.start_mark)
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def _integer(loader: yaml.SafeLoader, node: Any) -> int | str:
+    # YAML 1.1 reads 032 as octal, 0x48 as hexadecimal and 1:30:00 in base 60.
+    return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value
+
+
+_ConfigLoader.add_constructor("tag:yaml.org,2002:int", _integer)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def _nested(content: dict[Any, Any]) -> Settings:
+    """Spread dotted keys, as in `optim.lr: 1e-3`, into sections."""
+    layers = []
+    for key, value in content.items():
+        value = _nested(value) if isinstance(value, dict) else value
+        for name in reversed(str(key).split(".")):
+            value = {name: value}
+        layers.append(value)
+    return layered(*layers)

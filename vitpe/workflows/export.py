@@ -1,0 +1,98 @@
+"""`vitpe export` and `vitpe.to_timm`: ending in stock timm."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import timm
+import torch
+from timm.models import VisionTransformer
+
+from vitpe.checkpoints.tables import TABLE_FILE, write_table
+from vitpe.checkpoints.timm_writer import FILES, bake, write_timm_folder
+from vitpe.console import note
+from vitpe.errors import UserError
+from vitpe.hardware import Hardware, choose_hardware
+from vitpe.model.vit import ViT
+from vitpe.sizes import SizeLike, format_size, parse_size
+from vitpe.transfer.methods import Move, apply_move, check_methods, sampled_move
+from vitpe.workflows.folders import free_folder
+from vitpe.workflows.moves import Mover, calibration_images
+from vitpe.workflows.settings import Settings
+from vitpe.workflows.sources import open_source
+
+
+def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> VisionTransformer:
+    """A plain timm model with the table baked in. It shares nothing with `model`.
+
+    Args:
+        model: What `vitpe.load` gives.
+        size: 48, "32x48" or (32, 48). By default, the model's own.
+        method: A resampling convention, "auto" (by its rule) or "patch". By default, the model's own convention.
+    """
+    if not isinstance(model, ViT):
+        raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
+    return bake(apply_move(model, _plan(Mover(model, Hardware(model.device, torch.float32)), size, method)))
+
+
+def export(
+    source: str,
+    *,
+    out: str,
+    size: SizeLike | None = None,
+    method: str | None = None,
+    span: SizeLike | None = None,
+    temperature: float | None = None,
+    calibration: str | None = None,
+    table_only: bool = False,
+    native_size: SizeLike | None = None,
+    model: Settings | None = None,
+    data: Settings | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> tuple[Path, float | None]:
+    """Gives what was written and, for a model, how far stock timm's outputs are from vitpe's."""
+    check_methods([method] if method else [])
+    stated = span is not None or temperature is not None
+    if (stated or calibration) and method not in (None, "auto"):
+        raise UserError(f"--span, --temperature and --calibration belong to auto, not {method}. Leave --method out.")
+    if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
+        raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
+    if table_only:
+        path = Path(out) if out.endswith(".safetensors") else Path(out, TABLE_FILE)
+        target = free_folder(path.parent, "", [path.name]) / path.name
+    else:
+        target = free_folder(out, "", FILES)
+    hardware = choose_hardware(device, precision)
+    images = calibration_images(calibration)
+    loaded = open_source(source, model, data, native_size)
+    note(loaded.report())
+
+    native = loaded.model.to(hardware.device) if images else loaded.model
+    if stated:
+        wanted = native.card.size if size is None else parse_size(size)
+        grid = native.grid_at(wanted) if span is None else parse_size(span)
+        move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature)
+    else:
+        move = _plan(Mover(native, hardware, images), size, "auto" if images else method)
+    moved = apply_move(native, move).cpu()
+    note(f"Size {format_size(move.size)}: {move}.")
+    if table_only:
+        write_table(moved, target)
+        return target, None
+    write_timm_folder(replace(loaded, model=moved), target, {"moved": move.settings(moved)})
+    return target, _distance_from_timm(moved, target)
+
+
+def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:
+    if method == "rescale":
+        raise UserError("'rescale' resizes the images and leaves the model as it is. Export at the model's own size.")
+    return mover.plan(mover.model.card.size if size is None else parse_size(size), method)
+
+
+@torch.no_grad()
+def _distance_from_timm(model: ViT, folder: Path) -> float:
+    """Open the folder as its user will. Gives the largest difference in the outputs, relative to the largest output."""
+    stock = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    images = torch.randn(1, 3, *model.card.size, generator=torch.Generator().manual_seed(0))
+    ours = model(images)
+    return ((stock(images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()

@@ -1,0 +1,34 @@
+"""Output folders, which are never overwritten."""
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+from vitpe.errors import UserError
+
+
+def free_folder(out: str | Path | None, default: str, files: Iterable[str]) -> Path:
+    """`out` if it holds none of `files`. With no `out`, the first unused of `default`, `default-2`, and so on."""
+    if out is None:
+        numbered = (Path(f"{default}-{number}" if number > 1 else default) for number in count(1))
+        out = next(folder for folder in numbered if not folder.exists())
+    folder = Path(out).expanduser()
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is a file, so {folder} cannot be a folder. Choose another --out.")
+    if not os.access(nearest, os.W_OK):
+        raise UserError(f"{nearest} is not writable. Choose another --out.")
+    if taken := [name for name in files if (folder / name).exists()]:
+        resume = f", or go on with it: vitpe train --resume {folder}" if (folder / "config.yaml").exists() else ""
+        raise UserError(
+            f"{folder} already holds {'a run' if resume else taken[0]}. Choose another --out{resume or '.'}"
+        )
+    return folder
+
+
+def short_name(source: str) -> str:
+    """A word for a source or a data set, to name a folder after."""
+    path = Path(source).absolute()
+    return re.sub(r"[^\w.-]", "_", path.parent.name if path.suffix == ".ckpt" else path.name)

@@ -1,0 +1,35 @@
+"""Choosing how a command moves a model to a size."""
+
+from vitpe.data.catalogue import read_catalogue
+from vitpe.data.config import DataConfig
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.hardware import Hardware
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size
+from vitpe.transfer.auto import CALIBRATION_IMAGES, Calibration, by_rule
+from vitpe.transfer.methods import Move, plan_move
+
+
+class Mover:
+    """Plans moves for one model. `auto` calibrates on `images` if there are any, and else follows its rule."""
+
+    def __init__(self, model: ViT, hardware: Hardware, images: Split | None = None) -> None:
+        self.model = model
+        self.calibration = images and Calibration(model, images.balanced_subset(CALIBRATION_IMAGES, 0), hardware)
+
+    def plan(self, size: Size, method: str | None) -> Move:
+        if method != "auto":
+            return plan_move(self.model, size, method or self.model.card.method)
+        return self.calibration.choose(size) if self.calibration else by_rule(self.model, size)
+
+
+def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:
+    """The training split of a data set or a folder, or its only split."""
+    if dataset is None:
+        return None
+    catalogue = read_catalogue(DataConfig(dataset=dataset, root=root))
+    images = catalogue.train or catalogue.val
+    if images is None or len(images) < 8:
+        raise UserError(f"{dataset} has too few images to calibrate on. Give 8 or more; 64 are used.")
+    return images

@@ -1,0 +1,108 @@
+"""Settings: nested dictionaries that hold only what somebody said, layered and then checked against a dataclass."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from vitpe.data.config import DATASET_KEYS
+from vitpe.errors import UserError, did_you_mean, first_line
+
+Settings = dict[str, Any]
+Config = TypeVar("Config")
+
+
+def layered(*layers: Settings) -> Settings:
+    """Later layers win, key by key."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            merged[key] = layered(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
+    return merged
+
+
+def flattened(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def plain(settings: Settings) -> Settings:
+    """With lists for tuples, as YAML and JSON give them back."""
+    return json.loads(json.dumps(settings))
+
+
+def remembered_data(remembered: Settings, given: Settings) -> Settings:
+    """A source's data settings under the user's. Naming other data forgets the limits and classes of the old."""
+    named, known = given.get("dataset"), remembered.get("dataset")
+    if named and known not in (named, str(Path(named).expanduser().resolve())):
+        remembered = {key: value for key, value in remembered.items() if key not in DATASET_KEYS}
+    return remembered | given
+
+
+def build(kind: type[Config], settings: Settings) -> Config:
+    """Check the keys and types of `settings`, and fill in the defaults."""
+    _check_keys(kind, settings)
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(kind, sub_configs=False)
+    try:
+        return _construct(kind, parser.parse_object(settings).as_dict())
+    except ArgumentError as error:
+        raise UserError(explain(error, kind)) from error
+
+
+def explain(error: ArgumentError, kind: Any, prefix: str = "") -> str:
+    """jsonargparse's account of a wrong value, which can run to a page, as one line."""
+    key, value = (re.search(pattern, str(error)) for pattern in (r'Parser key "([\w.]+)"', r"Got value: (.*)"))
+    if key is None or not key[1].startswith(prefix):
+        return first_line(error)
+    for name in key[1].removeprefix(prefix).split("."):
+        kind = next((field.type for field in fields(kind) if field.name == name), None) if is_dataclass(kind) else kind
+    if kind is None:
+        return " ".join(str(error).split())
+    wanted = kind.__name__ if isinstance(kind, type) else str(kind)
+    wanted = re.sub(r"typing\.(Union|Literal)\[([^]]*)]", r"one of \2", wanted).replace("typing.", "")
+    return f"{key[1]} cannot be {value[1] if value else 'that'}. It takes {wanted.replace('None', 'null')}."
+
+
+def known_keys(kind: Any, prefix: str = "") -> list[str]:
+    keys = []
+    for field in fields(kind):
+        keys += known_keys(field.type, f"{prefix}{field.name}.") if is_dataclass(field.type) else [prefix + field.name]
+    return keys
+
+
+def unknown_key(key: str, known: list[str]) -> UserError:
+    elsewhere = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = did_you_mean(elsewhere[0], elsewhere) if elsewhere else did_you_mean(key, known)
+    return UserError(f"Unknown key {key}.{hint} --help lists the keys.")
+
+
+def _check_keys(root: Any, settings: Settings, kind: Any = None, prefix: str = "") -> None:
+    types = {field.name: field.type for field in fields(kind or root)}
+    for key, value in list(settings.items()):
+        if key not in types:
+            raise unknown_key(prefix + key, known_keys(root))
+        if is_dataclass(types[key]):
+            if value is None:  # A section whose lines are all commented out.
+                del settings[key]
+            elif not isinstance(value, dict):
+                raise UserError(
+                    f"{prefix}{key} is a section. Set its keys, such as {known_keys(types[key], key + '.')[0]}."
+                )
+            else:
+                _check_keys(root, value, types[key], f"{prefix}{key}.")
+
+
+def _construct(kind: Any, values: Settings) -> Any:
+    sections = {field.name: field.type for field in fields(kind) if is_dataclass(field.type)}
+    return kind(
+        **{key: _construct(sections[key], value) if key in sections else value for key, value in values.items()}
+    )
