@@ -16,7 +16,7 @@ from vitpe.errors import UserError, first_line
 from vitpe.model.backbone import RESERVED_ARGS, check_architecture
 from vitpe.model.card import ModelCard
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import parse_size
+from vitpe.sizes import format_size, parse_size
 
 
 def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
@@ -39,11 +39,15 @@ def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
         labels = [labels.get(str(index), str(index)) for index in range(stock.num_classes)]
     projects = "clip" in name and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
     classes, descriptions = ((), {}) if projects else name_outputs(stock.num_classes, labels)
+    grid, patch = parse_size(stock.patch_embed.grid_size), stock.patch_embed.feat_ratio(as_scalar=False)
+    stated = size = parse_size(settings["input_size"][1:])
+    if stated[0] % patch[0] or stated[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
+        size = (grid[0] * patch[0], grid[1] * patch[1])
     card = ModelCard(
         name=name.partition(".")[0],
         args=args,
-        size=parse_size(settings["input_size"][1:]),
-        grid=parse_size(stock.patch_embed.grid_size),
+        size=size,
+        grid=grid,
         position="none" if stock.pos_embed is None else "learned_1d",
         method=ours["method"] if ours else "timm",
         preprocessing=preprocessing_of(settings),
@@ -52,6 +56,10 @@ def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
     source = assemble_from_timm_keys(card, stock.state_dict(), locator)
+    if size != stated:
+        source.notes.append(
+            f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."
+        )
     if ours:
         source.recipe, source.weights = ours["recipe"], ours["weights"]
     return source

@@ -33,6 +33,7 @@ class CommandParser:
             formatter_class=_Formatter,
             exit_on_error=False,
             allow_abbrev=False,
+            print_config=None,
         )
         self._keys: list[str] = []
         self._sections: dict[str, Any] = {}

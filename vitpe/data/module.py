@@ -34,11 +34,19 @@ class ImageData(LightningDataModule):
         self.train = keep_in_memory(train, config.memory_gb, short_side=2 * max(view.size))
         self.val = val
         self._named: set[str] = set()
+        self._first_epoch = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self.trainer is not None
+        return {"epochs_done": self.trainer.fit_loop.epoch_progress.current.processed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # On a resume, workers start on their first batches before Lightning tells the sampler its epoch.
+        self._first_epoch = state_dict["epochs_done"]
 
     def train_dataloader(self) -> DataLoader[Any]:
         plans = EpochPlans(len(self.train), self.config.batch_size, self.view.size, self.seed)
-        # Workers start on the first epoch's plans before Lightning sets the epoch, which matters on a resume.
-        plans.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0)
+        plans.set_epoch(self._first_epoch)
         batches = TrainBatches(self.train, self.augmentation, self.view.preprocessing)
         workers = 0 if self.config.workers is None and self.train.stacked else self.config.workers
         return batch_loader(batches, workers, self.device, sampler=plans)

@@ -29,7 +29,8 @@ class ViT(nn.Module):
         super().__init__()
         self.backbone: Any = create_backbone(card.name, card.args, card.size, card.outputs, **timm_args)
         self.backbone.pos_embed = None
-        self.backbone.patch_embed.strict_img_size = False
+        # This turns off timm's check of the size, whose message would make a compiler specialise on each one.
+        self.backbone.patch_embed.img_size = None
         native_grid = self.grid_at(card.size)
         self.card = replace(card, grid=card.grid or native_grid)
         self.position = self._new_table(card.grid or native_grid, init=table_init, scale=table_scale)

@@ -5,7 +5,7 @@ Unlike bicubic `F.interpolate`, a matrix product has a deterministic backward pa
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -58,7 +58,8 @@ def resize_table(
     for axis, new in enumerate(new_grid):
         cells = resample_axis(cells, axis, new, method)
     cells = cells.reshape(*table.shape[:-2], -1, table.shape[-1]).to(table.dtype)
-    return torch.cat([table[..., :prefix, :], cells], dim=-2)
+    with _no_autocast(table):
+        return torch.cat([table[..., :prefix, :], cells], dim=-2)
 
 
 def resample_axis(cells: Tensor, axis: int, new: int, method: str) -> Tensor:
@@ -67,10 +68,11 @@ def resample_axis(cells: Tensor, axis: int, new: int, method: str) -> Tensor:
     cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
     if method == "crop":
         return cells.narrow(axis, (old - new) // 2, new)
-    # A compiler traces the construction instead, which keeps the sizes symbolic.
-    build = _axis_matrix if torch.compiler.is_compiling() else _cached_axis_matrix
+    build: Any = _cached_axis_matrix
+    if torch.compiler.is_compiling():
+        build = _axis_matrix if torch.compiler.is_exporting() else _opaque_axis_matrix
     matrix = build(old, new, method, cells.device).to(cells.dtype)
-    with nullcontext() if cells.is_meta else torch.autocast(cells.device.type, enabled=False):
+    with _no_autocast(cells):
         return (cells.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
 
 
@@ -97,6 +99,19 @@ def _cached_axis_matrix(old: int, new: int, method: str, device: torch.device) -
     # A tensor made during validation would otherwise be unusable in a later backward pass.
     with torch.inference_mode(False):
         return _axis_matrix(old, new, method, device)
+
+
+@torch.library.custom_op("vitpe::axis_matrix", mutates_args=())
+def _opaque_axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tensor:
+    """Traced through, `F.interpolate` would fix the sizes, and every new size would compile again."""
+    return _cached_axis_matrix(old, new, method, device).clone()
+
+
+_opaque_axis_matrix.register_fake(lambda old, new, _, device: torch.empty(new, old, dtype=torch.float32, device=device))
+
+
+def _no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def _check_layout(table: Tensor, old_grid: Sequence[int], new_grid: Sequence[int], prefix: int) -> None:

@@ -3,7 +3,6 @@
 import math
 from functools import cache
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from vitpe.data.batches import View
@@ -13,6 +12,7 @@ from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.inference import infer, read_views
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
+from vitpe.transfer.scores import similarity
 
 CALIBRATION_IMAGES = 64
 _CROP_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -64,17 +64,6 @@ class Calibration:
 
     def _images(self, size: Size) -> Tensor:
         return read_views(self.split, [View(size, self.model.card.preprocessing)])[0][0]
-
-
-def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
-    """Per image, the cosine between two outputs, less the part that all images share.
-
-    Top-1 agreement is too coarse for a few dozen images, and KL divergence rewards a model for being unsure.
-    """
-    if are_logits:
-        outputs, native = outputs - outputs.mean(1, keepdim=True), native - native.mean(1, keepdim=True)
-    shared = native.mean(0)
-    return F.cosine_similarity(outputs - shared, native - shared)
 
 
 def _entropy_temperature(model: ViT, size: Size) -> float:

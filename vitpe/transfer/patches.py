@@ -19,6 +19,6 @@ def change_patch(model: ViT, patch: Size) -> None:
         raise UserError(f"{model.card.name} has a convolutional stem, so its patch size cannot change.")
     rows, columns = model.grid_at(model.card.size)
     size = (rows * patch[0], columns * patch[1])
-    model.backbone.patch_embed.set_input_size(size, patch)
+    model.backbone.patch_embed.set_input_size(patch_size=patch)
     args = model.card.args | {"patch_size": patch[0] if patch[0] == patch[1] else list(patch)}
     model.card = replace(model.card, size=size, args=args)

@@ -54,6 +54,22 @@ def head_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return rank_scores(logits, labels) | {"loss": losses, "confidence": logits.softmax(1).amax(1)}
 
 
+def agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Per image, whether the class is the native model's or, for features, the cosine between the two."""
+    return outputs.argmax(1) == native.argmax(1) if are_logits else F.cosine_similarity(outputs, native)
+
+
+def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Per image, the cosine between two outputs, less the part that all images share.
+
+    Top-1 agreement is too coarse for a few dozen images, and KL divergence rewards a model for being unsure.
+    """
+    if are_logits:
+        outputs, native = outputs - outputs.mean(1, keepdim=True), native - native.mean(1, keepdim=True)
+    shared = native.mean(0)
+    return F.cosine_similarity(outputs - shared, native - shared)
+
+
 def neighbour_votes(features: Tensor, bank: Tensor, bank_labels: Tensor, classes: int) -> Tensor:
     """Log votes per class from the nearest rows of a normalised bank, weighted by cosine as in DINO."""
     nearest = (F.normalize(features) @ bank.T).topk(min(NEIGHBOURS, len(bank)))

@@ -22,7 +22,15 @@ from vitpe.sizes import Size, format_size
 from vitpe.transfer.inference import infer
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import Difference, Results, Row
-from vitpe.transfer.scores import Tally, head_scores, neighbour_votes, paired_difference, rank_scores, wilson_interval
+from vitpe.transfer.scores import (
+    Tally,
+    agreement,
+    head_scores,
+    neighbour_votes,
+    paired_difference,
+    rank_scores,
+    wilson_interval,
+)
 
 _BATCH_BYTES = 2**26
 # About ten seconds of two cores, so that progress shows and an interrupted sweep has something to write.
@@ -173,8 +181,7 @@ class Sweep:
             item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
 
     def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
-        classifies = bool(item.model.card.classes)
-        scores = {"agrees": output.argmax(1) == native.argmax(1) if classifies else F.cosine_similarity(output, native)}
+        scores = {"agrees": agreement(output, native, bool(item.model.card.classes))}
         if labels is None:
             return scores
         if item.bank is None:

@@ -140,8 +140,8 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
 
 def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) -> Split | None:
     """The images that the user names, else the training split. Never the images being scored."""
-    if dataset in (None, "none"):
-        return catalogue.train if dataset is None and catalogue.train and len(catalogue.train) >= 8 else None
+    if dataset is None:
+        return catalogue.train if catalogue.train and len(catalogue.train) >= 8 else None
     images, scored = calibration_images(dataset, config.root), catalogue.val
     if images and scored and images.on_disk and scored.on_disk:
         own = {images.path(index) for index in range(len(images))}

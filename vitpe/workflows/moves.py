@@ -26,7 +26,7 @@ class Mover:
 
 def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:
     """The training split of a data set or a folder, or its only split."""
-    if dataset is None:
+    if dataset is None or dataset == "none":
         return None
     catalogue = read_catalogue(DataConfig(dataset=dataset, root=root))
     images = catalogue.train or catalogue.val

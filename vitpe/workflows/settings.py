@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from jsonargparse import ArgumentError, ArgumentParser
 
@@ -99,6 +99,8 @@ def _check_keys(root: Any, settings: Settings, kind: Any = None, prefix: str = "
                 )
             else:
                 _check_keys(root, value, types[key], f"{prefix}{key}.")
+        elif value is None and type(None) not in get_args(types[key]):
+            raise UserError(f"{prefix}{key} has no value. Give it one, or leave the key out.")
 
 
 def _construct(kind: Any, values: Settings) -> Any:

@@ -1,0 +1,32 @@
+# ViT-Ti/4 on CIFAR-10, for one GPU.
+#   python train.py --config vit_tiny.yaml
+size: 32
+seed: 0
+out: runs/vit_tiny
+model:
+  name: vit_tiny_patch16_224
+  args: {patch_size: 4}
+  position: learned_1d
+  table_init: sincos
+  attention_init: mimetic
+  drop_path: 0.1
+data:
+  dataset: cifar10
+  batch_size: 256
+  crop_mode: squash
+augment:
+  crop_scale: 0.6
+  policy: trivial
+  erase: 0.25
+  mixup: 0.8
+  cutmix: 1.0
+  mix_prob: 0.5
+optim:
+  name: muon
+  lr: 2e-3
+  weight_decay: 0.1
+  schedule: linear
+trainer:
+  max_epochs: 100
+  check_val_every_n_epoch: 5
+  log_every_n_steps: 50

@@ -1,0 +1,84 @@
+"""Small models and data sets for the tests."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from vitpe.model.card import ModelCard
+from vitpe.model.vit import ViT
+
+NAME = "vit_tiny_patch16_224"
+TINY = {"patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
+TINY_FLAGS = [
+    *("--model.name", NAME, "--model.args", json.dumps(TINY), "--size", 16, "--data.batch_size", 16),
+    *("--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--augment.flip", 0),
+]
+
+
+def shake(model, spread=0.1):
+    """Fresh models have zero biases and unit norms, which would hide a mistake in carrying those over."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * spread)
+    return model.eval()
+
+
+def tiny_vit(size=(16, 16), name=NAME, position="learned_1d", classes=("a", "b", "c"), **args):
+    return shake(ViT(ModelCard(name, size, TINY | args, position=position, classes=classes)))
+
+
+def tiny_timm(name=NAME, img_size=16, **args):
+    return shake(timm.create_model(name, img_size=img_size, **TINY | args))
+
+
+def save_timm(model, folder, **config):
+    timm.models._hub.save_for_hf(model, folder, model_config=config, safe_serialization=True)
+    return folder
+
+
+def write_image(path, colour=(200, 30, 30), size=(16, 16), **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, colour).save(path, **options)
+
+
+def write_tree(root, *paths):
+    for path in paths:
+        write_image(Path(root, path), format="PNG")
+    return Path(root)
+
+
+def write_stripes(root, classes=("across", "down", "plain"), counts=(("train", 32), ("val", 20)), side=16):
+    """Noisy images whose class is a pattern and a tint."""
+    rng = np.random.default_rng(0)
+    wave = 60 * np.sin(np.arange(side) * 8 * np.pi / side)
+    for split, count in counts:
+        for label, name in enumerate(classes):
+            (root / split / name).mkdir(parents=True)
+            pattern = (wave[:, None, None], wave[None, :, None], 0)[label % 3] + 25 * np.eye(3)[label % 3]
+            for index in range(count):
+                pixels = 110 + pattern + rng.normal(0, 30, (side, side, 3)) + rng.normal(0, 12, 3)
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / split / name / f"{index}.png")
+    return root
+
+
+def read_results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_checkpoint(path):
+    return torch.load(path, weights_only=True, map_location="cpu")
+
+
+def assert_same_outputs(ours, theirs, tolerance=1e-4):
+    assert ours.shape == theirs.shape
+    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()

@@ -1,0 +1,80 @@
+import contextlib
+import io
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.builders import TINY_FLAGS, write_stripes
+from vitpe.cli.main import main
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+class Commands:
+    """The command line, in this process."""
+
+    def attempt(self, *arguments):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = main([str(argument) for argument in arguments])
+        return Outcome(status, out.getvalue(), err.getvalue())
+
+    def __call__(self, *arguments):
+        outcome = self.attempt(*arguments)
+        assert outcome.status == 0, outcome.err
+        return outcome
+
+    def refusal(self, *arguments):
+        outcome = self.attempt(*arguments)
+        assert outcome.status == 2, outcome.out + outcome.err
+        assert outcome.err.count("error: ") == 1
+        return outcome.err.partition("error: ")[2]
+
+
+@pytest.fixture(scope="session")
+def cli():
+    return Commands()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request, monkeypatch):
+    """Exact comparisons need float32, so only tests marked `gpu` see one."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def stripes(tmp_path_factory):
+    return write_stripes(tmp_path_factory.mktemp("data") / "stripes")
+
+
+@pytest.fixture(scope="session")
+def trained(cli, stripes, tmp_path_factory):
+    """A run at size 16 that has learned `stripes`."""
+    out = tmp_path_factory.mktemp("runs") / "trained"
+    flags = ["--trainer.max_epochs", 8, "--trainer.accelerator", "cpu", "--optim.lr", "4e-3"]
+    cli("train", *TINY_FLAGS, "--data.dataset", stripes, "--out", out, *flags)
+    return out

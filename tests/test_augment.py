@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.testing import assert_close
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as TF
+
+from vitpe.data.augment import augment
+from vitpe.data.batches import EpochPlans, Plan, TrainBatches
+from vitpe.data.config import AugmentConfig
+from vitpe.data.crops import crop_batch, draw_boxes
+from vitpe.data.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
+from vitpe.data.split import Split
+from vitpe.preprocessing import Preprocessing
+
+RAW = Preprocessing((0, 0, 0), (1, 1, 1))
+NOTHING = {"crop_scale": 1, "crop_ratio": 1, "flip": 0}
+OPERATIONS = [*GEOMETRIC, *PHOTOMETRIC]
+shapes = st.tuples(st.integers(4, 400), st.integers(4, 400))
+
+
+def affine(image, angle=0, translate=(0, 0), shear=(0, 0)):
+    return TF.affine(image - 128.0, angle, translate, 1, shear, InterpolationMode.BILINEAR) + 128
+
+
+ORACLES = {
+    "shear_x": (0.2, lambda image: affine(image, shear=(np.degrees(np.arctan(0.2)), 0))),
+    "shear_y": (0.2, lambda image: affine(image, shear=(0, np.degrees(np.arctan(0.2))))),
+    "translate_x": (0.25, lambda image: affine(image, translate=(6, 0))),
+    "translate_y": (-0.25, lambda image: affine(image, translate=(0, -4))),
+    "rotate": (20, lambda image: affine(image, angle=-20)),
+    "brightness": (0.4, lambda image: TF.adjust_brightness(image, 1.4)),
+    "colour": (-0.4, lambda image: TF.adjust_saturation(image, 0.6)),
+    "contrast": (0.4, lambda image: TF.adjust_contrast(image, 1.4)),
+    "sharpness": (0.4, lambda image: TF.adjust_sharpness(image, 1.4)),
+    "posterize": (-3, lambda image: TF.posterize(image, 5)),
+    "solarize": (0.3, lambda image: TF.solarize(image, 255 * 0.7)),
+    "autocontrast": (0, TF.autocontrast),
+    "equalize": (0, TF.equalize),
+}
+
+
+def augmented(pixels, labels=None, seed=0, **options):
+    config = AugmentConfig(**NOTHING | options)
+    split = Split("train", pixels, np.arange(len(pixels)) if labels is None else labels)
+    raw = TrainBatches(split, config, RAW)[Plan(np.arange(len(pixels)), pixels.shape[1:3], seed)]
+    return augment(raw, config, RAW)
+
+
+def noise(count, side=16):
+    return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+
+
+def test_each_image_gets_its_own_operation_as_torchvision_does_it():
+    names = list(np.random.default_rng(0).permutation(OPERATIONS))
+    images = torch.randint(30, 220, (len(names), 3, 16, 24), dtype=torch.uint8)
+    chosen, amounts = np.array([OPERATIONS.index(name) for name in names]), np.array([ORACLES[n][0] for n in names])
+    for name, image, ours in zip(names, images, apply_operations(images.float(), chosen, amounts), strict=True):
+        assert (ours - ORACLES[name][1](image)).abs().max() <= 1.5, name
+
+
+@given(shapes, shapes, st.floats(0.01, 1), st.floats(1, 3))
+def test_boxes_lie_inside_the_image_and_have_the_shape_asked_for(shape, size, scale, ratio):
+    config = AugmentConfig(crop_scale=scale, crop_ratio=ratio)
+    left, top, width, height = draw_boxes(np.array([shape] * 20), size, config, np.random.default_rng(0)).T
+    assert min(left.min(), top.min()) >= 0
+    assert max((left + width).max(), (top + height).max()) <= 1 + 1e-9
+    stretch = (width * shape[1]) / (height * shape[0]) / (size[1] / size[0])
+    assert (np.abs(np.log(stretch)) <= np.log(ratio) + 1e-9).all()
+
+
+def test_a_batched_crop_matches_pillows():
+    pixels = noise(1)[0]
+    expected = Image.fromarray(pixels).resize((24, 16), Image.Resampling.BILINEAR, box=(2, 4, 14, 12))
+    images, boxes = torch.from_numpy(pixels).permute(2, 0, 1)[None].float(), torch.tensor([[2, 4, 12, 8]]) / 16
+    ours = crop_batch(images, boxes, (16, 24), "bilinear")[0].permute(1, 2, 0)
+    assert np.abs(ours.numpy() - np.array(expected)).max() <= 1
+
+
+def test_files_of_many_shapes_are_cropped_to_the_size():
+    images = np.empty(2, object)
+    images[:] = [np.full((30, 50, 3), 10, np.uint8), np.full((9, 7, 3), 200, np.uint8)]
+    batch = TrainBatches(Split("train", images, np.arange(2)), AugmentConfig(), RAW)[Plan(np.array([1, 0]), (8, 12), 0)]
+    assert batch.images.shape == (2, 8, 12, 3)
+    assert batch.images.flatten(1).float().mean(1).tolist() == [200, 10]
+    assert batch.labels.tolist() == [1, 0]
+
+
+def test_with_everything_off_pixels_are_unchanged():
+    assert_close(augmented(noise(3)).images, torch.from_numpy(noise(3)).permute(0, 3, 1, 2) / 255)
+
+
+@pytest.mark.parametrize(
+    "options", [{"crop_scale": 0.3}, {"flip": 0.5}, {"policy": "rand"}, {"policy": "trivial"}, {"erase": 0.5}]
+)
+def test_copies_of_one_image_get_different_draws_that_the_seed_repeats(options):
+    copies = noise(1).repeat(16, 0)
+    images = augmented(copies, **options).images
+    assert len(images.unique(dim=0)) > 1
+    assert torch.equal(images, augmented(copies, **options).images)
+    assert not torch.equal(images, augmented(copies, seed=1, **options).images)
+
+
+@pytest.mark.parametrize("count", [1, 7, 8])
+@pytest.mark.parametrize("options", [{"mixup": 1}, {"cutmix": 1}, {"mixup": 0.8, "cutmix": 1, "mix_prob": 0.5}])
+def test_a_mixed_target_has_the_shares_of_its_pixels(options, count):
+    labels = np.arange(count) * 30
+    batch = augmented(
+        np.broadcast_to(labels[:, None, None, None], (count, 16, 16, 3)).astype(np.uint8), labels, **options
+    )
+    expected = batch.shares * batch.labels + (1 - batch.shares) * batch.other_labels
+    assert_close(255 * batch.images.mean((1, 2, 3)), expected, atol=1e-2, rtol=0)
+    assert count == 1 or batch.shares.min() < 1
+
+
+@given(st.integers(1, 60), st.integers(1, 70))
+def test_an_epoch_shows_each_image_once(count, batch_size):
+    plans = EpochPlans(count, batch_size, (8, 8), seed=0)
+    assert sorted(np.concatenate([plan.indices for plan in plans])) == list(range(count))
+    assert len(list(plans)) == len(plans)

@@ -1,0 +1,128 @@
+"""Moving a model to a new size with unlabelled images, within a budget, and never for the worse."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from vitpe.console import note, progress_bar
+from vitpe.data.batches import View, ViewBatches, batch_loader
+from vitpe.data.config import DataConfig
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.hardware import Hardware
+from vitpe.model.cost import forward_flops
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size
+from vitpe.transfer.auto import Calibration
+from vitpe.transfer.distil import Budget, distil
+from vitpe.transfer.inference import images_per_pass, infer
+from vitpe.transfer.lessons import Lessons, read
+from vitpe.transfer.methods import apply_move, plan_move
+from vitpe.transfer.scores import agreement, similarity
+
+LEAST_IMAGES = 48
+_TEACHER_SHARE_OF_TIME = 0.4
+_HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 16, 512
+_CALIBRATION_IMAGES = 32
+
+
+@dataclass
+class Adaptation:
+    """What `adapt` did.
+
+    Attributes:
+        agreement: With the native model on the held-out images, for "timm", "auto" and "adapted". It is the percent
+            of images given the same class or, for a model with no head, 100 times the mean cosine of the features.
+        kept: "adapted", or "auto" if that was better.
+    """
+
+    native_size: Size
+    size: Size
+    images: int
+    held_out: int
+    steps: int
+    auto: dict[str, Any]
+    agreement: dict[str, float]
+    kept: str
+
+
+def adapt_model(
+    teacher: ViT,
+    split: Split,
+    size: Size,
+    budget: Budget,
+    config: DataConfig,
+    hardware: Hardware,
+    flip: bool = True,
+) -> tuple[ViT, Adaptation]:
+    _require_enough(len(split), split)
+    lessons, seconds_per_flop = _prepare_lessons(teacher, split, size, budget, config, hardware)
+    count = min(max(round(_HELD_SHARE * len(lessons)), _LEAST_HELD), _MOST_HELD)
+    held, lessons = lessons[:count], lessons[count:]
+
+    sample = lessons[:_CALIBRATION_IMAGES]
+    move = Calibration(
+        teacher, split.take(sample.indices.numpy()), hardware, sample.outputs.to(hardware.device)
+    ).choose(size)
+    models = {"timm": apply_move(teacher, plan_move(teacher, size, "timm")), "auto": apply_move(teacher, move)}
+    scores = {name: _agreement(model, held, hardware) for name, model in models.items()}
+    note(f"Learning from {len(lessons):,} images, starting from auto ({move}). {count} are held out.")
+
+    if budget.deadline is not None:
+        closing = seconds_per_flop * forward_flops(teacher, size) * count
+        budget = replace(budget, deadline=budget.deadline - closing)
+    models["adapted"], steps = distil(models["auto"], lessons, budget, hardware, flip, config.seed)
+    scores["adapted"] = _agreement(models["adapted"], held, hardware)
+    kept = "adapted" if scores["adapted"] > scores["auto"] else "auto"
+    agreements = {name: score[0] for name, score in scores.items()}
+    settings = move.settings(models["auto"])
+    return models[kept], Adaptation(teacher.card.size, size, len(lessons), count, steps, settings, agreements, kept)
+
+
+def _require_enough(count: int, split: Split) -> None:
+    if count < LEAST_IMAGES:
+        raise UserError(
+            f"'{split.name}' has {count} readable images, and adapting needs {LEAST_IMAGES} or more; a few hundred "
+            "work well. With fewer, use: vitpe export SOURCE --method auto"
+        )
+
+
+@torch.no_grad()
+def _prepare_lessons(
+    teacher: ViT, split: Split, size: Size, budget: Budget, config: DataConfig, hardware: Hardware
+) -> tuple[Lessons, float]:
+    """The teacher reads images in a random order until its share of the time or the memory is spent."""
+    card = teacher.card
+    own, new = teacher.grid_at(card.size), teacher.grid_at(size)
+    grid = (min(own[0], new[0]), min(own[1], new[1]))
+    order = np.random.default_rng(config.seed).permutation(len(split))
+    views = [View(card.size, card.preprocessing), View(size, card.preprocessing)]
+    batches = ViewBatches(split, views, min(images_per_pass(teacher, hardware), 64), order)
+    started, parts, count, room = time.monotonic(), [], 0, config.memory_gb * 2**30
+    stop = None if budget.deadline is None else started + _TEACHER_SHARE_OF_TIME * (budget.deadline - started)
+    with progress_bar() as bar:
+        task = bar.add_task("Reading at the native size", total=len(split), detail="images")
+        for batch in batch_loader(batches, config.workers, hardware.device):
+            for problem in batch.unreadable:
+                note(f"Left out {problem}")
+            if len(batch.indices):
+                with hardware.autocast():
+                    reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)), grid)
+                targets = (reading.outputs, reading.features, reading.tokens.half())
+                parts.append(Lessons(batch.indices, batch.views[1], *(target.cpu() for target in targets)))
+                count, room = count + len(parts[-1]), room - parts[-1].nbytes
+                bar.update(task, completed=count)
+            if count >= LEAST_IMAGES and (room < 0 or (stop is not None and time.monotonic() > stop)):
+                break
+    _require_enough(count, split)
+    return Lessons.joined(parts), (time.monotonic() - started) / (count * forward_flops(teacher, card.size))
+
+
+def _agreement(model: ViT, held: Lessons, hardware: Hardware) -> tuple[float, float]:
+    """Agreement in percent, then a finer measure that settles a tie."""
+    outputs, classifies = infer(model, held.images, hardware).cpu(), bool(model.card.classes)
+    agrees = agreement(outputs, held.outputs, classifies).double().mean().item()
+    return 100 * agrees, similarity(outputs, held.outputs, classifies).mean().item()

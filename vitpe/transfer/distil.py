@@ -1,0 +1,122 @@
+"""Teaching a model, at a new size, what it makes of the same images at its native size."""
+
+import copy
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitpe.console import progress_bar
+from vitpe.hardware import Hardware
+from vitpe.model.vit import PREFIX_TOKENS, ViT
+from vitpe.transfer.lessons import Lessons, read
+
+BATCH_SIZE = 16
+# With time to spare, more passes than this over the same images only memorise them.
+_MOST_PASSES = 20
+_VECTOR_RATE = 1e-3
+# Embeddings differ in scale by a factor of ten between models, so their rates are shares of their own spread.
+_TABLE_RATE = 0.017
+_KERNEL_RATE = 0.0
+_WARMUP = 0.05
+_SOFTENING = 2.0
+_FEATURE_WEIGHT = 4.0
+_TOKEN_WEIGHT = 20.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training ends after `steps`, or at `deadline` on `time.monotonic`'s clock, whichever is first."""
+
+    steps: int | None = None
+    deadline: float | None = None
+
+
+def distil(start: ViT, lessons: Lessons, budget: Budget, hardware: Hardware, flip: bool, seed: int) -> tuple[ViT, int]:
+    """A trained copy of `start`, and the number of steps taken. The blocks' matrices stay as they are."""
+    student = copy.deepcopy(start).eval()
+    optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99))
+    scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
+    peaks = [group["lr"] for group in optimiser.param_groups]
+    objective = _Objective(lessons, bool(student.card.classes), hardware.device)
+    generator = torch.Generator().manual_seed(seed)
+    steps = budget.steps or max(_MOST_PASSES * len(lessons) // BATCH_SIZE, 1)
+    started, taken = time.monotonic(), 0
+    with progress_bar() as bar:
+        task = bar.add_task("Distilling", total=100, detail="%")
+        for chosen in _batches(len(lessons), generator):
+            done = (taken + 0.5) / steps
+            if budget.deadline is not None:
+                done = max(done, (time.monotonic() - started) / max(budget.deadline - started, 1e-9))
+            if done >= 1:
+                break
+            for group, peak in zip(optimiser.param_groups, peaks, strict=True):
+                group["lr"] = peak * min(done / _WARMUP, 1 - done)
+            mirrored = torch.rand(len(chosen), generator=generator) < (0.5 if flip else 0)
+            with hardware.autocast():
+                loss = objective(student, lessons[chosen], mirrored)
+            optimiser.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            taken += 1
+            bar.update(task, completed=100 * done)
+    return student, taken
+
+
+class _Objective:
+    """Match the teacher's logits, if it has any, its features, and its patch tokens.
+
+    A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
+    """
+
+    def __init__(self, lessons: Lessons, classifies: bool, device: torch.device) -> None:
+        self.classifies, self.device = classifies, device
+        self.feature_variance = lessons.features.var(0).mean().clamp_min(1e-8).item()
+        # A few channels are huge in every token, and would be all that a cosine sees.
+        spread, centre = torch.std_mean(lessons.tokens[:256].float(), dim=(0, 2, 3), keepdim=True)
+        self.centre, self.spread = centre.to(device), spread.clamp_min(1e-3).to(device)
+
+    def __call__(self, student: ViT, batch: Lessons, mirrored: Tensor) -> Tensor:
+        images, outputs, features, tokens, mirrored = (
+            part.to(self.device, non_blocking=True)
+            for part in (batch.images, batch.outputs, batch.features, batch.tokens, mirrored)
+        )
+        images = torch.where(mirrored.view(-1, 1, 1, 1), images.flip(3), images)
+        tokens = torch.where(mirrored.view(-1, 1, 1, 1, 1), tokens.flip(3), tokens)
+        own = read(student, student.card.preprocessing.normalise(images), (tokens.shape[2], tokens.shape[3]))
+        cosines = F.cosine_similarity(*((part - self.centre) / self.spread for part in (own.tokens, tokens)), dim=-1)
+        loss = _FEATURE_WEIGHT * F.mse_loss(own.features, features) / self.feature_variance
+        loss = loss + _TOKEN_WEIGHT * (1 - cosines.mean())
+        if self.classifies:
+            ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, outputs))
+            loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+        return loss
+
+
+def _parameter_groups(student: ViT) -> list[dict[str, object]]:
+    """Leave trainable the embeddings, norms and biases. A frozen matrix saves a third of a step's work."""
+    vectors: list[nn.Parameter] = []
+    groups: list[dict[str, object]] = [{"params": vectors, "lr": _VECTOR_RATE}]
+    student.requires_grad_(False)
+    for name, parameter in student.named_parameters():
+        part = name.removeprefix("backbone.")
+        if part.startswith(("position.", *PREFIX_TOKENS)):
+            groups.append({"params": [parameter], "lr": _TABLE_RATE * parameter.square().mean().sqrt().item()})
+        elif part == "patch_embed.proj.weight" and _KERNEL_RATE:
+            groups.append({"params": [parameter], "lr": _KERNEL_RATE * parameter.square().mean().sqrt().item()})
+        elif parameter.ndim == 1 and not part.startswith("head") and not part.endswith("gamma"):
+            vectors.append(parameter)
+        else:
+            continue
+        parameter.requires_grad_()
+    return groups
+
+
+def _batches(count: int, generator: torch.Generator) -> Iterator[Tensor]:
+    while True:
+        order = torch.randperm(count, generator=generator)
+        yield from order[: max(count - count % BATCH_SIZE, min(count, BATCH_SIZE))].split(BATCH_SIZE)

@@ -1,0 +1,66 @@
+"""`vitpe adapt`: a new size without labels, ending in a timm folder."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from vitpe.checkpoints.timm_writer import FILES, write_timm_folder
+from vitpe.console import note
+from vitpe.data.catalogue import choose_splits, locate, read_catalogue
+from vitpe.errors import UserError, require_range
+from vitpe.hardware import choose_hardware
+from vitpe.sizes import SizeLike, format_size, parse_size
+from vitpe.transfer.adapt import Adaptation, adapt_model
+from vitpe.transfer.distil import Budget
+from vitpe.workflows.folders import free_folder, short_name
+from vitpe.workflows.settings import Settings
+from vitpe.workflows.sources import data_for, open_source
+
+# With Python's start and the writing of the folder, the whole command stays under ten minutes.
+DEFAULT_MINUTES = 9.5
+
+
+def adapt(
+    source: str,
+    *,
+    size: SizeLike,
+    out: str | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    no_flip: bool = False,
+    native_size: SizeLike | None = None,
+    data: Settings | None = None,
+    model: Settings | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> tuple[Adaptation, Path]:
+    require_range("--minutes", minutes, 0.01)
+    require_range("--steps", steps, 1)
+    if minutes is None and steps is None:
+        minutes = DEFAULT_MINUTES
+    budget = Budget(steps, None if minutes is None else time.monotonic() + 60 * minutes)
+    new_size = parse_size(size)
+    folder = free_folder(out, f"runs/{short_name(source)}_adapted_{format_size(new_size)}", FILES)
+    hardware = choose_hardware(device, precision)
+    if data and "dataset" in data:
+        locate(data["dataset"])
+
+    loaded = open_source(source, model, data, native_size)
+    loaded.model.grid_at(new_size)
+    if new_size == loaded.model.card.size:
+        raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")
+    config = data_for([loaded], data)
+    catalogue = read_catalogue(config)
+    # A labelled run's held-out images stay unseen, so that scoring the result on them is fair.
+    if config.holdout or (loaded.recipe and config.dataset == loaded.recipe["data"]["dataset"]):
+        catalogue = choose_splits(catalogue, config, need_both=True)
+    split = catalogue.train or catalogue.val
+    assert split is not None
+    note(f"{loaded.report()}\nRunning on {hardware}, on the images of '{split.name}'.")
+
+    split = split.balanced_subset(config.limit_train, config.seed)
+    adapted, record = adapt_model(
+        loaded.model.to(hardware.device), split, new_size, budget, config, hardware, not no_flip
+    )
+    write_timm_folder(replace(loaded, model=adapted), folder, {"adapted": asdict(record)})
+    return record, folder
