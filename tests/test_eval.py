@@ -13,7 +13,7 @@ from scipy.spatial import cKDTree
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import vitpe
-from tests.builders import read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
+from tests.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
 from vitpe.data import split as splits
 from vitpe.transfer import sweep
 from vitpe.transfer.methods import ALL_METHODS
@@ -89,7 +89,7 @@ def test_several_sources_are_scored_on_the_same_images(cli, evaluate, trained):
 
 
 def test_a_model_with_no_head_is_scored_by_its_neighbours(evaluate, stripes):
-    model = tiny_timm(num_classes=0)
+    model = tiny_timm(num_classes=0, pretrained_cfg_overlay={"input_size": (3, 16, 16)})
     row = evaluate(save_timm(model, "source"), "--data.dataset", stripes, "--sizes", 16, "--methods", "timm")["rows"][0]
     (bank, bank_labels), (features, labels) = (through_timm(model, stripes / split) for split in ("train", "val"))
     distances, nearest = cKDTree(torch.nn.functional.normalize(bank)).query(torch.nn.functional.normalize(features), 20)
@@ -180,3 +180,32 @@ def test_pairing_finds_a_gain_that_separate_intervals_would_hide():
     assert gain.points == pytest.approx(2.4) and gain.clear
     assert not paired_difference(np.roll(np.arange(500) < 262, 100), baseline).clear
     assert not paired_difference(np.ones(2, bool), np.zeros(2, bool)).clear
+
+
+def test_a_run_on_one_folder_is_never_scored_on_its_training_images(cli, evaluate, stripes):
+    cli("train", *TINY_FLAGS, "--data.dataset", stripes / "train", "--trainer.max_steps", 1, "--out", "run")
+    for flags in ((), ("--data.dataset", stripes / "train")):
+        results = evaluate("run", "--sizes", 16, *flags)
+        assert (results["split"], results["images"]) == ("holdout", 9)
+        assert results["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
+
+
+def test_rescale_is_never_the_baseline(evaluate, trained):
+    results = evaluate(trained, "--sizes", 8, "--methods", "rescale", "nearest", "timm")
+    assert [row["method"] for row in results["rows"] if row["versus_baseline"] is None] == ["nearest"]
+
+
+def test_neighbours_are_found_among_features_even_with_a_head(evaluate, stripes):
+    model = tiny_timm()
+    save_timm(model, "headed")
+    model.reset_classifier(0)
+    rows = evaluate(
+        "headed", save_timm(model, "bare"), "--data.dataset", stripes, "--knn", "--sizes", 8, "--methods", "timm"
+    )["rows"]
+    assert (rows[0]["top1"], rows[0]["agreement"]) == (rows[1]["top1"], rows[1]["agreement"])
+
+
+def test_unrelated_features_are_not_compared(evaluate, stripes):
+    sources = [save_timm(tiny_timm(num_classes=0), name) for name in ("one", "other")]
+    rows = evaluate(*sources, "--data.dataset", stripes / "val/down", "--sizes", 16, "--methods", "timm")["rows"]
+    assert [row["agreement"] for row in rows] == pytest.approx([100, 100])

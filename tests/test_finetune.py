@@ -19,6 +19,7 @@ from tests.builders import (
     save_timm,
     tiny_timm,
     write_stripes,
+    write_tree,
 )
 
 SHORT = ("--trainer.max_steps", 2, "--sweep.methods", "[timm]", "--out", "tuned")
@@ -137,3 +138,10 @@ def test_another_architecture_is_refused(cli, trained):
     assert "model.args.depth" in cli.refusal("finetune", trained, "--model.args.depth", 3)
     assert "28 or 32" in cli.refusal("finetune", trained, "--size", 30)
     assert not Path("runs").exists()
+
+
+def test_numbered_labels_do_not_inherit_imagenets_names(cli):
+    write_tree("leaves/images", *(f"{index}.png" for index in range(8)))
+    Path("leaves/labels.csv").write_text("".join(f"{index}.png,{index % 2}\n" for index in range(8)))
+    cli("finetune", save_timm(tiny_timm(), "source"), "--data.dataset", "leaves", *SHORT)
+    assert vitpe.load("tuned").card.classes == ("0", "1")

@@ -157,3 +157,34 @@ def test_a_subset_of_imagenet_keeps_its_indices(classes, expected):
 def test_classes_that_the_head_lacks_are_an_error(classes):
     with pytest.raises(UserError, match="no output"):
         head_outputs(Catalogue(None, None, classes), *name_outputs(1000))
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("training_set", "test_set"), ("ILSVRC2012_img_train", "ILSVRC2012_img_val"), ("TrainData", "testset")],
+)
+def test_longer_split_names_are_not_classes(train, val):
+    catalogue = read(write_tree("set", f"{train}/a/1.png", f"{train}/b/1.png", f"{val}/b/2.png"))
+    assert (catalogue.classes, catalogue.val.name) == (("a", "b"), val)
+
+
+def test_classes_that_sound_like_splits_stay_classes():
+    assert (
+        len(
+            read(
+                write_tree("set", *(f"{name}/1.png" for name in ("a", "b", "c", "test_tube", "train_station")))
+            ).classes
+        )
+        == 5
+    )
+
+
+@pytest.mark.parametrize(("classes", "head"), [(("cat", "dog"), ("0", "1")), (("0", "1"), ("1", "2"))])
+def test_a_head_that_was_trained_on_numbers_is_matched_only_by_name(classes, head):
+    with pytest.raises(UserError, match="no output"):
+        head_outputs(Catalogue(None, None, classes, indexed=classes[0] == "0"), head, {})
+
+
+def test_an_unnamed_head_is_matched_in_order_and_says_so():
+    outputs, notes = head_outputs(Catalogue(None, None, ("cat", "dog")), *name_outputs(2))
+    assert outputs == [0, 1] and "in order" in notes[0]

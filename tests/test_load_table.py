@@ -72,7 +72,7 @@ def test_a_timm_folder_or_model_is_a_source():
 def test_a_bare_table_asks_for_its_grid():
     rows, target = torch.randn(1, 24, 32), tiny_timm(img_size=(16, 24))
     torch.save({"pos_embed": rows}, "a.pth")
-    with pytest.raises(UserError, match="24 rows.*grid="):
+    with pytest.raises(UserError, match=r"24 rows.*grid="):
         vitpe.load_table(target, "a.pth")
     vitpe.load_table(target, "a.pth", grid=(4, 6))
     assert torch.equal(target.pos_embed[:, 1:], rows)

@@ -17,10 +17,9 @@ import vitpe
 from tests.builders import NAME, TINY, assert_same_outputs, read_checkpoint, save_timm, shake, tiny_timm
 from vitpe.checkpoints import files
 from vitpe.checkpoints.source import read_source
-from vitpe.data.batches import View
+from vitpe.data.batches import View, read_view
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.transfer.inference import read_views
 
 TIMM_FAMILIES = [
     "vit_base_patch16_224.orig_in21k_ft_in1k",
@@ -120,9 +119,9 @@ def test_pixels_match_the_image_processor(kind, processor):
     image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
     image.save("a.png")
     card = vitpe.load("folder").card
-    views, _ = read_views(Split.of_files("a", "", ["a.png"]), [View(card.size, card.preprocessing)])
+    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(card.size, card.preprocessing))
     expected = processor()(image, return_tensors="pt").pixel_values
-    assert (card.preprocessing.normalise(views[0]) - expected).abs().mean() < 0.01
+    assert (card.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
 
 
 def test_a_torchvision_state_dict_matches_torchvision():
@@ -166,7 +165,7 @@ def test_deit_iii_and_fine_tuned_mae_keys():
 def test_a_bare_rectangle_asks_for_its_grid():
     oracle, images = tiny_timm(img_size=(16, 24)), torch.randn(1, 3, 16, 24)
     save_file(oracle.state_dict(), "a.safetensors")
-    with pytest.raises(UserError, match="24 rows.*--model.grid"):
+    with pytest.raises(UserError, match=r"24 rows.*--model.grid"):
         load_bare("a.safetensors")
     assert_same_outputs(load_bare("a.safetensors", grid="4x6")(images), oracle(images))
 

@@ -57,7 +57,20 @@ def test_export_takes_the_values_that_auto_chose(cli, trained, stripes, calibrat
     cli("eval", trained, "--sizes", 8, "--methods", "auto", *images, "--out", "chosen")
     chosen = read_results("chosen")["rows"][0]
     span, temperature = "x".join(map(str, chosen["settings"]["span"])), chosen["settings"]["temperature"]
-    cli("export", trained, "--size", 8, "--span", span, "--temperature", temperature, "--out", "stated")
+    cli(
+        "export",
+        trained,
+        "--size",
+        8,
+        "--span",
+        span,
+        "--temperature",
+        temperature,
+        "--method",
+        chosen["settings"]["method"],
+        "--out",
+        "stated",
+    )
     cli("export", trained, "--size", 8, "--method", "auto", *images, "--out", "automatic")
     cli("eval", "stated", "automatic", "--sizes", 8, "--methods", "timm", "--out", "again")
     assert [row["loss"] for row in read_results("again")["rows"]] == pytest.approx([chosen["loss"]] * 2)
@@ -88,7 +101,7 @@ def test_a_step_budget_repeats_and_a_run_brings_its_own_images(cli, trained):
 
 
 def test_a_result_worse_than_auto_is_never_returned(cli, trained, monkeypatch):
-    def ruin(start, *arguments):
+    def ruin(start, *arguments, **options):
         student = copy.deepcopy(start)
         student.backbone.head.weight.data.neg_()
         return student, 1

@@ -33,6 +33,8 @@ def progress_bar() -> Progress:
         TextColumn("left"),
         console=notes,
         transient=True,
+        # Results that are piped to a file must not follow the bar to the terminal.
+        redirect_stdout=results.is_terminal,
         refresh_per_second=2,
         speed_estimate_period=300,
         disable=not notes.is_terminal,

@@ -38,8 +38,7 @@ _TORCHVISION = {
 
 def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
     state = unwrap(content)
-    from_torchvision = "conv_proj.weight" in state
-    if from_torchvision:
+    if "conv_proj.weight" in state:
         state = rename(state, _TORCHVISION)
     if _KERNEL not in state:
         raise UserError(f"{path} holds no ViT: its keys are {first_few(list(state)) or 'not tensors'}.")
@@ -61,13 +60,11 @@ def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
     stride = probe.patch_embed.feat_ratio(as_scalar=False)
     size = (grid[0] * stride[0], grid[1] * stride[1])
 
-    if from_torchvision:
-        method, preprocessing = "torchvision", Preprocessing(crop_pct=0.875, interpolation="bilinear")
-    elif "model" in content and "." not in name:
-        method, preprocessing = "bicubic", Preprocessing(crop_pct=0.875)
+    method = assumed_method(content, name)
+    if method == "torchvision":
+        preprocessing = Preprocessing(crop_pct=0.875, interpolation="bilinear")
     else:
-        method = "dino" if "dino" in name and "reg" not in name and "mask_token" in state else "timm"
-        preprocessing = registered_preprocessing(name)
+        preprocessing = Preprocessing(crop_pct=0.875) if method == "bicubic" else registered_preprocessing(name)
     notes.append(f"Assumed: {preprocessing}; resampling by '{method}'. --data.mean and its like change that.")
     classes, descriptions = name_outputs(len(state.get("head.weight", ())))
     card = ModelCard(
@@ -86,6 +83,16 @@ def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
     source = assemble_from_timm_keys(card, converted | spare, path)
     source.notes += notes
     return source
+
+
+def assumed_method(content: Any, name: str = "") -> str:
+    """The convention of the library that seems to have written a file. A tag in the name says that timm did."""
+    state = unwrap(content)
+    if "conv_proj.weight" in state:
+        return "torchvision"
+    if isinstance(content, dict) and "model" in content and "." not in name:
+        return "bicubic"
+    return "dino" if "mask_token" in state and "register_tokens" not in state else "timm"
 
 
 def unwrap(content: Any) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
+from vitpe.data.class_map import unnamed
+
 Names = tuple[tuple[str, ...], dict[str, str]]
 
 
@@ -12,7 +14,7 @@ def name_outputs(count: int, given: Sequence[str] = ()) -> Names:
 
     As in timm, an unnamed head with ImageNet's count of outputs is taken to be ImageNet's.
     """
-    if all(name in (str(index), f"LABEL_{index}") for index, name in enumerate(given)):
+    if tuple(given) == unnamed(len(given)):
         given = ()
     if subset := infer_imagenet_subset({"num_classes": count}):
         info = ImageNetInfo(subset)
@@ -21,7 +23,7 @@ def name_outputs(count: int, given: Sequence[str] = ()) -> Names:
         agreeing = sum(_lead(name) in (id_, _lead(words[id_])) for name, id_ in zip(given, ids, strict=False))
         if agreeing >= 0.95 * len(given):
             return ids, {id_: words[id_] for id_ in ids}
-    return tuple(given or (str(index) for index in range(count))), {}
+    return tuple(given) or unnamed(count), {}
 
 
 def _lead(name: str) -> str:

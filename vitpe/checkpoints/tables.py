@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.bare_reader import table_grid, unwrap
+from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
 from vitpe.checkpoints.source import read_source
 from vitpe.console import note
@@ -121,7 +121,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
     grid, notes = table_grid(rows.shape[1] - len(owners), stated_grid, path, "grid=(height, width)")
     for line in notes:
         note(f"{path}: {line}")
-    return Table(rows, grid, owners, "timm" if "pos_embed" in state else "torchvision")
+    return Table(rows, grid, owners, assumed_method(content))
 
 
 def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:

@@ -36,7 +36,7 @@ def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
     settings = stock.pretrained_cfg
     labels = settings.get("label_names") or ()
     if isinstance(labels, dict):
-        labels = [labels.get(str(index), str(index)) for index in range(stock.num_classes)]
+        labels = [labels.get(str(index), f"LABEL_{index}") for index in range(stock.num_classes)]
     projects = "clip" in name and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
     classes, descriptions = ((), {}) if projects else name_outputs(stock.num_classes, labels)
     grid, patch = parse_size(stock.patch_embed.grid_size), stock.patch_embed.feat_ratio(as_scalar=False)

@@ -72,10 +72,12 @@ def read_transformers(home: Path | str, config: Mapping[str, Any]) -> Source:
         size, preprocessing = _preprocessing(read_json(processor), defaults, stored_size)
     else:
         size, preprocessing = stored_size, defaults
-        notes.append(f"It has no preprocessor_config.json, so the usual preprocessing is assumed: {defaults}.")
+        notes.append(f"It has no preprocessor_config.json. Assumed: {defaults}.")
     outputs = len(state.get("head.weight", ()))
     labels = config.get("id2label") or {}
-    classes, descriptions = name_outputs(outputs, [labels.get(str(index), str(index)) for index in range(outputs)])
+    classes, descriptions = name_outputs(
+        outputs, [labels.get(str(index), f"LABEL_{index}") for index in range(outputs)]
+    )
     card = ModelCard(
         name=name,
         args=_timm_args(config, state, patch),

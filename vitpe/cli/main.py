@@ -45,6 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         note(f"error: {error}")
         return 2
+    except RuntimeError as error:
+        # torch's OutOfMemoryError, which cannot be named here without importing torch.
+        if "out of memory" not in str(error):
+            raise
+        note(
+            "error: The GPU ran out of memory. Halve --data.batch_size and, to train the same, double "
+            "--trainer.accumulate_grad_batches."
+        )
+        return 2
     except KeyboardInterrupt:
         return 130
 

@@ -13,10 +13,12 @@ from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from vitpe.console import note, progress_bar
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import draw_boxes
 from vitpe.data.decode import UnreadableImage
 from vitpe.data.split import Split
+from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
@@ -124,6 +126,32 @@ class ViewBatches(Dataset[ViewBatch]):
             kept.append(index)
         labels = torch.from_numpy(self.split.labels[kept])
         return ViewBatch([view[: len(kept)] for view in views], labels, torch.tensor(kept).long(), unreadable)
+
+
+def read_batches(
+    batches: ViewBatches, title: str, workers: int | None, device: torch.device, unreadable: list[str] | None = None
+) -> Iterator[ViewBatch]:
+    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`."""
+    found = False
+    with progress_bar() as bar:
+        task = bar.add_task(title, total=len(batches.order), detail="images")
+        for batch in batch_loader(batches, workers, device):
+            for problem in batch.unreadable:
+                note(f"Left out {problem}")
+            if unreadable is not None:
+                unreadable += batch.unreadable
+            if len(batch.indices):
+                found = True
+                yield batch
+            bar.advance(task, len(batch.indices) + len(batch.unreadable))
+    if not found:
+        raise UserError(f"No image of '{batches.split.name}' can be read. They are named above.")
+
+
+def read_view(split: Split, view: View) -> Tensor:
+    """All of a small split, as NCHW."""
+    batches = read_batches(ViewBatches(split, [view], len(split)), "Reading", 0, torch.device("cpu"))
+    return torch.cat([batch.views[0] for batch in batches])
 
 
 def _readable(split: Split, indices: np.ndarray, unreadable: list[str]) -> Iterator[tuple[int, Image.Image]]:

@@ -8,8 +8,15 @@ from vitpe.data.split import Catalogue
 from vitpe.errors import UserError, first_few
 
 
-class ClassMismatch(UserError):
-    """The data has a class for which the head has no output."""
+def unnamed(count: int) -> tuple[str, ...]:
+    """What stands in for the names of a head that has none, as in transformers."""
+    return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def names_every_class(catalogue: Catalogue, head: Sequence[str], descriptions: Mapping[str, str]) -> bool:
+    """Whether the head was surely trained for these classes. Labels 0 to 4 could be any five things."""
+    found = _by_name(catalogue.classes, head, descriptions)
+    return (None not in found and len(set(found)) == len(found)) or _are_all_indices(catalogue, head)
 
 
 def head_outputs(
@@ -20,29 +27,36 @@ def head_outputs(
     found = _by_name(classes, head, descriptions)
     if None in found and _are_indices(catalogue, head):
         if (largest := max(int(name) for name in classes)) >= len(head):
-            raise ClassMismatch(
+            raise UserError(
                 f"The data has label {largest}, but the model's outputs are numbered from 0 to {len(head) - 1}. "
                 "Number the labels from 0, or write the classes' names."
             )
         found = [int(name) for name in classes]
-    elif None in found and len(classes) == len(head) and all(name == str(place) for place, name in enumerate(head)):
+    elif None in found and tuple(head) == unnamed(len(classes)):
         found = list(range(len(head)))
         notes.append("The model does not name its classes, so they are taken to be the data's, in order.")
     if strangers := [name for name, index in zip(classes, found, strict=True) if index is None]:
-        raise ClassMismatch(
+        raise UserError(
             f"The model has no output for the data's classes {first_few(strangers)}. Its own are {first_few(head)}. "
             "Give the folders the model's class names, or train a head for them with vitpe finetune."
         )
     if len(set(found)) < len(found):
         twins = [name for name, index in zip(classes, found, strict=True) if found.count(index) > 1]
-        raise ClassMismatch(f"The data's classes {first_few(twins)} name the same output of the model. Merge them.")
+        raise UserError(f"The data's classes {first_few(twins)} name the same output of the model. Merge them.")
     return [index for index in found if index is not None], notes
 
 
 def _are_indices(catalogue: Catalogue, head: Sequence[str]) -> bool:
-    # Folders named 0 and 1 are not ImageNet's first two classes, but folders 0 to 999 are all of them.
-    complete = set(catalogue.classes) == {str(index) for index in range(len(head))}
-    return catalogue.indexed or complete
+    # A head that was trained on numbers has them as its names, wherever they stand.
+    if any(name.isdecimal() for name in head):
+        return False
+    return catalogue.indexed or _are_all_indices(catalogue, head)
+
+
+def _are_all_indices(catalogue: Catalogue, head: Sequence[str]) -> bool:
+    """Folders 0 to 999 are ImageNet's classes, as in ImageNetV2. Folders 0 to 9 need not be CIFAR-10's."""
+    vouched_for = len(head) >= 1000 or tuple(head) == unnamed(len(head))
+    return vouched_for and set(catalogue.classes) == {str(index) for index in range(len(head))}
 
 
 def _by_name(classes: Sequence[str], head: Sequence[str], descriptions: Mapping[str, str]) -> list[int | None]:

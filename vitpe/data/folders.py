@@ -1,5 +1,6 @@
 """A folder of images, in whichever usual layout it has."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,8 +35,7 @@ def read_folder(root: Path) -> Catalogue:
     """With no split folders, every image is in `train`."""
     base = next((root / path for path in _KAGGLE_PATHS if (root / path).is_dir()), root)
     folders = list_folder(base)[0]
-    by_name = {name.lower(): name for name in folders}
-    train_names, val_names = ([by_name[n] for n in names if n in by_name] for names in (_TRAIN_NAMES, _VAL_NAMES))
+    train_names, val_names = _split_folders(folders)
     unused = [name for name in folders if name not in train_names + val_names]
     # Among class folders, "test" or "train" may be a class like any other.
     if not (train_names and val_names) and unused and not _holds_classes(base, train_names + val_names, root):
@@ -47,6 +47,24 @@ def read_folder(root: Path) -> Catalogue:
     val = _list_split(base / val_names[0], root) if val_names else None
     unused += train_names[1:] + val_names[1:]
     return _catalogue(train, val, [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
+
+
+def _split_folders(folders: list[str]) -> tuple[list[str], list[str]]:
+    """The folders for training and for scoring, each in order of preference."""
+
+    def named(words: tuple[str, ...], loosely: bool) -> list[str]:
+        return [name for word in words for name in folders if word == (_split_word(name) if loosely else name.lower())]
+
+    train, val = named(_TRAIN_NAMES, True), named(_VAL_NAMES, True)
+    # seg_train beside seg_test is a split. train_station beside test_tube, among many others, is a class.
+    if train and val and len(folders) - len(train) - len(val) <= 2:
+        return named(_TRAIN_NAMES, False) or train, named(_VAL_NAMES, False) or val
+    return named(_TRAIN_NAMES, False), named(_VAL_NAMES, False)
+
+
+def _split_word(name: str) -> str | None:
+    words = (re.sub(r"(set|data)$", "", word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
+    return next((word for word in words if word in _TRAIN_NAMES + _VAL_NAMES), None)
 
 
 def _holds_classes(base: Path, names: list[str], root: Path) -> bool:
@@ -79,7 +97,8 @@ def _name(label: str) -> str:
 
 
 def _find_label_file(folder: Path, root: Path, whole: bool = False) -> Path | None:
-    stems = [pattern.format(folder.name.lower()) for pattern in _LABEL_FILES]
+    names = {folder.name.lower(), _split_word(folder.name) or folder.name.lower()}
+    stems = [pattern.format(name) for pattern in _LABEL_FILES for name in names]
     places = {folder: [*stems, "labels"], folder.parent: stems} | ({} if whole else {root: stems})
     for place, wanted in places.items():
         candidates = [path for suffix in ("txt", "csv", "tsv") for path in place.glob(f"*.{suffix}")]

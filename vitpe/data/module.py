@@ -38,7 +38,7 @@ class ImageData(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         assert self.trainer is not None
-        return {"epochs_done": self.trainer.fit_loop.epoch_progress.current.processed}
+        return {"epochs_done": self.trainer.fit_loop.epoch_progress.total.processed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # On a resume, workers start on their first batches before Lightning tells the sampler its epoch.

@@ -45,7 +45,7 @@ class ModelCard:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        typed = {
+        typed: dict[str, Any] = {
             "size": parse_size(stored["size"]),
             "grid": stored["grid"] and parse_size(stored["grid"]),
             "preprocessing": Preprocessing(**stored["preprocessing"]),

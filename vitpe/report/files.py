@@ -2,6 +2,7 @@
 
 import csv
 import json
+from base64 import b64encode
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ def _page(results: Results) -> str:
     for name, draw in (("size_plot", plots.against_size), ("compute_plot", plots.against_compute)):
         axes = plots.new_axes(results)
         draw(results, axes)
-        images[name] = plots.as_data_url(axes)
+        images[name] = "data:image/svg+xml;base64," + b64encode(plots.as_svg(axes)).decode()
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("sweep.html.jinja").render(
         results=results,

@@ -1,7 +1,6 @@
 """Plots of a sweep."""
 
 import io
-from base64 import b64encode
 from itertools import cycle
 
 from matplotlib.axes import Axes
@@ -39,7 +38,7 @@ def new_axes(results: Results) -> Axes:
     return Figure((5, 3.4 + 0.1 * len(layout.series(results))), layout="constrained").subplots()
 
 
-def as_data_url(axes: Axes) -> str:
+def as_svg(axes: Axes) -> bytes:
     buffer = io.BytesIO()
     figure = axes.get_figure(root=True)
     assert figure is not None
@@ -48,7 +47,7 @@ def as_data_url(axes: Axes) -> str:
     for text in figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()
 
 
 def _draw(results: Results, axes: Axes, by_size: bool) -> None:

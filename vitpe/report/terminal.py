@@ -7,7 +7,7 @@ from vitpe.console import printable, show
 from vitpe.console import results as console
 from vitpe.report import layout
 from vitpe.sizes import format_size
-from vitpe.transfer.results import Results, Row
+from vitpe.transfer.results import NATIVE_COST_METHODS, Results, Row
 
 
 def print_results(results: Results) -> None:
@@ -43,4 +43,4 @@ def print_results(results: Results) -> None:
 
 
 def _costs_native(row: Row) -> bool:
-    return row.method in ("patch", "rescale")
+    return row.method in NATIVE_COST_METHODS

@@ -50,7 +50,8 @@ class TrainerConfig:
         accelerator: auto, cpu, gpu, cuda or mps.
         devices: 1, or a list that holds one GPU's index.
         precision: auto, bf16-mixed, 16-mixed or 32-true. auto is bf16 on a GPU (else fp16) and float32 on a CPU.
-        max_epochs: Passes over the data. -1 leaves the length to max_steps.
+        max_epochs: Passes over the data; -1 is no limit. Unset, and with no max_steps: 10, or in a fine-tune as
+            many as show 2,000 images, from 1 to 10.
         max_steps: Stop after this many optimiser steps, and fit the schedule to them. -1 is no limit.
         max_time: Stop after DD:HH:MM:SS. The schedule does not adapt to it.
         accumulate_grad_batches: Batches per optimiser step.
@@ -71,7 +72,7 @@ class TrainerConfig:
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     devices: int | list[int] | Literal["auto"] = 1
     precision: str | int = "auto"
-    max_epochs: int = 10
+    max_epochs: int | None = None
     max_steps: int = -1
     max_time: str | None = None
     accumulate_grad_batches: int = 1
@@ -96,7 +97,7 @@ class TrainerConfig:
             if isinstance(limit := getattr(self, key), float):
                 require_range(f"trainer.{key}", limit, 1e-6, 1)
             require_range(f"trainer.{key}", limit, 1e-6)
-        lengths = (self.max_epochs, self.max_steps)
+        lengths = (1 if self.max_epochs is None else self.max_epochs, self.max_steps)
         if max(lengths) < 1 or any(length < 1 and length != -1 for length in lengths):
             raise UserError("The run needs a length: set trainer.max_epochs or trainer.max_steps to 1 or more.")
         if self.max_time is not None and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):

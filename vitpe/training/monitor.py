@@ -106,7 +106,7 @@ class Monitor(Callback):
             return
         self.estimated = True
         steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        whole = self._seconds_per_step(trainer) * max(self.steps, steps_per_epoch * self.config.max_epochs)
+        whole = self._seconds_per_step(trainer) * max(self.steps, steps_per_epoch * (trainer.max_epochs or 0))
         if (left := self._seconds_left(trainer)) > 30:
             note(f"On this CPU, training will take about {format_duration(left)}.")
         if whole > _GPU_RECIPE_SECONDS:

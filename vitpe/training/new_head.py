@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.console import progress_bar
-from vitpe.data.batches import View, ViewBatches
+from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.split import Split
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
@@ -15,16 +14,14 @@ _IMAGES_PER_CLASS = 5
 _LEAST_IMAGES = 500
 
 
-def fit_head(model: ViT, train: Split, hardware: Hardware) -> None:
+def fit_head(model: ViT, train: Split, hardware: Hardware, workers: int | None) -> None:
     classes = len(model.card.classes)
     sample = train.balanced_subset(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), seed=0)
     batches = ViewBatches(sample, [View(model.card.size, model.card.preprocessing)], 64)
     features, labels = [], []
-    with progress_bar() as bar:
-        for number in bar.track(range(len(batches)), task_id=bar.add_task("Fitting the new head", detail="")):
-            if len((batch := batches[number]).labels):
-                features.append(infer(model, batch.views[0], hardware, pooled_features(model)))
-                labels.append(batch.labels.to(hardware.device))
+    for batch in read_batches(batches, "Fitting the new head", workers, hardware.device):
+        features.append(infer(model, batch.views[0], hardware, pooled_features(model)))
+        labels.append(batch.labels.to(hardware.device))
     probe = _logistic_regression(torch.cat(features), torch.cat(labels), classes)
     for name in ("head", "head_dist"):
         if hasattr(model.backbone, name):

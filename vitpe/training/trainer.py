@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
@@ -27,7 +28,7 @@ def create_trainer(config: TrainerConfig, hardware: Hardware, out: Path) -> Trai
         loggers.append(TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False))
     if config.logger == "wandb":
         loggers.append(WandbLogger(name=out.name, save_dir=out, project="vitpe"))
-    ours = {
+    ours: dict[str, Any] = {
         "accelerator": hardware.device.type,
         "devices": 1 if hardware.device.index is None else [hardware.device.index],
         "precision": hardware.precision,

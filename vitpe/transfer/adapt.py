@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vitpe.console import note, progress_bar
-from vitpe.data.batches import View, ViewBatches, batch_loader
+from vitpe.console import note
+from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -74,7 +74,11 @@ def adapt_model(
     if budget.deadline is not None:
         closing = seconds_per_flop * forward_flops(teacher, size) * count
         budget = replace(budget, deadline=budget.deadline - closing)
-    models["adapted"], steps = distil(models["auto"], lessons, budget, hardware, flip, config.seed)
+    card = teacher.card
+    same_view = card.preprocessing.crop_mode == "squash" or size[0] * card.size[1] == size[1] * card.size[0]
+    models["adapted"], steps = distil(
+        models["auto"], lessons, budget, hardware, same_view=same_view, flip=flip, seed=config.seed
+    )
     scores["adapted"] = _agreement(models["adapted"], held, hardware)
     kept = "adapted" if scores["adapted"] > scores["auto"] else "auto"
     agreements = {name: score[0] for name, score in scores.items()}
@@ -103,20 +107,14 @@ def _prepare_lessons(
     batches = ViewBatches(split, views, min(images_per_pass(teacher, hardware), 64), order)
     started, parts, count, room = time.monotonic(), [], 0, config.memory_gb * 2**30
     stop = None if budget.deadline is None else started + _TEACHER_SHARE_OF_TIME * (budget.deadline - started)
-    with progress_bar() as bar:
-        task = bar.add_task("Reading at the native size", total=len(split), detail="images")
-        for batch in batch_loader(batches, config.workers, hardware.device):
-            for problem in batch.unreadable:
-                note(f"Left out {problem}")
-            if len(batch.indices):
-                with hardware.autocast():
-                    reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)), grid)
-                targets = (reading.outputs, reading.features, reading.tokens.half())
-                parts.append(Lessons(batch.indices, batch.views[1], *(target.cpu() for target in targets)))
-                count, room = count + len(parts[-1]), room - parts[-1].nbytes
-                bar.update(task, completed=count)
-            if count >= LEAST_IMAGES and (room < 0 or (stop is not None and time.monotonic() > stop)):
-                break
+    for batch in read_batches(batches, "Reading at the native size", config.workers, hardware.device):
+        with hardware.autocast():
+            reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)), grid)
+        targets = (reading.outputs, reading.features, reading.tokens.half())
+        parts.append(Lessons(batch.indices, batch.views[1], *(target.cpu() for target in targets)))
+        count, room = count + len(parts[-1]), room - parts[-1].nbytes
+        if count >= LEAST_IMAGES and (room < 0 or (stop is not None and time.monotonic() > stop)):
+            break
     _require_enough(count, split)
     return Lessons.joined(parts), (time.monotonic() - started) / (count * forward_flops(teacher, card.size))
 

@@ -1,7 +1,7 @@
 """A sweep's answer in plain words: which size, by which method, and whether to train."""
 
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.results import Results, Row
+from vitpe.transfer.results import NATIVE_COST_METHODS, Results, Row
 
 # Losing no more than this many points counts as holding the native score.
 TOLERANCE = 2.0
@@ -21,7 +21,7 @@ def recommend(results: Results) -> list[str]:
     lines, holding = [], []
     for size, rows in by_size.items():
         # `patch` and `rescale` cost the native compute, so they are the answer only where nothing else was tried.
-        rows = [row for row in rows if row.method not in ("patch", "rescale")] or rows
+        rows = [row for row in rows if row.method not in NATIVE_COST_METHODS] or rows
         if size == native.size and not several:
             continue
         # A method replaces the first only when it is ahead by more than the noise, on the same images.
@@ -30,7 +30,7 @@ def recommend(results: Results) -> list[str]:
         lost = native.score - best.score
         line = f"At {format_size(size)}, use {named(best)}: {best.score:.1f}% {unit}"
         if ahead and best.versus_baseline:
-            line += f", {best.versus_baseline.points:.1f} points above {by_size[size][0].method}"
+            line += f", {best.versus_baseline.points:.1f} points above {named(rows[0])}"
         if lost <= TOLERANCE:
             holding.append(best)
             lines.append(f"{line}. No training is needed.")

@@ -5,12 +5,12 @@ from functools import cache
 
 from torch import Tensor
 
-from vitpe.data.batches import View
+from vitpe.data.batches import View, read_view
 from vitpe.data.split import Split
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
-from vitpe.transfer.inference import infer, read_views
+from vitpe.transfer.inference import infer
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
@@ -63,7 +63,7 @@ class Calibration:
         return at(best) if gains.mean() > gains.std() / len(gains) ** 0.5 else plain
 
     def _images(self, size: Size) -> Tensor:
-        return read_views(self.split, [View(size, self.model.card.preprocessing)])[0][0]
+        return read_view(self.split, View(size, self.model.card.preprocessing))
 
 
 def _entropy_temperature(model: ViT, size: Size) -> float:

@@ -35,13 +35,18 @@ class Budget:
     deadline: float | None = None
 
 
-def distil(start: ViT, lessons: Lessons, budget: Budget, hardware: Hardware, flip: bool, seed: int) -> tuple[ViT, int]:
-    """A trained copy of `start`, and the number of steps taken. The blocks' matrices stay as they are."""
+def distil(
+    start: ViT, lessons: Lessons, budget: Budget, hardware: Hardware, *, same_view: bool, flip: bool, seed: int
+) -> tuple[ViT, int]:
+    """A trained copy of `start`, and the number of steps taken. The blocks' matrices stay as they are.
+
+    Patch tokens are matched only if `same_view`: if teacher and student see the same part of each image.
+    """
     student = copy.deepcopy(start).eval()
     optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99))
     scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
     peaks = [group["lr"] for group in optimiser.param_groups]
-    objective = _Objective(lessons, bool(student.card.classes), hardware.device)
+    objective = _Objective(lessons, bool(student.card.classes), _TOKEN_WEIGHT * same_view, hardware.device)
     generator = torch.Generator().manual_seed(seed)
     steps = budget.steps or max(_MOST_PASSES * len(lessons) // BATCH_SIZE, 1)
     started, taken = time.monotonic(), 0
@@ -73,8 +78,8 @@ class _Objective:
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
     """
 
-    def __init__(self, lessons: Lessons, classifies: bool, device: torch.device) -> None:
-        self.classifies, self.device = classifies, device
+    def __init__(self, lessons: Lessons, classifies: bool, token_weight: float, device: torch.device) -> None:
+        self.classifies, self.token_weight, self.device = classifies, token_weight, device
         self.feature_variance = lessons.features.var(0).mean().clamp_min(1e-8).item()
         # A few channels are huge in every token, and would be all that a cosine sees.
         spread, centre = torch.std_mean(lessons.tokens[:256].float(), dim=(0, 2, 3), keepdim=True)
@@ -88,9 +93,10 @@ class _Objective:
         images = torch.where(mirrored.view(-1, 1, 1, 1), images.flip(3), images)
         tokens = torch.where(mirrored.view(-1, 1, 1, 1, 1), tokens.flip(3), tokens)
         own = read(student, student.card.preprocessing.normalise(images), (tokens.shape[2], tokens.shape[3]))
-        cosines = F.cosine_similarity(*((part - self.centre) / self.spread for part in (own.tokens, tokens)), dim=-1)
+        found, wanted = ((part - self.centre) / self.spread for part in (own.tokens, tokens))
+        cosines = F.cosine_similarity(found, wanted, dim=-1)
         loss = _FEATURE_WEIGHT * F.mse_loss(own.features, features) / self.feature_variance
-        loss = loss + _TOKEN_WEIGHT * (1 - cosines.mean())
+        loss = loss + self.token_weight * (1 - cosines.mean())
         if self.classifies:
             ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, outputs))
             loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")

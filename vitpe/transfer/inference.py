@@ -6,10 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitpe.console import note
-from vitpe.data.batches import View, ViewBatches
-from vitpe.data.split import Split
-from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 
@@ -36,13 +32,3 @@ def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor]
 def pooled_features(model: ViT) -> Callable[[Tensor], Tensor]:
     """What the head reads."""
     return lambda images: model.backbone.forward_head(model.forward_features(images), pre_logits=True)
-
-
-def read_views(split: Split, views: list[View]) -> tuple[list[Tensor], Tensor]:
-    """All of a small split, in each view, and its labels. Unreadable files are named and left out."""
-    batch = ViewBatches(split, views, len(split))[0]
-    for problem in batch.unreadable:
-        note(f"Left out {problem}")
-    if not len(batch.labels):
-        raise UserError(f"No image of '{split.name}' can be read. vitpe check lists the causes.")
-    return batch.views, batch.labels

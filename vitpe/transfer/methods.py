@@ -40,7 +40,7 @@ class Move:
         if self.patch is not None:
             return {"patch": list(self.patch)}
         span = self.span or moved.grid_at(self.size)
-        return {"span": list(span), "temperature": self.temperature, "kernel": self.kernel}
+        return {"span": list(span), "temperature": self.temperature, "method": self.kernel}
 
     def __str__(self) -> str:
         if self.patch is not None:
@@ -84,13 +84,15 @@ def plan_move(model: ViT, size: Size, method: str) -> Move:
     return sampled_move(model, size, model.position.grid, 1.0)
 
 
-def sampled_move(model: ViT, size: Size, span: Size, temperature: float) -> Move:
+def sampled_move(model: ViT, size: Size, span: Size, temperature: float, kernel: str | None = None) -> Move:
     """A move of the family that `auto` chooses from."""
     grid = model.grid_at(size)
     require_range("temperature", temperature, 0.01, 100)
     if span[0] < grid[0] or span[1] < grid[1]:
         raise UserError(f"The span, {format_grid(span)}, must be no smaller than the grid, {format_grid(grid)}.")
-    return Move(size, model.card.method, None if span == grid or model.position is None else span, temperature)
+    return Move(
+        size, kernel or model.card.method, None if span == grid or model.position is None else span, temperature
+    )
 
 
 def apply_move(model: ViT, move: Move) -> ViT:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from vitpe.sizes import Size
 
 FORMAT = 1
+# Whatever the size, these cost what the native size costs.
+NATIVE_COST_METHODS = ("patch", "rescale")
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Row:
         agreement: Percent of images given the native model's class. With no head, 100 times the mean cosine
             between this row's features and the native model's.
         versus_native: Against the native model.
-        versus_baseline: Against the first row at this size.
+        versus_baseline: Against the first row at this size that does not cost the native compute.
         settings: The span, temperature or patch that the method used.
     """
 

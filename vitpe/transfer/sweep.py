@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitpe.console import note, progress_bar
-from vitpe.data.batches import View, ViewBatch, ViewBatches, batch_loader
+from vitpe.data.batches import View, ViewBatch, ViewBatches, read_batches
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -19,9 +18,9 @@ from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.inference import infer
+from vitpe.transfer.inference import infer, pooled_features
 from vitpe.transfer.methods import Move, apply_move, plan_move
-from vitpe.transfer.results import Difference, Results, Row
+from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Results, Row
 from vitpe.transfer.scores import (
     Tally,
     agreement,
@@ -43,13 +42,15 @@ class Subject:
 
     Attributes:
         cells: The move for each size and method.
-        outputs: For each class of the data, the index of the model's output. None scores it by neighbours.
+        outputs: For each class of the data, the index of the model's output. None if its head is not scored.
+        classifies: Its outputs are taken as logits. Otherwise its features are compared.
     """
 
     name: str
     model: ViT
     cells: dict[tuple[Size, str], Move]
     outputs: Sequence[int] | None
+    classifies: bool
 
 
 @dataclass(eq=False)
@@ -64,6 +65,10 @@ class _Pass:
     tally: Tally = field(default_factory=Tally)
     bank: Tensor | None = None
 
+    def run(self, images: Tensor, hardware: Hardware) -> Tensor:
+        skips_head = self.model.card.classes and not self.subject.classifies
+        return infer(self.model, images, hardware, pooled_features(self.model) if skips_head else None)
+
 
 class Sweep:
     def __init__(
@@ -77,7 +82,7 @@ class Sweep:
         self._native = self._own_native(subjects[0])
         for subject in subjects:
             # Another model's outputs are comparable only if they mean the same, as after `adapt` or `finetune`.
-            native = self._native if _comparable(subject.model, subjects[0].model) else self._own_native(subject)
+            native = self._native if _comparable(subject, subjects[0]) else self._own_native(subject)
             for (size, method), move in subject.cells.items():
                 self._cells.append((method, self._pass(subject, size, move)))
                 self._cells[-1][1].native = native
@@ -97,11 +102,11 @@ class Sweep:
             for item in passes:
                 del item.tally.batches[whole:], item.tally.seconds[whole:]
             partial = True
-        if not self._native.tally.batches:
-            raise UserError(f"No image of '{split.name}' can be read. vitpe check lists the causes.")
 
         baselines: dict[Size, _Pass] = {}
-        rows = [self._row(method, item, baselines.setdefault(item.view.size, item)) for method, item in self._cells]
+        for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
+            baselines.setdefault(item.view.size, item)
+        rows = [self._row(method, item, baselines[item.view.size]) for method, item in self._cells]
         return Results(
             rows,
             native=self._row(self._native.move.kernel, self._native, self._native),
@@ -134,16 +139,10 @@ class Sweep:
             most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))
         order = np.random.default_rng(0).permutation(len(split))
         batches = ViewBatches(split, views, max(min(self.config.batch_size, most), 1), order)
-        with progress_bar() as bar:
-            task = bar.add_task(f"{title} {split.name}", total=len(split), detail="images")
-            for batch in batch_loader(batches, self.config.workers, self.hardware.device):
-                for problem in batch.unreadable:
-                    note(f"Left out {problem}")
-                self.unreadable += batch.unreadable
-                if len(batch.labels):
-                    on_device = [view.to(self.hardware.device, non_blocking=True) for view in batch.views]
-                    yield batch, [on_device[views.index(item.view)] for item in passes]
-                bar.advance(task, len(batch.labels) + len(batch.unreadable))
+        device = self.hardware.device
+        for batch in read_batches(batches, f"{title} {split.name}", self.config.workers, device, self.unreadable):
+            on_device = [view.to(device, non_blocking=True) for view in batch.views]
+            yield batch, [on_device[views.index(item.view)] for item in passes]
 
     def _fill_banks(self, passes: list[_Pass], bank: Split) -> None:
         if not passes:
@@ -151,9 +150,7 @@ class Sweep:
         labels, features = [], []
         for batch, images in self._batches(passes, bank, "Indexing"):
             labels.append(batch.labels)
-            features.append([infer(item.model, own, self.hardware) for item, own in zip(passes, images, strict=True)])
-        if not labels:
-            raise UserError(f"No image of '{bank.name}' can be read. vitpe check lists the causes.")
+            features.append([item.run(own, self.hardware) for item, own in zip(passes, images, strict=True)])
         self._bank_labels = torch.cat(labels).to(self.hardware.device)
         for item, parts in zip(passes, zip(*features, strict=True), strict=True):
             item.bank = F.normalize(torch.cat(parts))
@@ -163,7 +160,7 @@ class Sweep:
         for item, own in zip(passes, images, strict=True):
             self.hardware.synchronize()
             start = time.perf_counter()
-            output = infer(item.model, own, self.hardware)
+            output = item.run(own, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
             if not output.isfinite().all():
@@ -181,7 +178,7 @@ class Sweep:
             item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
 
     def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
-        scores = {"agrees": agreement(output, native, bool(item.model.card.classes))}
+        scores = {"agrees": agreement(output, native, item.subject.classifies)}
         if labels is None:
             return scores
         if item.bank is None:
@@ -215,10 +212,16 @@ class Sweep:
         )
 
 
-def _comparable(model: ViT, other: ViT) -> bool:
-    if model.card.classes or other.card.classes:
-        return model.card.classes == other.card.classes
-    return (model.card.name, model.width, model.card.outputs) == (other.card.name, other.width, other.card.outputs)
+def _comparable(subject: Subject, other: Subject) -> bool:
+    if subject.classifies or other.classifies:
+        return subject.classifies == other.classifies and subject.model.card.classes == other.model.card.classes
+    # Features share a space only if one model came from the other, and then their matrices are nearly equal.
+    ours, theirs = (
+        [weight for weight in each.model.backbone.blocks.parameters() if weight.ndim == 2][-1]
+        for each in (subject, other)
+    )
+    alike = ours.shape == theirs.shape and subject.model.card.projection == other.model.card.projection
+    return alike and F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item() > 0.5
 
 
 def _difference(item: _Pass, other: _Pass) -> Difference | None:

@@ -51,8 +51,7 @@ def adapt(
         raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")
     config = data_for([loaded], data)
     catalogue = read_catalogue(config)
-    # A labelled run's held-out images stay unseen, so that scoring the result on them is fair.
-    if config.holdout or (loaded.recipe and config.dataset == loaded.recipe["data"]["dataset"]):
+    if config.holdout:
         catalogue = choose_splits(catalogue, config, need_both=True)
     split = catalogue.train or catalogue.val
     assert split is not None

@@ -42,7 +42,7 @@ class _ConfigLoader(yaml.SafeLoader):
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         if self.depth > MAX_CONFIG_DEPTH:
             raise yaml.MarkedYAMLError(None, None, f"nested past the limit, {MAX_CONFIG_DEPTH}", event.start_mark)
         self.depth += 1
@@ -52,7 +52,8 @@ class _ConfigLoader(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
             raise yaml.MarkedYAMLError(None, None, "an alias may stand only for a single value", event.start_mark)
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        pairs: Any = node.value if isinstance(node, yaml.MappingNode) else ()
+        for key, _ in pairs:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
             seen.add(str(key.value))
@@ -65,7 +66,7 @@ def _integer(loader: yaml.SafeLoader, node: Any) -> int | str:
 
 
 _ConfigLoader.add_constructor("tag:yaml.org,2002:int", _integer)
-_ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _nested(content: dict[Any, Any]) -> Settings:

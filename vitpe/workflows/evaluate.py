@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vitpe.console import note
-from vitpe.data.catalogue import choose_splits, locate, read_catalogue
+from vitpe.data.catalogue import choose_splits, locate, read_catalogue, require_labels
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Catalogue, Split
@@ -107,6 +107,7 @@ def score(
             f"{Path(catalogue.val.folder).name}.txt beside their folder, with a file name and a class on each line."
         )
     elif None in outputs.values() and catalogue.train:
+        require_labels(catalogue.train)
         notes.append(
             f"k-NN: the {NEIGHBOURS} nearest of {len(catalogue.train):,} images of '{catalogue.train.name}', "
             "at the same size and by the same method."
@@ -125,7 +126,7 @@ def score(
                     refusal = error
         if refusal and not cells:
             raise refusal
-        subjects.append(Subject(name, model, cells, outputs[name]))
+        subjects.append(Subject(name, model, cells, outputs[name], bool(model.card.classes) and not knn))
     results = Sweep(subjects, config, hardware, mask_logits).run(catalogue.val, catalogue.train)
     results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, catalogue))
     return replace(results, recommendation=recommend(results))
@@ -152,7 +153,7 @@ def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) 
 
 def _chance_warning(results: Results, catalogue: Catalogue) -> list[str]:
     native = results.native
-    if not catalogue.indexed or native.top1_interval is None or native.top1_interval[0] > 200 / len(catalogue.classes):
+    if not catalogue.indexed or native.scored_by != "head" or (native.top1 or 0) > 100 / len(catalogue.classes) + 5:
         return []
     return [
         "Warning: the native score is near chance. The label file's numbers are taken as the model's output indices, "

@@ -15,6 +15,7 @@ from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.methods import Move, apply_move, check_methods, sampled_move
+from vitpe.transfer.results import NATIVE_COST_METHODS
 from vitpe.workflows.folders import free_folder
 from vitpe.workflows.moves import Mover, calibration_images
 from vitpe.workflows.settings import Settings
@@ -53,8 +54,8 @@ def export(
     """Gives what was written and, for a model, how far stock timm's outputs are from vitpe's."""
     check_methods([method] if method else [])
     stated = span is not None or temperature is not None
-    if (stated or calibration) and method not in (None, "auto"):
-        raise UserError(f"--span, --temperature and --calibration belong to auto, not {method}. Leave --method out.")
+    if (calibration and method not in (None, "auto")) or (stated and method in ("crop", *NATIVE_COST_METHODS)):
+        raise UserError(f"--span, --temperature and --calibration do not apply to {method}. Leave --method out.")
     if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
         raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
     if table_only:
@@ -71,7 +72,8 @@ def export(
     if stated:
         wanted = native.card.size if size is None else parse_size(size)
         grid = native.grid_at(wanted) if span is None else parse_size(span)
-        move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature)
+        kernel = None if method == "auto" else method
+        move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
     else:
         move = _plan(Mover(native, hardware, images), size, "auto" if images else method)
     moved = apply_move(native, move).cpu()

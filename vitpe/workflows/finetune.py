@@ -8,8 +8,7 @@ import torch
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
 from vitpe.console import note
-from vitpe.data.class_map import ClassMismatch, head_outputs
-from vitpe.data.split import Catalogue
+from vitpe.data.class_map import names_every_class
 from vitpe.errors import UserError
 from vitpe.model.config import TRAINING_ARGS, Architecture, ModelConfig
 from vitpe.model.vit import ViT
@@ -30,7 +29,7 @@ _PRETRAINED_DEFAULTS: Settings = {
     "augment": {"crop_scale": 0.5},
     "optim": {"lr": 3e-5, "layer_decay": 0.8},
 }
-_SHORT_RUN: Settings = {"optim": {"warmup": 0.1}, "trainer": {"max_epochs": 2}}
+_SHORT_RUN: Settings = {"optim": {"warmup": 0.1}}
 _RATE_OF_THE_SOURCE = 0.2
 # A few parameters that are not matrices need, and bear, a higher rate than the whole model.
 _PARTIAL_TUNING: Settings = {"optim": {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}}
@@ -92,13 +91,13 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     if model.position and moved.position and model.position.grid != moved.position.grid:
         grids = f"{format_grid(model.position.grid)} to {format_grid(moved.position.grid)}"
         source.resized.append(f"the table ({grids}, {move})")
-    new_head = config.new_head or not _knows_classes(model, catalogue)
+    new_head = config.new_head or not names_every_class(catalogue, model.card.classes, model.card.descriptions)
     start = _trainable_copy(moved, config.model, catalogue.classes if new_head else None)
     if new_head:
         source.reinitialised.append(f"the head ({len(catalogue.classes)} classes, from a linear probe)")
     note(source.report())
     if new_head:
-        fit_head(start, catalogue.train, run.hardware)
+        fit_head(start, catalogue.train, run.hardware, config.data.workers)
 
     before = run.score(source.name, start, catalogue, [size], [start.card.method]).native
     before = replace(before, method=method, settings=move.settings(start))
@@ -135,14 +134,6 @@ def _check_same_architecture(config: ModelConfig, model: ViT) -> None:
                 f"model.{key} is {value}, but the source's is {own.get(key, 'the default')}. A fine-tune keeps the "
                 "source's architecture, apart from the patch size and dropout, so leave that key out."
             )
-
-
-def _knows_classes(model: ViT, catalogue: Catalogue) -> bool:
-    try:
-        head_outputs(catalogue, model.card.classes, model.card.descriptions)
-    except ClassMismatch:
-        return False
-    return True
 
 
 def _trainable_copy(moved: ViT, config: ModelConfig, new_classes: tuple[str, ...] | None) -> ViT:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitpe.console import note
-from vitpe.data.batches import View, ViewBatches, batch_loader
+from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.listing import list_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
@@ -49,21 +49,16 @@ def predict(
     moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
     note(f"{loaded.report()}\nRunning on {hardware}.")
 
-    unreadable = 0
+    unreadable: list[str] = []
     batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
-    for batch in batch_loader(batches, None, hardware.device):
-        for problem in batch.unreadable:
-            note(f"Cannot read {problem}")
-        unreadable += len(batch.unreadable)
-        if not len(batch.indices):
-            continue
+    for batch in read_batches(batches, "Classifying", None, hardware.device, unreadable):
         best = infer(moved, batch.views[0], hardware).softmax(1).topk(min(top, len(card.classes)))
         for index, chances, outputs in zip(*(part.tolist() for part in (batch.indices, *best)), strict=True):
             names = [card.classes[output] for output in outputs]
             guesses = zip(names, chances, strict=True)
             yield files.path(index), [Guess(name, card.descriptions.get(name, ""), chance) for name, chance in guesses]
     if unreadable:
-        raise UserError(f"{unreadable} of {len(files)} files could not be read. They are named above.")
+        raise UserError(f"{len(unreadable)} of {len(files)} files could not be read. They are named above.")
 
 
 def _expand(path: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """What training, fine-tuning and resuming share: the data, the run folder, the fit and the closing sweep."""
 
+import math
 import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 from vitpe.checkpoints.native import BEST, LAST
 from vitpe.console import note
 from vitpe.data.batches import View
-from vitpe.data.catalogue import choose_splits, locate, read_catalogue, require_labels
+from vitpe.data.catalogue import DEFAULT_HOLDOUT, choose_splits, locate, read_catalogue, require_labels
 from vitpe.data.class_map import head_outputs
 from vitpe.data.module import ImageData
 from vitpe.data.split import Catalogue
@@ -31,6 +32,7 @@ CONFIG = "config.yaml"
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
 _AROUND_A_FINE_TUNE = (0.75, 1.0, 1.25)
+_EPOCHS, _FINE_TUNE_IMAGES = 10, 2_000
 
 
 class Run:
@@ -66,6 +68,9 @@ class Run:
                 require_labels(split)
         if len(catalogue.classes) < 2:
             raise UserError(f"{self.config.data.dataset} has one class, {catalogue.classes[0]}. Training needs two.")
+        if not self.config.data.holdout and not (catalogue.train and catalogue.val):
+            # Stored with the run, so that no later command scores it on the images that it was trained on.
+            self.config = replace(self.config, data=replace(self.config.data, holdout=DEFAULT_HOLDOUT))
         catalogue = choose_splits(catalogue, self.config.data, need_both=True)
         for line in catalogue.notes:
             note(line)
@@ -118,4 +123,11 @@ class Run:
             data.classes = list(catalogue.classes)
         height, width = model.card.size
         size = height if height == width else format_size(model.card.size)
-        return replace(self.config, size=size, out=str(self.out), data=data)
+        trainer = replace(self.config.trainer, max_epochs=self._epochs(len(catalogue.train or ())))
+        return replace(self.config, size=size, out=str(self.out), data=data, trainer=trainer)
+
+    def _epochs(self, images: int) -> int:
+        trainer = self.config.trainer
+        if trainer.max_epochs is not None or trainer.max_steps > 0:
+            return trainer.max_epochs or -1
+        return min(math.ceil(_FINE_TUNE_IMAGES / images), _EPOCHS) if self.config.source else _EPOCHS

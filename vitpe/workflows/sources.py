@@ -26,6 +26,6 @@ def open_source(
 
 def data_for(sources: list[Source], given: Settings | None) -> DataConfig:
     """The data that the user names, else the data that the first source trained here was trained on."""
-    recipe = next((source.recipe["data"] for source in sources if source.recipe), {})
+    recipe: Settings = next((source.recipe["data"] for source in sources if source.recipe), {})
     remembered = {key: recipe[key] for key in (*DATASET_KEYS, "root", "seed") if key in recipe}
     return build(DataConfig, remembered_data(remembered, given or {}))

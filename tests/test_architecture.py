@@ -1,0 +1,28 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import vitpe
+
+PACKAGE = Path(vitpe.__file__).parent
+LAYERS = ["cli", "workflows", "report", "training", "transfer", "checkpoints", "data", "model", "position"]
+
+
+def imported_by(layer):
+    nodes = (node for path in (PACKAGE / layer).glob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    modules = set()
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
+    return {module.removeprefix("vitpe.").partition(".")[0] for module in modules}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    assert not imported_by(layer) & {*LAYERS[: LAYERS.index(layer)], "transformers"}
+
+
+def test_data_knows_no_model_and_position_no_timm():
+    assert not imported_by("data") & {"model", "position"}
+    assert not imported_by("position") & {"timm", "lightning", "torchvision"}
