@@ -40,6 +40,7 @@ def test_however_it_is_saved_the_labels_are_the_same(labels, separator, newline,
         ",file,label\n0,1.jpg,7\n1,2.jpg,8\n2,my photo.JPG,9\n",
         "Labels of the photos\n\nfile;label;;\n1.jpg;7;;\n;;;\n2.jpg;8;;\nmy photo.JPG;9;;\n",
         "id,label\n1,7.0\n2,8.0\nmy photo,9.0\n",
+        "1.jpg 7.000e+00\n2.jpg 8.000e+00\nmy photo.JPG 9.000e+00\n",
         "1.jpg 7\n2.jpg 8\nmy photo.JPG 9\nnot_downloaded.jpg 3\n",
     ],
 )

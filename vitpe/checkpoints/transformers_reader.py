@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ _TYPES = {
     "dinov2": ("vit_base_patch14_dinov2", "bicubic", Preprocessing(crop_pct=0.875)),
     "dinov2_with_registers": ("vit_base_patch14_reg4_dinov2", "timm", Preprocessing(crop_pct=0.875)),
 }
+_SIZE_WORDS = {192: "tiny", 384: "small", 1024: "large"}
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 _PILLOW_KERNELS: tuple[Interpolation, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _RENAMES = {
@@ -60,8 +62,10 @@ def read_transformers(home: Path | str, config: Mapping[str, Any]) -> Source:
             "For another ViT, such as CLIP's or SigLIP's, give timm's name for it."
         )
     name, method, defaults = _TYPES[kind]
-    if config.get("use_swiglu_ffn"):
-        name = name.replace("base", "giant")
+    # Every dimension is passed as an argument, so but for giant's SwiGLU, the size in the name is only for people.
+    word = "giant" if config.get("use_swiglu_ffn") else _SIZE_WORDS.get(config.get("hidden_size", 768), "base")
+    if timm.is_model(sized := name.replace("base", word)):
+        name = sized
     state = rename(_read_tensors(home), _RENAMES)
     notes = _to_timm_layout(state, kind)
     if "pos_embed" not in state:

@@ -9,7 +9,7 @@ examples:
 """
 
 from vitpe.cli.parser import SOURCE_HELP, CommandParser
-from vitpe.cli.runs import add_run_options, print_config, print_run, under_flags
+from vitpe.cli.runs import add_run_options, print_run, under_flags
 from vitpe.workflows.finetune import finetune, finetune_config
 
 
@@ -23,6 +23,6 @@ def run(arguments: list[str]) -> None:
         flags.pop("source", None)
     config, source = finetune_config(under_flags(flags))
     if only_print:
-        print_config(config)
+        print(config.to_yaml(), end="")
     else:
         print_run(*finetune(config, source))

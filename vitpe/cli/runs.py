@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import yaml
-
 from vitpe.cli.parser import CommandParser
 from vitpe.console import show
 from vitpe.report.terminal import print_results
@@ -24,10 +22,6 @@ def under_flags(flags: Settings) -> Settings:
     """The config files' settings, then the command line's."""
     files = [read_config(name) for name in flags.pop("config", None) or ()]
     return layered(*files, flags)
-
-
-def print_config(config: RunConfig) -> None:
-    print(yaml.safe_dump(config.to_settings(), sort_keys=False), end="")
 
 
 def print_run(results: Results, folder: Path) -> None:

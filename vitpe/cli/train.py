@@ -9,7 +9,7 @@ examples:
 from pathlib import Path
 
 from vitpe.cli.parser import CommandParser
-from vitpe.cli.runs import add_run_options, print_config, print_run, under_flags
+from vitpe.cli.runs import add_run_options, print_run, under_flags
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.settings import build
 from vitpe.workflows.train import resume, resume_config, train
@@ -25,6 +25,6 @@ def run(arguments: list[str]) -> None:
     folder = Path(resuming).expanduser() if resuming else None
     config = resume_config(folder, settings) if folder else build(RunConfig, settings)
     if only_print:
-        print_config(config)
+        print(config.to_yaml(), end="")
     else:
         print_run(*(resume(folder, config) if folder else train(config)))

@@ -102,5 +102,8 @@ def _label(cells: list[str], image_column: int, header: list[str], where: str) -
         return boxed[1]
     if len(others) > 1:
         raise UserError(f"{where}: any of {first_few(others)} could be the label. Head its column with 'label'.")
-    number = re.fullmatch(r"(\d+)(?:[.,]0+)?", others[0])
-    return number[1] if number else others[0]
+    # pandas and NumPy write whole numbers as 7.0 and 7.000e+00.
+    if re.fullmatch(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+?0?\d", others[0]):
+        number = float(others[0].replace(",", "."))
+        return str(int(number)) if number.is_integer() else others[0]
+    return others[0]

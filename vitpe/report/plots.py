@@ -52,13 +52,17 @@ def as_svg(axes: Axes) -> bytes:
 
 def _draw(results: Results, axes: Axes, by_size: bool) -> None:
     sizes = layout.sizes(results)
-    axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label="native size")
-    for (name, by), colour, marker in zip(layout.series(results).items(), cycle(_COLOURS), cycle(_MARKERS)):
+    axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label=" native size")
+    # Methods often coincide. Hollow markers and broken lines let the one underneath show.
+    looks = cycle(_COLOURS), cycle(_MARKERS), cycle(("-", "--", "-."))
+    for (name, by), colour, marker, line in zip(layout.series(results).items(), *looks, strict=False):
         rows = [by[size] for size in sizes if size in by]
         places = [sizes.index(row.size) if by_size else row.gflops for row in rows]
         # matplotlib hides a label that starts with an underscore, and a long path would squeeze the plot.
         label = " " + printable(name if len(name) <= 48 else "..." + name[-45:])
-        axes.plot(places, [row.score for row in rows], color=colour, marker=marker, markersize=5, label=label)
+        axes.plot(
+            places, [row.score for row in rows], color=colour, marker=marker, fillstyle="none", ls=line, label=label
+        )
         if by_size:
             lows, highs = zip(*(row.top1_interval or (row.score, row.score) for row in rows), strict=True)
             axes.vlines(places, lows, highs, color=colour, alpha=0.4)

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+import yaml
+
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.errors import require_range
 from vitpe.model.config import ModelConfig
@@ -66,3 +68,6 @@ class RunConfig:
 
     def to_settings(self) -> Settings:
         return plain(asdict(self))
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_settings(), sort_keys=False, allow_unicode=True)

@@ -5,8 +5,6 @@ import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import yaml
-
 from vitpe.checkpoints.native import BEST, LAST
 from vitpe.console import note
 from vitpe.data.batches import View
@@ -100,7 +98,7 @@ class Run:
         )
         if not self.resuming:
             self.out.mkdir(parents=True, exist_ok=True)
-            (self.out / CONFIG).write_text(yaml.safe_dump(config.to_settings(), sort_keys=False), encoding="utf-8")
+            (self.out / CONFIG).write_text(config.to_yaml(), encoding="utf-8")
         module = Classifier(model, config.optim, config.to_settings())
         checkpoint = self.out / LAST if (self.out / LAST).exists() else None
         try:

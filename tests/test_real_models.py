@@ -1,0 +1,48 @@
+import pytest
+import timm
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+import vitpe
+from tests.builders import assert_same_outputs
+
+pytestmark = pytest.mark.hub
+
+
+def require(repository):
+    try:
+        hf_hub_download(repository, "config.json")
+    except Exception as error:
+        pytest.skip(f"cannot get {repository}: {type(error).__name__}")
+    return repository
+
+
+@torch.no_grad()
+def test_googles_vit_matches_transformers(cli):
+    name = require("google/vit-base-patch16-224")
+    model, oracle = vitpe.load(name), transformers.ViTForImageClassification.from_pretrained(name).eval()
+    for size in [(224, 224), (96, 160)]:
+        images = torch.randn(1, 3, *size)
+        expected = oracle(images, interpolate_pos_encoding=True).logits
+        assert_same_outputs(model(images), expected)
+    assert (model.card.classes[217], model.card.preprocessing.crop_mode) == ("n02102040", "squash")
+    cli("export", name, "--size", "96x160", "--out", "exported")
+    assert_same_outputs(timm.create_model("local-dir:exported", pretrained=True).eval()(images), expected)
+
+
+@torch.no_grad()
+def test_dinov2_matches_transformers():
+    name = require("facebook/dinov2-small")
+    model, oracle = vitpe.load(name), transformers.AutoModel.from_pretrained(name).eval()
+    assert (model.card.size, model.position.grid, model.card.preprocessing.crop_pct) == ((224, 224), (37, 37), 0.875)
+    for size in [(224, 224), (168, 224)]:
+        images = torch.randn(1, 3, *size)
+        assert_same_outputs(model(images), oracle(images).pooler_output)
+
+
+@torch.no_grad()
+def test_a_timm_name_matches_timm():
+    name = require("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k").removeprefix("timm/")
+    oracle, images = timm.create_model(name, pretrained=True, dynamic_img_size=True).eval(), torch.randn(1, 3, 96, 160)
+    assert_same_outputs(vitpe.load(name)(images), oracle(images))
