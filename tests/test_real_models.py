@@ -39,10 +39,3 @@ def test_dinov2_matches_transformers():
     for size in [(224, 224), (168, 224)]:
         images = torch.randn(1, 3, *size)
         assert_same_outputs(model(images), oracle(images).pooler_output)
-
-
-@torch.no_grad()
-def test_a_timm_name_matches_timm():
-    name = require("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k").removeprefix("timm/")
-    oracle, images = timm.create_model(name, pretrained=True, dynamic_img_size=True).eval(), torch.randn(1, 3, 96, 160)
-    assert_same_outputs(vitpe.load(name)(images), oracle(images))

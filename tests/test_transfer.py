@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import vitpe
 from tests.builders import NAME, assert_same_outputs, read_results, save_timm, tiny_timm, tiny_vit
 from vitpe.transfer import adapt
+from vitpe.transfer.auto import by_rule
 from vitpe.transfer.methods import Move, apply_move, sampled_move
 
 
@@ -123,3 +125,12 @@ def test_a_spent_time_budget_still_ends_in_a_model(cli, trained, monkeypatch):
 def test_too_few_images_get_a_clear_message(cli, trained, stripes):
     assert "20 readable images" in cli.refusal("adapt", trained, "--size", 8, "--data.dataset", stripes / "val/down")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("patch", "side", "span", "exponent"), [(8, 16, (4, 4), 0.75), (8, 64, None, 0.5), (4, 16, None, 0.5)]
+)
+def test_the_rule_crops_only_large_patches_that_shrink(patch, side, span, exponent):
+    move = by_rule(tiny_vit((32, 32), patch_size=patch), (side, side))
+    ratio = math.log((side // patch) ** 2 + 1) / math.log((32 // patch) ** 2 + 1)
+    assert (move.span, move.temperature) == (span, pytest.approx(ratio**exponent, abs=1e-3))

@@ -9,7 +9,7 @@ from vitpe.data.config import DataConfig
 from vitpe.data.label_files import read_class_list
 from vitpe.data.named import NAMES, read_named, read_path
 from vitpe.data.split import Catalogue, Split
-from vitpe.errors import UserError, did_you_mean, first_few
+from vitpe.errors import UserError, did_you_mean, first_few, require_range
 
 DEFAULT_HOLDOUT = 0.1
 
@@ -74,8 +74,7 @@ def require_labels(split: Split) -> None:
 
 def _chosen_classes(config: DataConfig, known: tuple[str, ...]) -> list[str]:
     if isinstance(config.classes, int):
-        if not 1 <= config.classes <= len(known):
-            raise UserError(f"data.classes is {config.classes}, but {config.dataset} has {len(known)} classes.")
+        require_range("data.classes", config.classes, 1)
         wanted = {
             known[index] for index in np.random.default_rng(config.seed).permutation(len(known))[: config.classes]
         }

@@ -40,7 +40,7 @@ class DataConfig(PreprocessingConfig):
     Args:
         dataset: fashion_sample, cifar10, cifar100, imagenette, imagewoof, or the path of a folder.
         root: Where named data sets are looked for and downloaded to.
-        classes: Keep only some classes: a count, or the path of a file with one class per line, or a list.
+        classes: Keep only some classes: at most a count, or the path of a file with one class per line, or a list.
         holdout: Share of the training images to validate and tune on, in place of the test split.
         limit_train: Train on a class-balanced subset of this many images.
         limit_val: Score a class-balanced subset of this many images.

@@ -38,7 +38,8 @@ class ImageData(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         assert self.trainer is not None
-        return {"epochs_done": self.trainer.fit_loop.epoch_progress.total.processed}
+        # The checkpoint that a run resumes from is written as an epoch ends.
+        return {"epochs_done": self.trainer.current_epoch + 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # On a resume, workers start on their first batches before Lightning tells the sampler its epoch.

@@ -15,13 +15,17 @@ from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
 CALIBRATION_IMAGES = 64
-_CROP_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-_TEMPERATURE_STEP = 0.9
+# A choice is two counts of quarters: of the way from the stretch to the crop, and of the entropy-matching temperature.
+Choice = tuple[int, int]
+_STRETCH, _CROP = 0, 4
+_TEMPERATURE_QUARTERS = range(-2, 9)
 
 
 def by_rule(model: ViT, size: Size) -> Move:
     """The choice when there are no images to calibrate on."""
-    return _candidate(model, size, 0.5, _entropy_temperature(model, size))
+    if size == model.card.size:
+        return plan_move(model, size, model.card.method)
+    return _move(model, size, _rule(model, size))
 
 
 class Calibration:
@@ -44,35 +48,37 @@ class Calibration:
         def closeness(move: Move) -> Tensor:
             return similarity(infer(apply_move(model, move), images, self.hardware), native, bool(card.classes))
 
-        def at(point: tuple[int, int]) -> Move:
-            temperature = _entropy_temperature(model, size) * _TEMPERATURE_STEP ** point[1]
-            return _candidate(model, size, _CROP_SHARES[point[0]], temperature)
+        def score(choice: Choice) -> float:
+            return closeness(_move(model, size, choice)).mean().item()
 
-        def score(point: tuple[int, int]) -> float:
-            return closeness(at(point)).mean().item()
-
-        best = max(((share, 0) for share in (0, 2, 4)), key=score)
+        ruled = _rule(model, size)
+        best = max(ruled, (_CROP - ruled[0], ruled[1]), key=score)
         for direction in ((0, 1), (0, -1), (1, 0), (-1, 0)):
             while True:
                 step = (best[0] + direction[0], best[1] + direction[1])
-                if step[0] not in range(len(_CROP_SHARES)) or abs(step[1]) > 6 or score(step) <= score(best):
+                allowed = _STRETCH <= step[0] <= _CROP and step[1] in _TEMPERATURE_QUARTERS
+                if not allowed or score(step) <= score(best):
                     break
                 best = step
+        chosen = _move(model, size, best)
         plain = plan_move(model, size, "timm")
-        gains = closeness(at(best)) - closeness(plain)
-        return at(best) if gains.mean() > gains.std() / len(gains) ** 0.5 else plain
+        gains = closeness(chosen) - closeness(plain)
+        return chosen if gains.mean() > gains.std() / len(gains) ** 0.5 else plain
 
     def _images(self, size: Size) -> Tensor:
         return read_view(self.split, View(size, self.model.card.preprocessing))
 
 
-def _entropy_temperature(model: ViT, size: Size) -> float:
-    """The factor that keeps attention's entropy in proportion as the count of tokens changes."""
-    return math.log(max(model.tokens_at(size), 2)) / math.log(max(model.tokens_at(model.card.size), 2))
+def _rule(model: ViT, size: Size) -> Choice:
+    """Large-patch models, trained on photographs, need their rows' spacing. Small-patch ones need their places."""
+    shrinks = model.tokens_at(size) < model.tokens_at(model.card.size)
+    return (_CROP, 3) if shrinks and min(model.patch) >= 8 else (_STRETCH, 2)
 
 
-def _candidate(model: ViT, size: Size, crop_share: float, temperature: float) -> Move:
-    """A `crop_share` of 0 stretches the whole table, and 1 keeps the spacing of the model's own size."""
+def _move(model: ViT, size: Size, choice: Choice) -> Move:
+    """The crop keeps the spacing of the model's own size, which for DINOv2 is not that of the stored table."""
     grids = zip(model.grid_at(size), model.grid_at(model.card.size), strict=True)
-    rows, columns = (new + round(crop_share * max(native - new, 0)) for new, native in grids)
-    return sampled_move(model, size, (rows, columns), round(temperature, 3))
+    rows, columns = (new + round(choice[0] / 4 * max(native - new, 0)) for new, native in grids)
+    # This factor keeps attention's entropy in proportion as the count of tokens changes.
+    matching = math.log(max(model.tokens_at(size), 2)) / math.log(max(model.tokens_at(model.card.size), 2))
+    return sampled_move(model, size, (rows, columns), round(matching ** (choice[1] / 4), 3))

@@ -43,14 +43,15 @@ class _ConfigLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
+        mark = event.start_mark
         if self.depth > MAX_CONFIG_DEPTH:
-            raise yaml.MarkedYAMLError(None, None, f"nested past the limit, {MAX_CONFIG_DEPTH}", event.start_mark)
+            raise yaml.MarkedYAMLError(None, None, f"nested past the limit, {MAX_CONFIG_DEPTH}", mark)
         self.depth += 1
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
         # Aliases of aliases can stand for billions of values.
         if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
-            raise yaml.MarkedYAMLError(None, None, "an alias may stand only for a single value", event.start_mark)
+            raise yaml.MarkedYAMLError(None, None, "an alias may stand only for a single value", mark)
         seen = set()
         pairs: Any = node.value if isinstance(node, yaml.MappingNode) else ()
         for key, _ in pairs:

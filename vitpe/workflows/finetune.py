@@ -99,8 +99,10 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     if new_head:
         fit_head(start, catalogue.train, run.hardware, config.data.workers)
 
-    before = run.score(source.name, start, catalogue, [size], [start.card.method]).native
-    before = replace(before, method=method, settings=move.settings(start))
+    zero_shot = run.score(source.name, start, catalogue, [size], [start.card.method])
+    if zero_shot.partial:
+        raise KeyboardInterrupt
+    before = replace(zero_shot.native, method=method, settings=move.settings(start))
     note(f"Before fine-tuning: {before.top1:.1f}% top-1 at {format_size(size)}.")
     # Recorded, so that a resumed run trains the same parameters.
     run.config = replace(run.config, new_head=new_head)
