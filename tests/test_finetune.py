@@ -145,3 +145,9 @@ def test_numbered_labels_do_not_inherit_imagenets_names(cli):
     Path("leaves/labels.csv").write_text("".join(f"{index}.png,{index % 2}\n" for index in range(8)))
     cli("finetune", save_timm(tiny_timm(), "source"), "--data.dataset", "leaves", *SHORT)
     assert vitpe.load("tuned").card.classes == ("0", "1")
+
+
+def test_preprocessing_that_an_export_changed_is_kept(cli, trained):
+    cli("export", trained, "--data.crop_pct", 0.5, "--out", "exported")
+    cli("finetune", "exported", *SHORT)
+    assert vitpe.load("tuned").card.preprocessing.crop_pct == 0.5

@@ -32,3 +32,5 @@ def print_run(results: Results, folder: Path) -> None:
             f"{results.native.top1:.1f}% after."
         )
     show(f"\nThe run is in {folder}, with its report in {folder / 'report.html'}.")
+    if results.partial:
+        raise KeyboardInterrupt

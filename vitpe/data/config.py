@@ -8,6 +8,7 @@ from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
 
 # What describes one data set, and so is forgotten when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val")
+PREPROCESSING_KEYS = tuple(field.name for field in fields(Preprocessing))
 
 
 @dataclass
@@ -29,7 +30,7 @@ class PreprocessingConfig:
     interpolation: Interpolation | None = None
 
     def preprocessing(self, inherited: Preprocessing) -> Preprocessing:
-        given = {field.name: getattr(self, field.name) for field in fields(Preprocessing)}
+        given = {key: getattr(self, key) for key in PREPROCESSING_KEYS}
         return replace(inherited, **{key: value for key, value in given.items() if value is not None})
 
 

@@ -20,7 +20,6 @@ _MOST_PASSES = 20
 _VECTOR_RATE = 1e-3
 # Embeddings differ in scale by a factor of ten between models, so their rates are shares of their own spread.
 _TABLE_RATE = 0.017
-_KERNEL_RATE = 0.0
 _WARMUP = 0.05
 _SOFTENING = 2.0
 _FEATURE_WEIGHT = 4.0
@@ -104,7 +103,10 @@ class _Objective:
 
 
 def _parameter_groups(student: ViT) -> list[dict[str, object]]:
-    """Leave trainable the embeddings, norms and biases. A frozen matrix saves a third of a step's work."""
+    """Leave trainable the table, prefix tokens, norms and biases.
+
+    A few hundred images are overfitted by these already, and a frozen matrix saves a third of a step's work.
+    """
     vectors: list[nn.Parameter] = []
     groups: list[dict[str, object]] = [{"params": vectors, "lr": _VECTOR_RATE}]
     student.requires_grad_(False)
@@ -112,8 +114,6 @@ def _parameter_groups(student: ViT) -> list[dict[str, object]]:
         part = name.removeprefix("backbone.")
         if part.startswith(("position.", *PREFIX_TOKENS)):
             groups.append({"params": [parameter], "lr": _TABLE_RATE * parameter.square().mean().sqrt().item()})
-        elif part == "patch_embed.proj.weight" and _KERNEL_RATE:
-            groups.append({"params": [parameter], "lr": _KERNEL_RATE * parameter.square().mean().sqrt().item()})
         elif parameter.ndim == 1 and not part.startswith("head") and not part.endswith("gamma"):
             vectors.append(parameter)
         else:

@@ -9,6 +9,7 @@ from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
+from vitpe.data.config import PREPROCESSING_KEYS
 from vitpe.errors import UserError
 from vitpe.model.config import TRAINING_ARGS, Architecture, ModelConfig
 from vitpe.model.vit import ViT
@@ -45,9 +46,11 @@ def finetune_config(given: Settings) -> tuple[RunConfig, Source]:
     if recipe is None:
         inherited = _PRETRAINED_DEFAULTS
     else:
+        # The preprocessing comes from the model, since an export may have changed it.
+        data = {key: value for key, value in recipe["data"].items() if key not in PREPROCESSING_KEYS}
         inherited = {
             "seed": recipe["seed"],
-            "data": remembered_data(recipe["data"], given.get("data", {})),
+            "data": remembered_data(data, given.get("data", {})),
             "augment": recipe["augment"],
             "optim": recipe["optim"],
             "trainer": {key: recipe["trainer"][key] for key in ("accumulate_grad_batches", "gradient_clip_val")},

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
-from vitpe.data.config import DATASET_KEYS, DataConfig, PreprocessingConfig
+from vitpe.data.config import DATASET_KEYS, PREPROCESSING_KEYS, DataConfig, PreprocessingConfig
 from vitpe.model.config import Architecture
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.workflows.settings import Settings, build, remembered_data
@@ -15,7 +15,7 @@ def open_source(
 ) -> Source:
     """`model` describes a bare file, and the preprocessing keys of `data` replace the source's own."""
     source = read_source(name, build(Architecture, model or {}))
-    changes = {key: value for key, value in (data or {}).items() if key in PreprocessingConfig.__dataclass_fields__}
+    changes = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
     card = source.model.card
     size = card.size if native_size is None else parse_size(native_size)
     source.model.grid_at(size)
