@@ -10,7 +10,8 @@ examples:
 
 from vitpe.cli.parser import SOURCE_HELP, CommandParser
 from vitpe.cli.runs import add_run_options, print_run, under_flags
-from vitpe.workflows.finetune import finetune, finetune_config
+from vitpe.workflows.finetune import finetune
+from vitpe.workflows.finetune_config import finetune_config
 
 
 def run(arguments: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,9 +10,8 @@ from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
-from vitpe.data.config import PREPROCESSING_KEYS
 from vitpe.errors import UserError
-from vitpe.model.config import TRAINING_ARGS, Architecture, ModelConfig
+from vitpe.model.config import TRAINING_ARGS, ModelConfig
 from vitpe.model.vit import ViT
 from vitpe.sizes import format_grid, format_size, parse_size
 from vitpe.training.new_head import fit_head
@@ -22,61 +22,16 @@ from vitpe.workflows.config import RunConfig
 from vitpe.workflows.folders import short_name
 from vitpe.workflows.moves import Mover
 from vitpe.workflows.run import Run
-from vitpe.workflows.settings import Settings, build, layered, remembered_data
-
-# For weights from elsewhere, which bring no recipe.
-_PRETRAINED_DEFAULTS: Settings = {
-    "data": {"batch_size": 32},
-    "augment": {"crop_scale": 0.5},
-    "optim": {"lr": 3e-5, "layer_decay": 0.8},
-}
-_SHORT_RUN: Settings = {"optim": {"warmup": 0.1}}
-_RATE_OF_THE_SOURCE = 0.2
-# A few parameters that are not matrices need, and bear, a higher rate than the whole model.
-_PARTIAL_TUNING: Settings = {"optim": {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}}
-
-
-def finetune_config(given: Settings) -> tuple[RunConfig, Source]:
-    """The user's settings, over a short run's, over those that the source remembers."""
-    stated = build(RunConfig, given)
-    if stated.source is None:
-        raise UserError("Name the weights to start from: vitpe finetune SOURCE --size 48")
-    source = _read(stated)
-    card, recipe = source.model.card, source.recipe
-    if recipe is None:
-        inherited = _PRETRAINED_DEFAULTS
-    else:
-        # The preprocessing comes from the model, since an export may have changed it.
-        data = {key: value for key, value in recipe["data"].items() if key not in PREPROCESSING_KEYS}
-        inherited = {
-            "seed": recipe["seed"],
-            "data": remembered_data(data, given.get("data", {})),
-            "augment": recipe["augment"],
-            "optim": recipe["optim"],
-            "trainer": {key: recipe["trainer"][key] for key in ("accumulate_grad_batches", "gradient_clip_val")},
-        }
-        # A fine-tune's rate is low already.
-        if recipe["source"] is None:
-            inherited = layered(
-                inherited, {"optim": {"lr": float(f"{recipe['optim']['lr'] * _RATE_OF_THE_SOURCE:.3g}")}}
-            )
-        elif recipe["tune"] != "all":
-            inherited = layered(inherited, {"optim": _PRETRAINED_DEFAULTS["optim"]})
-    described = {"model": {"name": card.name, "args": card.args, "position": card.position, "combine": card.combine}}
-    partial = {} if stated.tune == "all" else _PARTIAL_TUNING
-    return build(RunConfig, layered(inherited, _SHORT_RUN, partial, described, given)), source
 
 
 def finetune(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> tuple[Results, Path]:
-    source = source or _read(config)
+    assert config.source is not None
+    source = source or read_source(config.source, config.model)
     model = source.model
     _check_same_architecture(config.model, model)
     model.card = replace(model.card, preprocessing=config.data.preprocessing(model.card.preprocessing))
     size = model.card.size if config.size is None else parse_size(config.size)
-    patch = parse_size(config.model.args.get("patch_size") or model.patch)  # type: ignore[arg-type]
-    if patch != model.patch and config.model.args["patch_size"] != model.card.args.get("patch_size"):
-        source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(patch)})")
-        change_patch(model, patch)
+    _follow_patch_size(source, config.model)
     model.grid_at(size)
     if config.method in ("patch", "rescale"):
         raise UserError(f"A fine-tune cannot start by '{config.method}'. For a new patch, set model.args.patch_size.")
@@ -122,17 +77,21 @@ def freeze(model: ViT, config: RunConfig) -> None:
         parameter.requires_grad_(trains[config.tune])
 
 
-def _read(config: RunConfig) -> Source:
-    assert config.source is not None
-    return read_source(config.source, Architecture(config.model.name, config.model.args, config.model.grid))
+def _follow_patch_size(source: Source, config: ModelConfig) -> None:
+    model = source.model
+    wanted: Any = config.args.get("patch_size")
+    # A hybrid's patch_size counts its stem's cells, so the argument is compared as well as the patch.
+    if wanted not in (None, model.card.args.get("patch_size")) and parse_size(wanted) != model.patch:
+        source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(parse_size(wanted))})")
+        change_patch(model, parse_size(wanted))
 
 
 def _check_same_architecture(config: ModelConfig, model: ViT) -> None:
     card = model.card
-    asked = {"name": (config.name or card.name).partition(".")[0], "position": config.position}
-    asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}  # type: ignore[misc]
-    own = {"name": card.name.partition(".")[0], "position": card.position}
-    own |= {f"args.{key}": value for key, value in card.args.items()}  # type: ignore[misc]
+    asked: dict[str, Any] = {"name": (config.name or card.name).partition(".")[0], "position": config.position}
+    asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}
+    own: dict[str, Any] = {"name": card.name.partition(".")[0], "position": card.position}
+    own |= {f"args.{key}": value for key, value in card.args.items()}
     for key, value in asked.items():
         if value != own.get(key):
             raise UserError(
