@@ -19,7 +19,8 @@ def note(text: str) -> None:
 
 
 def show(text: str) -> None:
-    results.print(printable(text), soft_wrap=True)
+    # A progress bar moves aside for print, but not for a second console.
+    print(printable(text), flush=True)
 
 
 def progress_bar() -> Progress:

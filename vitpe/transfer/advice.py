@@ -37,7 +37,7 @@ def recommend(results: Results) -> list[str]:
         elif best.versus_native is None or not best.versus_native.clear:
             lines.append(f"{line}. That is {lost:.1f} below the native size, but {best.n} images are too few to tell.")
         else:
-            lines.append(f"{line}. That is {lost:.1f} below the native size, so adapt or fine-tune.")
+            lines.append(f"{line}. That is {lost:.1f} below the native size; adapt or finetune can narrow the gap.")
 
     cheapest = min(holding, key=lambda row: row.gflops, default=native)
     if cheapest.gflops < native.gflops:
