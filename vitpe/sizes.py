@@ -28,6 +28,11 @@ def format_grid(grid: Sequence[int]) -> str:
     return "x".join(str(side) for side in grid)
 
 
+def as_timm_arg(size: Size) -> int | list[int]:
+    """A plain value that timm takes, and that JSON and YAML give back unchanged."""
+    return size[0] if size[0] == size[1] else list(size)
+
+
 def patch_grid(size: Size, patch: Size) -> Size:
     """The rows and columns of patches in an image, which must hold a whole number of them."""
     if size[0] % patch[0] or size[1] % patch[1]:

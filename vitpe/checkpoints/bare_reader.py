@@ -17,7 +17,7 @@ from vitpe.model.backbone import create_backbone
 from vitpe.model.card import ModelCard
 from vitpe.model.config import Architecture
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, format_grid, parse_size
+from vitpe.sizes import Size, as_timm_arg, format_grid, parse_size
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "teacher", "net")
 _KERNEL = "patch_embed.proj.weight"
@@ -51,7 +51,7 @@ def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
     args = dict(architecture.args)
     # The file decides the patch. In a fine-tune, model.args.patch_size is the new one.
     if not any(".backbone." in key for key in state):
-        args["patch_size"] = patch[0] if patch[0] == patch[1] else list(patch)
+        args["patch_size"] = as_timm_arg(patch)
     if "fc_norm.weight" in state:
         args.setdefault("global_pool", "avg")
     probe = create_backbone(name, args, (224, 224), 0, weight_init="skip")

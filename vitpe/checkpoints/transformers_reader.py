@@ -19,7 +19,7 @@ from vitpe.model.backbone import refuse_windowed
 from vitpe.model.card import ModelCard
 from vitpe.model.config import Plain
 from vitpe.preprocessing import Interpolation, Preprocessing
-from vitpe.sizes import Size, parse_size
+from vitpe.sizes import Size, as_timm_arg, parse_size
 
 _HALF = (0.5, 0.5, 0.5)
 # Per model type: the timm architecture, the resampling convention, and its image processor's defaults.
@@ -133,7 +133,7 @@ def _to_timm_layout(state: dict[str, Tensor], kind: str) -> list[str]:
 def _timm_args(config: Mapping[str, Any], state: Mapping[str, Tensor], patch: Size) -> dict[str, Plain]:
     hidden, width = state["blocks.0.mlp.fc1.weight"].shape
     args: dict[str, Plain] = {
-        "patch_size": patch[0] if patch[0] == patch[1] else list(patch),
+        "patch_size": as_timm_arg(patch),
         "embed_dim": width,
         "depth": config.get("num_hidden_layers", 12),
         "num_heads": config.get("num_attention_heads", 12),

@@ -6,7 +6,7 @@ from timm.layers import PatchEmbed
 
 from vitpe.errors import UserError
 from vitpe.model.vit import ViT
-from vitpe.sizes import Size
+from vitpe.sizes import Size, as_timm_arg
 
 
 def has_plain_patches(model: ViT) -> bool:
@@ -20,5 +20,5 @@ def change_patch(model: ViT, patch: Size) -> None:
     rows, columns = model.grid_at(model.card.size)
     size = (rows * patch[0], columns * patch[1])
     model.backbone.patch_embed.set_input_size(patch_size=patch)
-    args = model.card.args | {"patch_size": patch[0] if patch[0] == patch[1] else list(patch)}
+    args = model.card.args | {"patch_size": as_timm_arg(patch)}
     model.card = replace(model.card, size=size, args=args)
