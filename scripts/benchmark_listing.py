@@ -15,9 +15,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from vitpe.data.batches import EpochPlans, TrainBatches
+from vitpe.data.batches import TrainBatches
 from vitpe.data.catalogue import read_catalogue
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.timetable import Stage, Timetable
 from vitpe.preprocessing import Preprocessing
 
 CLASSES = 1000
@@ -50,7 +51,7 @@ def main() -> None:
 
         batches, plans = (
             TrainBatches(split, AugmentConfig(), Preprocessing()),
-            iter(EpochPlans(walked, 100, (64, 64), 0)),
+            Timetable(walked, [Stage((64, 64), 1, 100)], seed=0, max_epochs=1).plans(0),
         )
         streamed = 0
         for count in (20, 180):

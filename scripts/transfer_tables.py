@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vitpe.report import layout, plots
+from vitpe.report.page import as_svg
 from vitpe.sizes import format_size
 from vitpe.transfer.results import Results
 from vitpe.workflows.evaluate import evaluate
@@ -75,9 +76,7 @@ def main() -> None:
 
     table = markdown(results)
     (options.out / "table.md").write_text(table)
-    axes = plots.new_axes(results)
-    plots.against_size(results, axes)
-    (options.out / "plot.svg").write_bytes(plots.as_svg(axes))
+    (options.out / "plot.svg").write_bytes(as_svg(plots.against_size(results).figure))
     print(table)
 
 

@@ -18,6 +18,11 @@ TINY_FLAGS = [
     *("--model.name", NAME, "--model.args", json.dumps(TINY), "--size", 16, "--data.batch_size", 16),
     *("--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--augment.flip", 0),
 ]
+EVERYTHING = [
+    *("--augment.policy", "rand", "--augment.mixup", 0.8, "--augment.cutmix", 1, "--augment.erase", 0.3),
+    *("--model.drop_path", 0.2, "--optim.ema_decay", 0.99, "--data.batch_size", 19),
+]
+NO_AUGMENTATION = ["--augment.crop_scale", 1, "--augment.crop_ratio", 1, "--data.crop_mode", "squash"]
 
 
 def shake(model, spread=0.1):
@@ -28,8 +33,8 @@ def shake(model, spread=0.1):
     return model.eval()
 
 
-def tiny_vit(size=(16, 16), name=NAME, position="learned_1d", classes=("a", "b", "c"), **args):
-    return shake(ViT(ModelCard(name, size, TINY | args, position=position, classes=classes)))
+def tiny_vit(size=(16, 16), name=NAME, position="learned_1d", classes=("a", "b", "c"), scheme=None, **args):
+    return shake(ViT(ModelCard(name, size, TINY | args, position=position, classes=classes, **scheme or {})))
 
 
 def tiny_timm(name=NAME, img_size=16, **args):
@@ -77,6 +82,14 @@ def read_csv(path):
 
 def read_checkpoint(path):
     return torch.load(path, weights_only=True, map_location="cpu")
+
+
+def weights(folder, name="last.ckpt"):
+    return read_checkpoint(Path(folder, name))["state_dict"]
+
+
+def column(folder, name):
+    return [float(row[name]) for row in read_csv(Path(folder, "metrics.csv")) if row[name]]
 
 
 def assert_same_outputs(ours, theirs, tolerance=1e-4):

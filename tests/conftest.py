@@ -71,6 +71,18 @@ def stripes(tmp_path_factory):
     return write_stripes(tmp_path_factory.mktemp("data") / "stripes")
 
 
+@pytest.fixture
+def train(cli, stripes):
+    def run(*flags, out="run", status=0):
+        outcome = cli.attempt(
+            "train", *TINY_FLAGS, "--data.dataset", stripes, "--out", out, "--trainer.max_epochs", 1, *flags
+        )
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def trained(cli, stripes, tmp_path_factory):
     """A run at size 16 that has learned `stripes`."""

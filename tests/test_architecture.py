@@ -6,7 +6,7 @@ import pytest
 import vitpe
 
 PACKAGE = Path(vitpe.__file__).parent
-LAYERS = ["cli", "workflows", "report", "training", "transfer", "checkpoints", "data", "model", "position"]
+LAYERS = ["cli", "workflows", "report", "training", "transfer", "checkpoints", "analysis", "data", "model", "position"]
 
 
 def imported_by(layer):

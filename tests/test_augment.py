@@ -9,11 +9,12 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from vitpe.data.augment import augment
-from vitpe.data.batches import EpochPlans, Plan, TrainBatches
+from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import crop_batch, draw_boxes
 from vitpe.data.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
 from vitpe.data.split import Split
+from vitpe.data.timetable import Plan
 from vitpe.preprocessing import Preprocessing
 
 RAW = Preprocessing((0, 0, 0), (1, 1, 1))
@@ -114,10 +115,3 @@ def test_a_mixed_target_has_the_shares_of_its_pixels(options, count):
     expected = batch.shares * batch.labels + (1 - batch.shares) * batch.other_labels
     assert_close(255 * batch.images.mean((1, 2, 3)), expected, atol=1e-2, rtol=0)
     assert count == 1 or batch.shares.min() < 1
-
-
-@given(st.integers(1, 60), st.integers(1, 70))
-def test_an_epoch_shows_each_image_once(count, batch_size):
-    plans = EpochPlans(count, batch_size, (8, 8), seed=0)
-    assert sorted(np.concatenate([plan.indices for plan in plans])) == list(range(count))
-    assert len(list(plans)) == len(plans)

@@ -46,7 +46,9 @@ def test_each_help_shows_an_example(command, capsys):
     assert f"\n  vitpe {command} " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in SHIPPED.glob("*.yaml") if "variants:" not in path.read_text())
+)
 def test_each_shipped_config_takes_a_step(cli, name, stripes, trained):
     small = ["--data.dataset", stripes, "--data.batch_size", 2, "--data.limit_val", 2]
     small += ["--trainer.max_steps", 1, "--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--out", "run"]
@@ -125,13 +127,13 @@ def test_a_wrong_config_gets_one_line_that_names_the_cause(cli, text, message):
         (("--optim.lr", "nan"), "optim.lr"),
         (("--trainer.accelerator", "gpu"), "no device"),
         (("--trainer.precision", "8"), "bf16-mixed"),
-        (("--trainer.devices", 4), "one device"),
+        (("--trainer.devices", 0), "Give a count"),
         (("--config", "vit_huge.yaml"), "vit_small.yaml"),
         (("--tune", "head"), "vitpe finetune"),
     ],
 )
 def test_a_mistake_is_refused_before_any_data_is_read(cli, flags, message, monkeypatch):
-    monkeypatch.setattr("vitpe.workflows.run.read_catalogue", lambda config: pytest.fail("read the data"))
+    monkeypatch.setattr("vitpe.data.catalogue.read_catalogue", lambda config: pytest.fail("read the data"))
     assert message in cli.refusal(*QUICKSTART, *flags)
     assert not Path("runs").exists()
 

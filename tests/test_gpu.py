@@ -8,21 +8,21 @@ import torch
 from torch.testing import assert_close
 
 import vitpe
-from tests.builders import TINY_FLAGS, assert_same_outputs, read_checkpoint, read_csv, read_results, tiny_vit
+from tests.builders import assert_same_outputs, read_checkpoint, read_csv, read_results, tiny_vit
 from tests.test_augment import RAW, noise
 from vitpe.data.augment import augment
-from vitpe.data.batches import Plan, TrainBatches
+from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
 from vitpe.data.split import Split
+from vitpe.data.timetable import Plan
 from vitpe.hardware import choose_hardware
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def train(cli, stripes):
-    flags = (*TINY_FLAGS, "--data.dataset", stripes, "--trainer.max_epochs", 8, "--optim.lr", "4e-3")
-    return lambda *more, out="run": cli("train", *flags, "--out", out, *more)
+def train(train):
+    return lambda *more, **options: train("--trainer.max_epochs", 8, "--optim.lr", "4e-3", *more, **options)
 
 
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
@@ -94,6 +94,25 @@ def test_compiled_matches_eager():
     for side in (16, 32, 48, 16):
         images = torch.randn(2, 3, side, side, device="cuda")
         assert_same_outputs(compiled(images), model(images), 1e-2)
+
+
+def test_a_compiled_run_at_several_sizes_learns_and_saves_clean_keys(train):
+    train("--trainer.compile", "true", "--resolution.sizes", "[12,16,24]", "--resolution.batch_follows", "true")
+    assert read_results("run")["rows"][0]["top1"] > 70
+    assert not any("_orig_mod" in key for key in read_checkpoint("run/last.ckpt")["state_dict"])
+
+
+@pytest.mark.parametrize("relative", ["rope", "alibi", "bias"])
+def test_relative_schemes_learn_in_mixed_precision(train, relative):
+    train("--model.relative", relative, "--trainer.gradient_checkpointing", "true")
+    assert read_results("run")["rows"][0]["top1"] > 70
+
+
+def test_a_sequence_past_its_table_leaves_the_device_usable():
+    table = vitpe.position.SequenceTable(8, 4).cuda()
+    with pytest.raises(ValueError, match="Position 8"):
+        table.rows(torch.tensor([8], device="cuda"))
+    assert_close(table(torch.zeros(8, 4, device="cuda")), table.weight)
 
 
 def test_a_table_loads_into_a_model_on_the_gpu():

@@ -122,3 +122,26 @@ def test_mimetic_products_start_near_plus_and_minus_identity():
 def test_wrong_architectures_are_named(name, args, message):
     with pytest.raises(UserError, match=message):
         ViT(ModelCard(name, (32, 32), args))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("vit_tiny_patch16_224", {}),
+        ("vit_tiny_patch16_224", {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5}),
+        ("vit_tiny_patch16_224", {"qk_norm": True}),
+        ("vit_tiny_patch16_224", {"global_pool": "avg"}),
+        ("deit_tiny_distilled_patch16_224", {}),
+    ],
+)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_lean_pass_has_the_full_ones_outputs_and_gradients(name, args, checkpointing):
+    model, images = tiny_vit(name=name, **args).double(), torch.randn(3, 3, 16, 24).double()
+
+    def outcome(run):
+        outputs = run(images)
+        return outputs, *torch.autograd.grad(outputs.square().sum(), list(model.parameters()))
+
+    full = outcome(model)
+    model.backbone.grad_checkpointing = checkpointing
+    assert_close(outcome(model.lean_forward), full)

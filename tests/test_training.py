@@ -7,34 +7,9 @@ import yaml
 from torch.testing import assert_close
 
 import vitpe
-from tests.builders import TINY_FLAGS, read_checkpoint, read_csv, read_results, write_tree
+from tests.builders import EVERYTHING, column, read_checkpoint, read_results, weights, write_tree
 from vitpe.training.module import Classifier
 from vitpe.training.saving import SaveCheckpoints
-
-EVERYTHING = [
-    *("--augment.policy", "rand", "--augment.mixup", 0.8, "--augment.cutmix", 1, "--augment.erase", 0.3),
-    *("--model.drop_path", 0.2, "--optim.ema_decay", 0.99, "--data.batch_size", 19),
-]
-
-
-@pytest.fixture
-def train(cli, stripes):
-    def run(*flags, out="run", status=0):
-        outcome = cli.attempt(
-            "train", *TINY_FLAGS, "--data.dataset", stripes, "--out", out, "--trainer.max_epochs", 1, *flags
-        )
-        assert outcome.status == status, outcome.err
-        return outcome
-
-    return run
-
-
-def weights(folder, name="last.ckpt"):
-    return read_checkpoint(Path(folder, name))["state_dict"]
-
-
-def column(folder, name):
-    return [float(row[name]) for row in read_csv(Path(folder, "metrics.csv")) if row[name]]
 
 
 def interrupt_after(epochs, monkeypatch):
@@ -89,7 +64,7 @@ def test_two_epochs_a_resume_and_two_more_equal_four(cli, train, monkeypatch, fl
         assert "vitpe train --resume run" in train(*flags, status=130).err
     cli("train", "--resume", "run")
     assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
-    for name in ("step", "lr", "train_loss", "val_top1"):
+    for name in ("step", "lr", "train_loss", "val_top1", "table_scale"):
         assert column("run", name) == column("whole", name)
 
 
@@ -120,7 +95,7 @@ def test_last_is_the_last_epoch_and_best_the_best(train, monkeypatch):
     original = SaveCheckpoints.on_validation_end
 
     def worsening(callback, trainer, module):
-        trainer.callback_metrics["val_top1"] = torch.tensor(90.0 - trainer.current_epoch)
+        module.scores["val_top1"] = 90.0 - trainer.current_epoch
         original(callback, trainer, module)
 
     monkeypatch.setattr(SaveCheckpoints, "on_validation_end", worsening)
@@ -200,7 +175,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_saves(train, monkeypa
     monkeypatch.setattr(
         Classifier, "training_step", lambda module, *args: original(module, *args) / (1 - module.current_epoch)
     )
-    assert "finite by step 10" in train("--trainer.max_epochs", 2, status=2).err
+    assert "finite at step 7" in train("--trainer.max_epochs", 2, status=2).err
     assert all(value.isfinite().all() for value in weights("run").values())
 
 
@@ -208,6 +183,22 @@ def test_a_gpu_recipe_on_a_cpu_says_how_long_and_names_the_quickstart(train):
     notes = train("--trainer.max_epochs", 10**7, "--trainer.max_steps", 2).err
     assert "days" in notes and "quickstart.yaml" in notes
     assert "quickstart" not in train(out="short").err
+
+
+def test_a_compiled_run_at_many_sizes_matches_eager_with_few_graphs(train, monkeypatch):
+    graphs, real = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=counting, fullgraph=True))
+    flags = ("--resolution.range", "[8,28]", "--resolution.aspect", 1.5, "--resolution.batch_follows", "true")
+    train(*flags, "--trainer.max_epochs", 2, out="eager")
+    train(*flags, "--trainer.max_epochs", 2, "--trainer.compile", "true")
+    assert weights("run").keys() == weights("eager").keys()
+    assert column("run", "train_loss") == pytest.approx(column("eager", "train_loss"), rel=1e-3)
+    assert 1 <= len(graphs) <= 4
 
 
 def test_tensorboard_by_name(train):

@@ -1,6 +1,7 @@
 """Notes and progress go to standard error, results to standard output. Users' text is never read as markup."""
 
 import re
+import sys
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -18,9 +19,22 @@ def note(text: str) -> None:
     notes.print(printable(text), soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    """Unlike a note, this is heard from every process of a job."""
+    if notes.quiet:
+        print(printable(text), file=sys.stderr, flush=True)
+    note(text)
+
+
 def show(text: str) -> None:
     # A progress bar moves aside for print, but not for a second console.
-    print(printable(text), flush=True)
+    if not results.quiet:
+        print(printable(text), flush=True)
+
+
+def silence() -> None:
+    """For every process of a job but the first."""
+    notes.quiet = results.quiet = True
 
 
 def progress_bar() -> Progress:
@@ -38,7 +52,7 @@ def progress_bar() -> Progress:
         redirect_stdout=results.is_terminal,
         refresh_per_second=2,
         speed_estimate_period=300,
-        disable=not notes.is_terminal,
+        disable=notes.quiet or not notes.is_terminal,
     )
 
 

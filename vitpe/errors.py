@@ -7,6 +7,16 @@ from difflib import get_close_matches
 class UserError(ValueError):
     """A mistake that the user can cure. The command line prints its message alone and exits with status 2."""
 
+    # In a job of several processes, only the first then reports it.
+    on_every_rank = False
+
+
+class Stopped(Exception):
+    """A signal ended the job in good order. The command line exits with the shell's status for it."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
+
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence with a leading space that offers the nearest choices, or nothing when none is near."""

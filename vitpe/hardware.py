@@ -16,8 +16,12 @@ _WORDS = {torch.bfloat16: "bf16 mixed precision", torch.float16: "fp16 mixed pre
 
 @dataclass(frozen=True)
 class Hardware:
+    """This process's device and precision. `devices` (a count or indices) and `nodes` describe the whole job."""
+
     device: torch.device
     dtype: torch.dtype
+    devices: int | tuple[int, ...] = 1
+    nodes: int = 1
 
     @property
     def precision(self) -> str:
@@ -34,7 +38,8 @@ class Hardware:
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type.upper()
-        return f"{name}, {_WORDS[self.dtype]}"
+        count = self.nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
+        return f"{name}{f' x {count}' if count > 1 else ''}, {_WORDS[self.dtype]}"
 
 
 def choose_hardware(device: str = "auto", precision: str | int = "auto") -> Hardware:

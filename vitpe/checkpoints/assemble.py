@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from vitpe.checkpoints.loaded import Source
@@ -13,9 +14,16 @@ from vitpe.model.vit import ViT
 _SPARE = ("decoder", "mask_token", "head.", "head_dist.", "pooler.", "classifier.")
 
 
+def hollowed(state: Mapping[str, Tensor], without_blocks: bool) -> dict[str, Tensor]:
+    """If asked, keep only the shapes of the blocks' tensors, which are nearly all of a file."""
+    return {key: value.to("meta") if without_blocks and "blocks." in key else value for key, value in state.items()}
+
+
 def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> Source:
     """`state` has vitpe's own keys."""
-    model = ViT(card, weight_init="skip")
+    hollow = any(value.is_meta for value in state.values())
+    with torch.device("meta" if hollow else "cpu"):
+        model = ViT(card, weight_init="skip")
     wanted = model.state_dict()
 
     def refuse(problem: str, keys: list[str]) -> None:
@@ -32,7 +40,7 @@ def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> So
     refuse("lacks", [_timm_key(key) for key in wanted if key not in state])
     refuse("has another shape for", [shape(key) for key in wanted if state[key].shape != wanted[key].shape])
     refuse("also holds", [key for key in extra if not key.startswith(_SPARE)])
-    model.load_state_dict({key: state[key] for key in wanted})
+    model.load_state_dict({key: state[key].to(wanted[key].dtype) for key in wanted}, assign=hollow)
     return Source(model.eval(), dropped=extra)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor
 
-from vitpe.checkpoints.assemble import assemble_from_timm_keys
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
@@ -36,7 +36,7 @@ _TORCHVISION = {
 }
 
 
-def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
+def read_bare(content: Any, path: Path, architecture: Architecture, without_blocks: bool) -> Source:
     state = unwrap(content)
     if "conv_proj.weight" in state:
         state = rename(state, _TORCHVISION)
@@ -80,7 +80,7 @@ def read_bare(content: Any, path: Path, architecture: Architecture) -> Source:
     probe.set_input_size(size)
     spare = {key: value for key, value in state.items() if key == "mask_token" or "pre_logits" in key}
     converted = checkpoint_filter_fn(state, probe, adapt_layer_scale=True)
-    source = assemble_from_timm_keys(card, converted | spare, path)
+    source = assemble_from_timm_keys(card, hollowed(converted | spare, without_blocks), path)
     source.notes += notes
     return source
 

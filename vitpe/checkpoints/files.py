@@ -6,22 +6,25 @@ import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from vitpe.errors import UserError, first_line
 
 
 def read_weights_file(path: Path) -> Any:
+    """Tensors are mapped where the format allows, so one that is never used is never read."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
         # DeiT's and MAE's scripts store their command line, which is inert, beside the weights.
         with torch.serialization.safe_globals([Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         if isinstance(error, pickle.UnpicklingError) and (called := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(
@@ -29,6 +32,21 @@ def read_weights_file(path: Path) -> Any:
                 "If you trust it, load it yourself and save its state_dict alone."
             ) from error
         raise UserError(f"{path} is truncated, damaged or not a weights file. Copy or download it again.") from error
+
+
+def read_folder_tensors(home: Path | str) -> dict[str, Tensor]:
+    if whole := find_file(home, "model.safetensors"):
+        return read_weights_file(whole)
+    if index := find_file(home, "model.safetensors.index.json"):
+        state: dict[str, Tensor] = {}
+        for name in sorted(set(read_json(index)["weight_map"].values())):
+            if (shard := find_file(home, Path(name).name)) is None:
+                raise UserError(f"{home} lacks {name}, which its index names. Copy or download it again.")
+            state |= read_weights_file(shard)
+        return state
+    if pickled := find_file(home, "pytorch_model.bin"):
+        return read_weights_file(pickled)
+    raise UserError(f"{home} has a config.json but no weights. It needs model.safetensors.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

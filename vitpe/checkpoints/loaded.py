@@ -15,6 +15,8 @@ class Source:
     Attributes:
         recipe: The config of the run that trained it, if that was here.
         weights: Which of that run's weights it holds, "last" or "ema".
+        trained_on: That run's images and devices, which a resume checks.
+        before: For a fine-tune, the row of results that it started from.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
     """
@@ -23,6 +25,8 @@ class Source:
     name: str = ""
     recipe: dict[str, Any] | None = None
     weights: str | None = None
+    trained_on: str | None = None
+    before: dict[str, Any] | None = None
     resized: list[str] = field(default_factory=list)
     reinitialised: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
@@ -31,6 +35,7 @@ class Source:
     def report(self) -> str:
         card, table = self.model.card, self.model.position
         position = f"{card.position} table on a {format_grid(table.grid)} grid" if table else "no table"
+        position += "" if card.relative == "none" else f", {card.relative} in attention"
         head = f"{len(card.classes)} classes" if card.classes else "no classifier"
         kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
         changes = [

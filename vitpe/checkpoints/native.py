@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vitpe.checkpoints.assemble import assemble
+from vitpe.checkpoints.assemble import assemble, hollowed
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError
 from vitpe.model.card import ModelCard
@@ -15,14 +15,13 @@ LAST, BEST = "last.ckpt", "best.ckpt"
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
 
 
-def describe(model: ViT, recipe: dict[str, Any] | None, weights: str | None) -> dict[str, Any]:
+def describe(model: ViT, weights: str | None) -> dict[str, Any]:
     """Plain values only, so that `torch.load(weights_only=True)` opens the file."""
     return {
         "format": FORMAT,
         "model": model.card.to_dict(),
         "prefix_rows": model.prefix_rows,
         "weights": weights,
-        "recipe": recipe,
     }
 
 
@@ -32,11 +31,12 @@ def check_format(description: Any, origin: object) -> None:
         raise UserError(f"{origin} has format {found}, and this vitpe reads format {FORMAT}. Upgrade vitpe.")
 
 
-def read_native(content: dict[str, Any], path: Path) -> Source:
+def read_native(content: dict[str, Any], path: Path, without_blocks: bool) -> Source:
     description = content[KEY]
     check_format(description, path)
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
-    source = assemble(ModelCard.from_dict(description["model"]), state, path)
+    source = assemble(ModelCard.from_dict(description["model"]), hollowed(state, without_blocks), path)
     source.recipe, source.weights = description["recipe"], description["weights"]
+    source.trained_on, source.before = description.get("trained_on"), description.get("before")
     return source

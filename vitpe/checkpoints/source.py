@@ -2,8 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import timm
 from timm.models import split_model_name_tag
@@ -12,7 +15,7 @@ from vitpe.checkpoints import native
 from vitpe.checkpoints.bare_reader import read_bare
 from vitpe.checkpoints.files import find_file, read_json, read_weights_file
 from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.timm_reader import read_timm
+from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers
 from vitpe.console import note
 from vitpe.errors import UserError, did_you_mean
@@ -44,52 +47,74 @@ def load(
     return loaded.model
 
 
-def read_source(source: str | os.PathLike[str], architecture: Architecture | None = None) -> Source:
-    text = os.fspath(source)
-    try:
-        return replace(_read(text, architecture or Architecture()), name=text)
-    except (KeyError, TypeError, IndexError) as error:
-        raise UserError(f"{text} is damaged or incomplete: reading it gave {error!r}. Copy it again.") from error
+class Folder(NamedTuple):
+    """A timm or transformers folder, on this machine or the Hub, and its config.json."""
+
+    home: Path | str
+    config: dict[str, Any]
 
 
-def _read(text: str, architecture: Architecture) -> Source:
+def read_source(
+    source: str | os.PathLike[str], architecture: Architecture | None = None, *, without_blocks: bool = False
+) -> Source:
+    """`without_blocks` leaves the blocks' weights unread where the format allows. Such a model cannot run."""
+    text, architecture = os.fspath(source), architecture or Architecture()
+    with reporting_damage(text):
+        return replace(_read(locate_source(text, architecture), architecture, without_blocks), name=text)
+
+
+def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
+    """A weights file, a described folder, or a timm name."""
     if text.startswith(("hf-hub:", "hf_hub:")):
-        return _read_folder(text.partition(":")[2])
+        return _folder(text.partition(":")[2])
     path = Path(text.removeprefix("local-dir:")).expanduser()
-    if path.is_dir() and (path / native.LAST).is_file():
-        path /= native.LAST
-    if path.is_file():
-        content = read_weights_file(path)
-        if isinstance(content, dict) and native.KEY in content:
-            return native.read_native(content, path)
-        # The weights of a timm or transformers folder are described by the file beside them.
-        if path.name == "model.safetensors" and not architecture.name and path.with_name("config.json").is_file():
-            return _read_folder(path.parent)
-        return read_bare(content, path, architecture)
     if path.is_dir():
-        return _read_folder(path)
+        return path / native.LAST if (path / native.LAST).is_file() else _folder(path)
+    if path.is_file():
+        # The weights of a timm or transformers folder are described by the file beside them.
+        described = path.name == "model.safetensors" and path.with_name("config.json").is_file()
+        return _folder(path.parent) if described and not architecture.name else path
     if timm.is_model(split_model_name_tag(text)[0]):
-        return read_timm(text, {"architecture": text})
+        return text
     # A mistyped run folder looks like a Hub id, but its parent exists.
     if re.fullmatch(r"\w[\w.-]*/[\w.@-]+", text) and not path.parent.is_dir() and not text.endswith(_FILE_SUFFIXES):
-        return _read_folder(text)
+        return _folder(text)
     neighbours = [str(entry) for entry in path.parent.glob("*")]
     raise UserError(
         f"There is no file, folder or timm model '{text}'.{did_you_mean(text, neighbours + timm.list_models())} "
-        "Give a run folder, a checkpoint, an exported folder, a timm name or a Hugging Face id."
+        "Give a run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id with its owner, "
+        "such as openai-community/gpt2."
     )
 
 
-def _read_folder(home: Path | str) -> Source:
+@contextmanager
+def reporting_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, IndexError) as error:
+        raise UserError(f"{name} is damaged or incomplete: reading it gave {error!r}. Copy it again.") from error
+
+
+def _read(place: Path | Folder | str, architecture: Architecture, without_blocks: bool) -> Source:
+    if isinstance(place, str):
+        return read_timm_name(place)
+    if isinstance(place, Folder):
+        reader = read_timm_folder if "architecture" in place.config else read_transformers
+        return reader(place.home, place.config, without_blocks)
+    content = read_weights_file(place)
+    if isinstance(content, dict) and native.KEY in content:
+        return native.read_native(content, place, without_blocks)
+    return read_bare(content, place, architecture, without_blocks)
+
+
+def _folder(home: Path | str) -> Folder:
     described = find_file(home, "config.json")
     if described is None:
         raise UserError(
-            f"{home} holds neither {native.LAST}, as a run that has finished an epoch does, nor config.json, "
+            f"{home} holds neither {native.LAST}, as a run that has saved once does, nor config.json, "
             "as a timm or transformers folder does. Give the path of the weights file."
         )
     config = read_json(described)
-    if "architecture" in config:
-        return read_timm(f"local-dir:{home}" if isinstance(home, Path) else f"hf-hub:{home}", config)
-    if "model_type" in config:
-        return read_transformers(home, config)
-    raise UserError(f"{described} is neither timm's nor transformers' description of a model.")
+    if "architecture" not in config and "model_type" not in config:
+        raise UserError(f"{described} is neither timm's nor transformers' description of a model.")
+    return Folder(home, config)

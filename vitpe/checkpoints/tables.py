@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
+from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
-from vitpe.checkpoints.source import read_source
+from vitpe.checkpoints.source import locate_source, read_source
 from vitpe.console import note
 from vitpe.errors import UserError
 from vitpe.model.backbone import refuse_windowed
+from vitpe.model.config import Architecture
 from vitpe.model.vit import PREFIX_TOKENS, ViT
 from vitpe.position.resample import check_method, resize_table
 from vitpe.sizes import Size, SizeLike, format_grid, parse_size
@@ -79,21 +81,18 @@ def load_table(
 def write_table(model: ViT, path: Path) -> None:
     table = _vitpe_table(model, model.grid_at(model.card.size))
     description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({"pos_embed": table.rows.cpu().contiguous()}, path, {native.KEY: json.dumps(description)})
+    write_atomically(path, save({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)}))
 
 
 def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:
     if isinstance(source, nn.Module):
         return _vitpe_table(source) if isinstance(source, ViT) else _timm_table(source)
-    path = Path(source).expanduser()
-    if (path / TABLE_FILE).is_file():
-        path /= TABLE_FILE
-    if path.is_file() and not (path.name == "model.safetensors" and path.with_name("config.json").is_file()):
+    path: Any = Path(source).expanduser() / TABLE_FILE
+    if path.is_file() or isinstance(path := locate_source(os.fspath(source), Architecture()), Path):
         content = read_weights_file(path)
         if not (isinstance(content, dict) and native.KEY in content):
             return _file_table(content, path, grid)
-    return _vitpe_table(read_source(source).model)
+    return _vitpe_table(read_source(source, without_blocks=True).model)
 
 
 def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table:

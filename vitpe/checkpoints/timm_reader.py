@@ -1,16 +1,21 @@
 """timm's models: by name, by `hf-hub:` id, or from a folder."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.data import infer_imagenet_subset
 from timm.models import get_pretrained_cfg
+from torch import Tensor
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.assemble import assemble_from_timm_keys
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
 from vitpe.checkpoints.class_names import name_outputs
+from vitpe.checkpoints.files import read_folder_tensors
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError, first_line
 from vitpe.model.backbone import RESERVED_ARGS, check_architecture
@@ -19,8 +24,21 @@ from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
 
 
-def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
-    """`locator` is what `timm.create_model` takes, and `config` is its config.json, or only names the architecture."""
+def read_timm_name(name: str) -> Source:
+    return _read(name, {"architecture": name})
+
+
+def read_timm_folder(home: Path | str, config: Mapping[str, Any], without_blocks: bool) -> Source:
+    locator = f"local-dir:{home}" if isinstance(home, Path) else f"hf-hub:{home}"
+    if without_blocks:
+        # timm converts some files as it loads them, and those have to be read whole.
+        with suppress(UserError):
+            return _read(locator, config, hollowed(read_folder_tensors(home), without_blocks))
+    return _read(locator, config)
+
+
+def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] | None = None) -> Source:
+    """`locator` is what `timm.create_model` takes. timm loads the weights, unless they are given as `state`."""
     name = config["architecture"]
     args = {key: value for key, value in (config.get("model_args") or {}).items() if key not in RESERVED_ARGS}
     check_architecture(name, args)
@@ -28,7 +46,8 @@ def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
     if ours is not None:
         native.check_format(ours, locator)
     try:
-        stock = timm.create_model(locator, pretrained=True)
+        with torch.device("meta" if state else "cpu"):
+            stock = timm.create_model(locator, pretrained=not state)
     except Exception as error:  # timm passes on whatever the network, the file or the architecture raised.
         detail = " ".join(str(error).split())[:300] or first_line(error)
         raise UserError(f"timm could not load {locator}: {detail}") from error
@@ -55,7 +74,7 @@ def read_timm(locator: str, config: Mapping[str, Any]) -> Source:
         projection=stock.num_classes if projects else 0,
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
-    source = assemble_from_timm_keys(card, stock.state_dict(), locator)
+    source = assemble_from_timm_keys(card, state or stock.state_dict(), locator)
     if size != stated:
         source.notes.append(
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."

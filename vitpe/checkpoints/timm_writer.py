@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from timm.models import VisionTransformer
 
+from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.loaded import Source
+from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
 from vitpe.model.vit import ViT, set_norm_eps
@@ -20,6 +22,7 @@ FILES = ("config.json", "model.safetensors")
 
 def bake(model: ViT) -> VisionTransformer:
     """An independent, plain timm model for the model's own size, in eval mode."""
+    require_exportable(model)
     card = model.card
     stock = create_backbone(card.name, _inference_args(model), card.size, card.outputs, pos_embed=_table_arg(model))
     state = model.backbone.state_dict()
@@ -52,9 +55,16 @@ def write_timm_folder(source: Source, out: Path, history: dict[str, Any]) -> Non
         config["label_names"] = list(card.classes)
     if card.descriptions:
         config["label_descriptions"] = card.descriptions
-    out.mkdir(parents=True, exist_ok=True)
-    save_file({key: value.contiguous() for key, value in stock.state_dict().items()}, out / FILES[1])
-    (out / FILES[0]).write_text(json.dumps(config, indent=2) + "\n")
+    write_atomically(out / FILES[1], save({key: value.contiguous() for key, value in stock.state_dict().items()}))
+    write_atomically(out / FILES[0], json.dumps(config, indent=2) + "\n")
+
+
+def require_exportable(model: ViT) -> None:
+    if model.relative is not None:
+        raise UserError(
+            f"This model applies '{model.card.relative}' in attention, and timm's VisionTransformer has no place for "
+            "that, so it would give other outputs there. Use it through vitpe.load, or train with model.relative none."
+        )
 
 
 def _table_arg(model: ViT) -> str:

@@ -9,9 +9,9 @@ import timm
 import torch
 from torch import Tensor
 
-from vitpe.checkpoints.assemble import assemble_from_timm_keys
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
 from vitpe.checkpoints.class_names import name_outputs
-from vitpe.checkpoints.files import find_file, read_json, read_weights_file
+from vitpe.checkpoints.files import find_file, read_folder_tensors, read_json
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
 from vitpe.errors import UserError
@@ -23,7 +23,7 @@ from vitpe.sizes import Size, as_timm_arg, parse_size
 
 _HALF = (0.5, 0.5, 0.5)
 # Per model type: the timm architecture, the resampling convention, and its image processor's defaults.
-_TYPES = {
+VISION_TYPES = {
     "vit": ("vit_base_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 1.0, "squash", "bilinear")),
     "deit": ("deit_base_distilled_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 0.875, "squash")),
     "dinov2": ("vit_base_patch14_dinov2", "bicubic", Preprocessing(crop_pct=0.875)),
@@ -53,20 +53,20 @@ _RENAMES = {
 }
 
 
-def read_transformers(home: Path | str, config: Mapping[str, Any]) -> Source:
+def read_transformers(home: Path | str, config: Mapping[str, Any], without_blocks: bool) -> Source:
     kind = config["model_type"]
-    if kind not in _TYPES:
+    if kind not in VISION_TYPES:
         refuse_windowed(kind)
         raise UserError(
-            f"{home} is a transformers model of type '{kind}', and vitpe reads {', '.join(_TYPES)}. "
-            "For another ViT, such as CLIP's or SigLIP's, give timm's name for it."
+            f"{home} is a transformers model of type '{kind}', and vitpe reads {', '.join(VISION_TYPES)}. "
+            "For another ViT, such as CLIP's or SigLIP's, give timm's name for it. Only inspect reads text models."
         )
-    name, method, defaults = _TYPES[kind]
+    name, method, defaults = VISION_TYPES[kind]
     # Every dimension is passed as an argument, so but for giant's SwiGLU, the size in the name is only for people.
     word = "giant" if config.get("use_swiglu_ffn") else _SIZE_WORDS.get(config.get("hidden_size", 768), "base")
     if timm.is_model(sized := name.replace("base", word)):
         name = sized
-    state = rename(_read_tensors(home), _RENAMES)
+    state = hollowed(rename(read_folder_tensors(home), _RENAMES), without_blocks)
     notes = _to_timm_layout(state, kind)
     if "pos_embed" not in state:
         raise UserError(f"{home} holds no position table under the names that transformers uses.")
@@ -96,18 +96,6 @@ def read_transformers(home: Path | str, config: Mapping[str, Any]) -> Source:
     source = assemble_from_timm_keys(card, state, home)
     source.notes += notes
     return source
-
-
-def _read_tensors(home: Path | str) -> dict[str, Tensor]:
-    if whole := find_file(home, "model.safetensors"):
-        return read_weights_file(whole)
-    if index := find_file(home, "model.safetensors.index.json"):
-        names = sorted(set(read_json(index)["weight_map"].values()))
-        shards = [path for name in names if (path := find_file(home, Path(name).name))]
-        return {key: value for shard in shards for key, value in read_weights_file(shard).items()}
-    if pickled := find_file(home, "pytorch_model.bin"):
-        return read_weights_file(pickled)
-    raise UserError(f"{home} has a config.json but no weights. It needs model.safetensors.")
 
 
 def _to_timm_layout(state: dict[str, Tensor], kind: str) -> list[str]:

@@ -23,6 +23,8 @@ def run(arguments: list[str]) -> int:
     parser.add("--calibration", f"{CALIBRATION_HELP} By default, the training split; none means auto's rule.")
     parser.add("--knn", "Score by nearest neighbours even if the model has a head.", action="store_true")
     parser.add("--mask_logits", "Rule out the outputs for classes that the data lacks.", action="store_true")
+    parser.add("--devices", "Share the images among this many devices on each node.", type=int)
+    parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int)
     parser.add_model_options()
     parser.add_section(DataConfig, "data")
     results, folder = evaluate(**parser.parse(arguments))

@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> None:
     only_print = flags.pop("print_config", False)
     if flags.get("source") is None:
         flags.pop("source", None)
-    config, source = finetune_config(under_flags(flags))
+    config, source = finetune_config(under_flags(flags), will_run=not only_print)
     if only_print:
         print(config.to_yaml(), end="")
     else:

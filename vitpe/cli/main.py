@@ -5,8 +5,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 
-from vitpe.errors import UserError, did_you_mean
+from vitpe.console import note, notes, warn
+from vitpe.errors import Stopped, UserError, did_you_mean
 
 COMMANDS = {
     "train": "Train a ViT from a config, or resume a run",
@@ -15,6 +17,8 @@ COMMANDS = {
     "adapt": "Move a model to a new size with unlabelled images",
     "export": "Write a folder that stock timm opens",
     "predict": "Classify images",
+    "inspect": "Show what a position table has learned",
+    "compare": "Train variants of one config over seeds, and compare them",
     "check": "Count a data set's classes and images, and find unreadable files",
 }
 HELP = "\n".join(
@@ -34,28 +38,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print(HELP)
         return 0
-    from vitpe.console import note
-
+    if command == "--version":
+        print(f"vitpe {version('vitpe')}")
+        return 0
     try:
         if command not in COMMANDS:
             raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
         module = import_module(f"vitpe.cli.{command}")
         _quieten_lightning()
-        return module.run(rest) or 0
+        return _agreed(module.run(rest) or 0)
     except UserError as error:
-        note(f"error: {error}")
-        return 2
+        (note if error.on_every_rank else warn)(f"error: {error}")
+        return _agreed(2) if error.on_every_rank else 2
     except RuntimeError as error:
         # torch's OutOfMemoryError, which cannot be named here without importing torch.
         if "out of memory" not in str(error):
             raise
-        note(
-            "error: The GPU ran out of memory. Halve --data.batch_size and, to train the same, double "
-            "--trainer.accumulate_grad_batches."
-        )
+        warn("error: The GPU ran out of memory. Use a smaller size or --data.batch_size, or --device cpu.")
         return 2
+    except Stopped as stop:
+        return _agreed(stop.status)
     except KeyboardInterrupt:
-        return 130
+        return _agreed(130)
+
+
+def _agreed(status: int) -> int:
+    """The first process speaks for the job. A launcher would kill it mid-sentence if another ended in failure."""
+    return 0 if notes.quiet else status
 
 
 def _quieten_lightning() -> None:
@@ -63,3 +72,5 @@ def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"lightning\.")
+    # A rank may have no validation images.
+    warnings.filterwarnings("ignore", message=r"The ``compute`` method of metric")

@@ -12,8 +12,12 @@ from vitpe.workflows.config_files import read_config
 from vitpe.workflows.settings import Settings, layered
 
 
-def add_run_options(parser: CommandParser, skip: tuple[str, ...] = ()) -> None:
+def add_config_option(parser: CommandParser) -> None:
     parser.add("--config", "A YAML file, or a shipped config's name. Later files and flags win.", action="append")
+
+
+def add_run_options(parser: CommandParser, skip: tuple[str, ...] = ()) -> None:
+    add_config_option(parser)
     parser.add("--print_config", "Print the whole config and stop.", action="store_true")
     parser.add_section(RunConfig, skip=skip)
 

@@ -14,12 +14,16 @@ from vitpe.preprocessing import Preprocessing
 
 
 class TrainBatch(NamedTuple):
-    """Normalised images. Image `i` is `shares[i]` of class `labels[i]`, and for the rest `other_labels[i]`."""
+    """Normalised images. Image `i` is `shares[i]` of class `labels[i]`, and for the rest `other_labels[i]`.
+
+    `weight` multiplies each image's loss.
+    """
 
     images: Tensor
     labels: Tensor
     other_labels: Tensor
     shares: Tensor
+    weight: float = 1.0
 
 
 def augment(batch: RawBatch, config: AugmentConfig, preprocessing: Preprocessing) -> TrainBatch:
@@ -36,8 +40,8 @@ def augment(batch: RawBatch, config: AugmentConfig, preprocessing: Preprocessing
         areas = rng.uniform(0.02, 1 / 3, count) * (rng.random(count) < config.erase)
         images = images * ~_rectangles(images, areas, 3.3 ** rng.uniform(-1, 1, count), rng)
     if config.mixup or config.cutmix:
-        return _mix(images, batch.labels, config, rng)
-    return TrainBatch(images, batch.labels, batch.labels, images.new_ones(count))
+        return _mix(images, batch.labels, config, rng)._replace(weight=batch.weight)
+    return TrainBatch(images, batch.labels, batch.labels, images.new_ones(count), batch.weight)
 
 
 def _mix(images: Tensor, labels: Tensor, config: AugmentConfig, rng: np.random.Generator) -> TrainBatch:

@@ -11,22 +11,18 @@ import torch
 from PIL import Image
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 
-from vitpe.console import note, progress_bar
+from vitpe import ranks
+from vitpe.console import progress_bar, warn
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import draw_boxes
 from vitpe.data.decode import UnreadableImage
 from vitpe.data.split import Split
+from vitpe.data.timetable import Plan
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
-
-
-class Plan(NamedTuple):
-    indices: np.ndarray
-    size: Size
-    seed: int
 
 
 class RawBatch(NamedTuple):
@@ -37,6 +33,7 @@ class RawBatch(NamedTuple):
     boxes: Tensor | None
     size: Size
     seed: int
+    weight: float
     unreadable: list[str]
 
 
@@ -56,26 +53,6 @@ class ViewBatch(NamedTuple):
     unreadable: list[str]
 
 
-class EpochPlans(Sampler[Plan]):
-    """An epoch's batches, which depend on the seed and the epoch alone, so that a resumed run repeats them."""
-
-    def __init__(self, count: int, batch_size: int, size: Size, seed: int) -> None:
-        self.count, self.batch_size, self.size, self.seed = count, batch_size, size, seed
-        self.epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return math.ceil(self.count / self.batch_size)
-
-    def __iter__(self) -> Iterator[Plan]:
-        rng = np.random.default_rng([self.seed, self.epoch])
-        order = rng.permutation(self.count)
-        for start in range(0, self.count, self.batch_size):
-            yield Plan(order[start : start + self.batch_size], self.size, int(rng.integers(2**62)))
-
-
 class TrainBatches(Dataset[RawBatch]):
     def __init__(self, split: Split, config: AugmentConfig, preprocessing: Preprocessing) -> None:
         self.split, self.config, self.preprocessing = split, config, preprocessing
@@ -83,11 +60,11 @@ class TrainBatches(Dataset[RawBatch]):
     def __getitem__(self, plan: Plan) -> RawBatch:
         rng = np.random.default_rng([plan.seed, 0])
         shape = None if self.preprocessing.crop_mode == "squash" else plan.size
-        if self.split.stacked:
+        if self.split.stacked and len(plan.indices):
             pixels = self.split.images[plan.indices]
-            boxes = draw_boxes(np.tile(pixels.shape[1:3], (len(pixels), 1)), shape, self.config, rng)
+            boxes = torch.tensor(draw_boxes(np.tile(pixels.shape[1:3], (len(pixels), 1)), shape, self.config, rng))
             labels = torch.from_numpy(self.split.labels[plan.indices])
-            return RawBatch(torch.from_numpy(pixels), labels, torch.tensor(boxes).float(), plan.size, plan.seed, [])
+            return RawBatch(torch.from_numpy(pixels), labels, boxes.float(), plan.size, plan.seed, plan.weight, [])
 
         kernel = Image.Resampling[self.preprocessing.interpolation.upper()]
         pixels = np.empty((len(plan.indices), *plan.size, 3), np.uint8)
@@ -98,8 +75,12 @@ class TrainBatches(Dataset[RawBatch]):
             left, top, right, bottom = (box.cumsum(0).clip(0, 1) * image.size).flat
             pixels[len(kept)] = image.resize(plan.size[::-1], kernel, box=(left, top, right, bottom))
             kept.append(index)
-        labels = torch.from_numpy(self.split.labels[kept])
-        return RawBatch(torch.from_numpy(pixels[: len(kept)]), labels, None, plan.size, plan.seed, unreadable)
+        if not kept:
+            # Every rank must take every step, so a blank that counts for nothing stands in.
+            blank = torch.zeros(1, *plan.size, 3, dtype=torch.uint8)
+            return RawBatch(blank, torch.zeros(1, dtype=torch.long), None, plan.size, plan.seed, 0.0, unreadable)
+        images, labels = torch.from_numpy(pixels[: len(kept)]), torch.from_numpy(self.split.labels[kept])
+        return RawBatch(images, labels, None, plan.size, plan.seed, plan.weight, unreadable)
 
 
 class ViewBatches(Dataset[ViewBatch]):
@@ -129,23 +110,35 @@ class ViewBatches(Dataset[ViewBatch]):
 
 
 def read_batches(
-    batches: ViewBatches, title: str, workers: int | None, device: torch.device, unreadable: list[str] | None = None
+    batches: ViewBatches,
+    title: str,
+    workers: int | None,
+    device: torch.device,
+    unreadable: list[str] | None = None,
+    numbers: range | None = None,
 ) -> Iterator[ViewBatch]:
-    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`."""
-    found = False
+    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`.
+
+    With `numbers`, only those batches are read, and it is no error if they hold nothing.
+    """
+    found, wanted = False, range(len(batches)) if numbers is None else numbers
     with progress_bar() as bar:
         task = bar.add_task(title, total=len(batches.order), detail="images")
-        for batch in batch_loader(batches, workers, device):
+        for batch in batch_loader(batches, workers, device, len(wanted), sampler=wanted):
             for problem in batch.unreadable:
-                note(f"Left out {problem}")
+                warn(f"Left out {problem}")
             if unreadable is not None:
                 unreadable += batch.unreadable
             if len(batch.indices):
                 found = True
                 yield batch
-            bar.advance(task, len(batch.indices) + len(batch.unreadable))
-    if not found:
-        raise UserError(f"No image of '{batches.split.name}' can be read. They are named above.")
+            bar.advance(task, (len(batch.indices) + len(batch.unreadable)) * wanted.step)
+    if not found and numbers is None:
+        raise nothing_readable(batches.split)
+
+
+def nothing_readable(split: Split) -> UserError:
+    return UserError(f"No image of '{split.name}' can be read. They are named above.")
 
 
 def read_view(split: Split, view: View) -> Tensor:
@@ -162,11 +155,12 @@ def _readable(split: Split, indices: np.ndarray, unreadable: list[str]) -> Itera
             unreadable.append(str(error))
 
 
-def batch_loader(batches: Any, workers: int | None, device: torch.device, **options: Any) -> DataLoader[Any]:
-    """With `workers` unset: none on a CPU, whose cores the model needs, and else nearly one per core."""
+def batch_loader(batches: Any, workers: int | None, device: torch.device, count: int, sampler: Any) -> DataLoader[Any]:
+    """For about `count` batches. With `workers` unset: none on a CPU, whose cores the model needs, else most cores."""
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = 0 if device.type == "cpu" else min(cores - 1, 16, len(options.get("sampler", batches)) // 4)
+        share = cores // min(ranks.count(), max(torch.cuda.device_count(), 1))
+        workers = 0 if device.type == "cpu" else max(min(share - 1, 16, count // 4), 0)
     return DataLoader(
         batches,
         batch_size=None,
@@ -176,8 +170,15 @@ def batch_loader(batches: Any, workers: int | None, device: torch.device, **opti
         pin_memory=device.type == "cuda",
         # A loader without a generator of its own draws from the global one, and so shifts dropout's draws.
         generator=torch.Generator(),
-        **options,
+        sampler=sampler,
+        worker_init_fn=_leave_process_group,
     )
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C reaches a terminal's whole group, and the run needs its workers until it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vitpe import ranks
 from vitpe.data.config import DataConfig
 from vitpe.data.label_files import read_class_list
 from vitpe.data.named import NAMES, read_named, read_path
@@ -38,11 +39,29 @@ def read_catalogue(config: DataConfig) -> Catalogue:
     """The data as it is stored, cut down to `data.classes`."""
     dataset = locate(config.dataset)
     root = Path(config.root).expanduser().absolute()
-    catalogue = read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset))
+    catalogue = ranks.first_then_rest(
+        lambda: read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset))
+    )
     if config.classes is None:
         return catalogue
     kept = {name: index for index, name in enumerate(_chosen_classes(config, catalogue.classes))}
     return catalogue.relabelled(list(kept), [kept.get(name, -1) for name in catalogue.classes])
+
+
+def read_training_catalogue(config: DataConfig) -> Catalogue:
+    """As `read_catalogue`, with labels on every image that a run would use."""
+    catalogue = read_catalogue(config)
+    val = catalogue.val
+    if catalogue.train and val and val.name.lower().startswith("test") and not val.labelled:
+        # Competitions publish their test images without labels.
+        notes = (*catalogue.notes, f"'{val.name}' has no labels, so it is not used.")
+        catalogue = replace(catalogue, val=None, notes=notes)
+    for split in (catalogue.train, None if config.holdout and catalogue.train else catalogue.val):
+        if split:
+            require_labels(split)
+    if len(catalogue.classes) < 2:
+        raise UserError(f"{config.dataset} has one class, {catalogue.classes[0]}. Training needs two.")
+    return catalogue
 
 
 def choose_splits(catalogue: Catalogue, config: DataConfig, need_both: bool) -> Catalogue:

@@ -1,6 +1,7 @@
 """Images with their labels, and seeded ways to take part of them."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -48,6 +49,9 @@ class Split:
     @property
     def labelled(self) -> bool:
         return bool((self.labels != UNLABELLED).all())
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.labels.astype("<i8").tobytes())
 
     def path(self, index: int) -> str:
         return os.path.join(self.folder, os.fsdecode(self.images[index]))  # noqa: PTH118 - once per image read

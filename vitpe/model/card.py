@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from vitpe.model.config import Plain, Position
+from vitpe.model.config import Plain, Position, Relative, RopeKind
+from vitpe.position.relative import Offsets
 from vitpe.position.tables import Combine
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, parse_size
@@ -16,6 +17,7 @@ class ModelCard:
     Attributes:
         size: The native size, at which the model runs unless told otherwise.
         grid: The stored table's grid. None means the grid of `size`; DINOv2 stores 37x37 and runs at 224.
+        relative_grid: The grid that the relative scheme was made for. It stays when the size changes.
         method: The resampling convention.
         classes: One name per output. Empty for a model with no head.
         projection: The width of a last layer that gives features and not classes, as in CLIP.
@@ -29,6 +31,10 @@ class ModelCard:
     position: Position = "learned_1d"
     combine: Combine = "concat"
     grid: Size | None = None
+    relative: Relative = "none"
+    rope: RopeKind = "axial"
+    offsets: Offsets = "stretch"
+    relative_grid: Size | None = None
     method: str = "timm"
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     classes: tuple[str, ...] = ()
@@ -48,6 +54,7 @@ class ModelCard:
         typed: dict[str, Any] = {
             "size": parse_size(stored["size"]),
             "grid": stored["grid"] and parse_size(stored["grid"]),
+            "relative_grid": stored.get("relative_grid") and parse_size(stored["relative_grid"]),
             "preprocessing": Preprocessing(**stored["preprocessing"]),
             "classes": tuple(stored["classes"]),
         }

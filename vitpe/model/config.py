@@ -4,9 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vitpe.errors import require_range
+from vitpe.position.relative import Offsets
 from vitpe.position.tables import Combine, TableInit
 
-Position = Literal["learned_1d", "learned_2d", "none"]
+Position = Literal["learned_1d", "learned_2d", "sincos", "none"]
+Relative = Literal["rope", "alibi", "bias", "none"]
+RopeKind = Literal["axial", "mixed"]
+# The keys that a config and a card share, and that a fine-tune cannot change.
+SCHEME_KEYS = ("position", "combine", "relative", "rope", "offsets")
 # Plain values only, so that no config or checkpoint can name a class to import.
 Plain = bool | int | float | list[int] | str | None
 # timm's arguments that matter only while training.
@@ -35,6 +40,9 @@ class ModelConfig(Architecture):
     Args:
         position: The table that is added to the tokens.
         relative: The scheme that is applied in attention.
+        rope: Fixed frequencies along the two axes, or learned ones in any direction.
+        offsets: At another size, a relative scheme measures in shares of the image (stretch) or in patches (extend).
+        relative_scale: Multiplies rope's first frequencies, alibi's slopes or the bias table.
         combine: How learned_2d joins its row table and column table.
         table_init: How a new table starts: N(0, table_scale), or sines and cosines.
         table_scale: Standard deviation or amplitude of a new table. Unset: 0.02 for normal, 0.5 for sincos.
@@ -43,7 +51,10 @@ class ModelConfig(Architecture):
     """
 
     position: Position = "learned_1d"
-    relative: Literal["none"] = "none"
+    relative: Relative = "none"
+    rope: RopeKind = "axial"
+    offsets: Offsets = "stretch"
+    relative_scale: float = 1.0
     combine: Combine = "concat"
     table_init: TableInit = "normal"
     table_scale: float | None = None
@@ -52,6 +63,7 @@ class ModelConfig(Architecture):
 
     def __post_init__(self) -> None:
         require_range("model.table_scale", self.table_scale, 0)
+        require_range("model.relative_scale", self.relative_scale, 0, 1000)
         require_range("model.drop_path", self.drop_path, 0, 0.99)
 
     def timm_args(self) -> dict[str, Plain]:

@@ -1,50 +1,52 @@
 """A timm ViT whose position table is a function of the grid."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from einops import rearrange
-from timm.models import checkpoint_seq
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
+from vitpe.model.blocks import can_run_prefix_only, run_prefix_only, run_relative
 from vitpe.model.card import ModelCard
-from vitpe.position import LearnedTable1D, LearnedTable2D, PositionTable
+from vitpe.model.schemes import create_relative, create_table
 from vitpe.position.tables import TableInit
-from vitpe.sizes import Size, patch_grid
+from vitpe.sizes import Size, format_size, patch_grid
 
 # In the order in which timm puts them before the patches.
 PREFIX_TOKENS = ("cls_token", "dist_token", "reg_token")
+MAX_BIASED_TOKENS = 8_192
 
 
 class ViT(nn.Module):
     """Takes normalised NCHW images at any multiple of the patch. Gives logits, or features if it has no head."""
 
     def __init__(
-        self, card: ModelCard, *, table_init: TableInit = "normal", table_scale: float | None = None, **timm_args: Any
+        self,
+        card: ModelCard,
+        *,
+        table_init: TableInit = "normal",
+        table_scale: float | None = None,
+        relative_scale: float = 1.0,
+        **timm_args: Any,
     ) -> None:
         super().__init__()
         self.backbone: Any = create_backbone(card.name, card.args, card.size, card.outputs, **timm_args)
         self.backbone.pos_embed = None
         # This turns off timm's check of the size, whose message would make a compiler specialise on each one.
         self.backbone.patch_embed.img_size = None
-        native_grid = self.grid_at(card.size)
-        self.card = replace(card, grid=card.grid or native_grid)
-        self.position = self._new_table(card.grid or native_grid, init=table_init, scale=table_scale)
+        native_grid = patch_grid(card.size, self.patch)
+        relative_grid = None if card.relative == "none" else card.relative_grid or native_grid
+        self.card = replace(card, grid=card.grid or native_grid, relative_grid=relative_grid)
+        self.position = create_table(self.card, self.width, self.prefix_rows, table_init, table_scale)
+        self.relative = create_relative(self.card, self.backbone, relative_scale)
+        self.grid_at(card.size)
         set_norm_eps(self.backbone, card.norm_eps)
-
-    def _new_table(self, grid: Size, **options: Any) -> PositionTable | None:
-        options |= {"prefix": self.prefix_rows, "method": self.card.method}
-        if self.card.position == "learned_1d":
-            return LearnedTable1D(grid, self.width, **options)
-        if self.card.position == "learned_2d":
-            return LearnedTable2D(grid, self.width, combine=self.card.combine, **options)
-        if self.card.position == "none":
-            return None
-        raise UserError(f"Unknown position scheme '{self.card.position}'. A newer vitpe may know it.")
 
     @property
     def width(self) -> int:
@@ -61,10 +63,21 @@ class ViT(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(self.backbone.patch_embed.parameters()).device
 
     def grid_at(self, size: Size) -> Size:
-        return patch_grid(size, self.patch)
+        grid = patch_grid(size, self.patch)
+        if self.card.relative in ("alibi", "bias") and grid[0] * grid[1] > MAX_BIASED_TOKENS:
+            raise UserError(
+                f"Size {format_size(size)} gives {grid[0] * grid[1]:,} patches. '{self.card.relative}' holds a number "
+                f"for every pair of them, so its limit is {MAX_BIASED_TOKENS:,}. Use a smaller size."
+            )
+        return grid
+
+    def takes(self, size: Size) -> bool:
+        with suppress(UserError):
+            return bool(self.grid_at(size))
+        return False
 
     def tokens_at(self, size: Size) -> int:
         rows, columns = self.grid_at(size)
@@ -75,10 +88,29 @@ class ViT(nn.Module):
 
     def forward_features(self, images: Tensor) -> Tensor:
         """Every token after the last block, prefix tokens first."""
-        tokens, blocks = self.embed(images), self.backbone.blocks
-        return self.backbone.norm(
-            checkpoint_seq(blocks, tokens) if self.backbone.grad_checkpointing else blocks(tokens)
-        )
+        return self._through_blocks(images, lean=False)
+
+    def lean_forward(self, images: Tensor) -> Tensor:
+        """As `forward`, within rounding. Its last block computes only the tokens that the head reads."""
+        return self.backbone.forward_head(self._through_blocks(images, lean=True))
+
+    def run_block(self, layer: int, tokens: Tensor, grid: Size, lean: bool = False) -> Tensor:
+        backbone, block = self.backbone, self.backbone.blocks[layer]
+        if self.relative is not None:
+            return run_relative(block, tokens, self.relative, grid, layer)
+        reads_prefix = backbone.global_pool == "token" and backbone.attn_pool is None
+        if lean and reads_prefix and layer == len(backbone.blocks) - 1 and can_run_prefix_only(block):
+            return run_prefix_only(block, tokens, backbone.num_prefix_tokens)
+        return block(tokens)
+
+    def _through_blocks(self, images: Tensor, lean: bool) -> Tensor:
+        tokens, grid = self.embed(images), self.grid_at((images.shape[2], images.shape[3]))
+        for layer in range(len(self.backbone.blocks)):
+            if self.backbone.grad_checkpointing and torch.is_grad_enabled():
+                tokens = checkpoint(self.run_block, layer, tokens, grid, lean, use_reentrant=False)
+            else:
+                tokens = self.run_block(layer, tokens, grid, lean)
+        return self.backbone.norm(tokens)
 
     def embed(self, images: Tensor) -> Tensor:
         """The first block's input."""

@@ -1,4 +1,4 @@
-"""Learned position tables. Each is a function of the grid: call it with one to get the rows for it."""
+"""Position tables on a grid. Each is a function of the grid: call it with one to get the rows for it."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -19,7 +19,7 @@ _DEFAULT_SCALE = {"normal": 0.02, "sincos": 0.5}
 
 
 class PositionTable(nn.Module):
-    """What the learned tables share: a grid, prefix rows, and resampling inside `forward`."""
+    """What the tables share: a grid, prefix rows, and resampling inside `forward`."""
 
     def __init__(self, grid: Sequence[int], dim: int, prefix: int, method: str, init: TableInit) -> None:
         super().__init__()
@@ -85,6 +85,24 @@ class LearnedTable1D(PositionTable):
 
     def _store(self, resampled: Tensor, grid: Sequence[int], method: str) -> None:
         self.weight = nn.Parameter(resampled)
+
+
+class SinCosTable(PositionTable):
+    """Fixed 2D sines and cosines of amplitude `scale`, resampled like a learned table. Prefix rows are zero."""
+
+    weight: Tensor
+
+    def __init__(
+        self, grid: Sequence[int], dim: int, *, prefix: int = 0, method: str = "timm", scale: float | None = None
+    ) -> None:
+        super().__init__(grid, dim, prefix, method, "sincos")
+        self.register_buffer("weight", LearnedTable1D(grid, dim, prefix=prefix, init="sincos", scale=scale).weight.data)
+
+    def baked(self) -> Tensor:
+        return self.weight
+
+    def _store(self, resampled: Tensor, grid: Sequence[int], method: str) -> None:
+        self.weight = resampled
 
 
 class LearnedTable2D(PositionTable):

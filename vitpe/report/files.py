@@ -1,32 +1,49 @@
 """results.json, results.csv and report.html."""
 
 import csv
+import io
 import json
-from base64 import b64encode
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
+from vitpe.atomic import write_atomically
 from vitpe.preprocessing import Preprocessing
 from vitpe.report import layout, plots
+from vitpe.report.page import Plot, write_page
 from vitpe.sizes import format_size
 from vitpe.transfer.results import FORMAT, Results, Row
 
 FILES = ("results.json", "results.csv", "report.html")
 
 
-def write_results(results: Results, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def write_results(results: Results, folder: Path, training_plots: Sequence[Plot] = ()) -> None:
     as_json, as_csv, page = (folder / name for name in FILES)
-    as_json.write_text(json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
-    rows = [_csv_row(row, results) for row in results.rows]
-    with as_csv.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
-    page.write_text(_page(results), encoding="utf-8", errors="backslashreplace")
+    write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
+    write_page(
+        page,
+        "sweep",
+        results=results,
+        layout=layout,
+        format_size=format_size,
+        preprocessing={row.source: Preprocessing(**row.preprocessing) for row in results.rows},
+        plots=[plots.against_size(results), plots.against_compute(results)],
+        training_plots=training_plots,
+    )
+    # Written last, so that a folder that has it has the rest.
+    write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0])
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {name: round(cell, 6) if isinstance(cell, float) else spreadsheet_safe(cell) for name, cell in row.items()}
+        )
+    write_atomically(path, text.getvalue())
 
 
 def spreadsheet_safe(value: Any) -> Any:
@@ -64,20 +81,4 @@ def _csv_row(row: Row, results: Results) -> dict[str, Any]:
         "split": results.split,
         "partial": results.partial,
     }
-    return {name: round(cell, 6) if isinstance(cell, float) else spreadsheet_safe(cell) for name, cell in cells.items()}
-
-
-def _page(results: Results) -> str:
-    images = {}
-    for name, draw in (("size_plot", plots.against_size), ("compute_plot", plots.against_compute)):
-        axes = plots.new_axes(results)
-        draw(results, axes)
-        images[name] = "data:image/svg+xml;base64," + b64encode(plots.as_svg(axes)).decode()
-    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    return templates.get_template("sweep.html.jinja").render(
-        results=results,
-        layout=layout,
-        format_size=format_size,
-        preprocessing={row.source: Preprocessing(**row.preprocessing) for row in results.rows},
-        **images,
-    )
+    return cells

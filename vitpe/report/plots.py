@@ -1,7 +1,8 @@
 """Plots of a sweep."""
 
-import io
+from collections.abc import Iterator
 from itertools import cycle
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,63 +10,52 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from vitpe.console import printable
 from vitpe.report import layout
-from vitpe.sizes import format_size
+from vitpe.report.page import COLOURS, Plot, add_legend, new_chart
+from vitpe.sizes import Size, format_size
 from vitpe.transfer.results import Results
 
-# Okabe and Ito's colours, which stay distinct for colour-blind readers.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
-_MARKERS = "osD^vPX*"
+
+def against_size(results: Results) -> Plot:
+    figure, axes = _draw(results, "Image size (pixels)", by_size=True)
+    label_sizes(axes, layout.sizes(results))
+    return Plot("Against size", figure, "A flat line holds its score across sizes; vertical bars are 95% intervals.")
 
 
-def against_size(results: Results, axes: Axes) -> None:
-    sizes = layout.sizes(results)
-    _draw(results, axes, by_size=True)
-    axes.set_xticks(range(len(sizes)), [format_size(size) for size in sizes], rotation=45 if len(sizes) > 7 else 0)
-    axes.set_xlabel("Image size (pixels)")
-
-
-def against_compute(results: Results, axes: Axes) -> None:
-    _draw(results, axes, by_size=False)
+def against_compute(results: Results) -> Plot:
+    figure, axes = _draw(results, "GFLOPs per image", by_size=False)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("GFLOPs per image")
+    caption = "Higher and further left is better; rescale and patch pay the native compute at every size."
+    return Plot("Against compute", figure, caption)
 
 
-def new_axes(results: Results) -> Axes:
-    """One plot, with room below it for the legend."""
-    return Figure((5, 3.4 + 0.1 * len(layout.series(results))), layout="constrained").subplots()
+def label_sizes(axes: Axes, sizes: list[Size]) -> None:
+    axes.set_xticks(range(len(sizes)), [format_size(size) for size in sizes], rotation=45 if len(sizes) > 7 else 0)
 
 
-def as_svg(axes: Axes) -> bytes:
-    buffer = io.BytesIO()
-    figure = axes.get_figure(root=True)
-    assert figure is not None
-    handles, labels = axes.get_legend_handles_labels()
-    columns = max(1, min(4, 44 // (max(map(len, labels)) + 5)))
-    for text in figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False).get_texts():
-        text.set_parse_math(False)
-    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return buffer.getvalue()
+def line_styles() -> Iterator[dict[str, Any]]:
+    """Lines often coincide. Hollow markers and broken lines let the one underneath show."""
+    for colour, marker, line in zip(cycle(COLOURS), cycle("osD^vPX*"), cycle(("-", "--", "-."))):
+        yield {"color": colour, "marker": marker, "fillstyle": "none", "linestyle": line}
 
 
-def _draw(results: Results, axes: Axes, by_size: bool) -> None:
-    sizes = layout.sizes(results)
+def legend_label(name: str) -> str:
+    # matplotlib hides a label that starts with an underscore, and a long path would squeeze the plot.
+    return " " + printable(name if len(name) <= 48 else "..." + name[-45:])
+
+
+def _draw(results: Results, across: str, by_size: bool) -> tuple[Figure, Axes]:
+    sizes, series = layout.sizes(results), layout.series(results)
+    figure, axes = new_chart(across, layout.measure(results), height=3.4 + 0.1 * len(series))
     axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label=" native size")
-    # Methods often coincide. Hollow markers and broken lines let the one underneath show.
-    looks = cycle(_COLOURS), cycle(_MARKERS), cycle(("-", "--", "-."))
-    for (name, by), colour, marker, line in zip(layout.series(results).items(), *looks, strict=False):
+    for (name, by), style in zip(series.items(), line_styles(), strict=False):
         rows = [by[size] for size in sizes if size in by]
         places = [sizes.index(row.size) if by_size else row.gflops for row in rows]
-        # matplotlib hides a label that starts with an underscore, and a long path would squeeze the plot.
-        label = " " + printable(name if len(name) <= 48 else "..." + name[-45:])
-        axes.plot(
-            places, [row.score for row in rows], color=colour, marker=marker, fillstyle="none", ls=line, label=label
-        )
+        axes.plot(places, [row.score for row in rows], label=legend_label(name), **style)
         if by_size:
             lows, highs = zip(*(row.top1_interval or (row.score, row.score) for row in rows), strict=True)
-            axes.vlines(places, lows, highs, color=colour, alpha=0.4)
-    axes.set_ylabel(layout.measure(results))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+            axes.vlines(places, lows, highs, color=style["color"], alpha=0.4)
+    add_legend(figure)
+    return figure, axes

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vitpe.errors import UserError, require_range
+from vitpe.hardware import Hardware, choose_hardware
+from vitpe.launch import launch
 
 
 @dataclass
@@ -44,16 +46,17 @@ class OptimConfig:
 
 @dataclass
 class TrainerConfig:
-    """Arguments of Lightning's Trainer.
+    """Arguments of Lightning's Trainer, and three of vitpe's own.
 
     Args:
         accelerator: auto, cpu, gpu, cuda or mps.
-        devices: 1, or a list that holds one GPU's index.
+        devices: Devices on each node: a count, a list of GPUs' indices, or auto for every GPU.
+        num_nodes: Machines, for a job that torchrun or SLURM starts.
         precision: auto, bf16-mixed, 16-mixed or 32-true. auto is bf16 on a GPU (else fp16) and float32 on a CPU.
         max_epochs: Passes over the data; -1 is no limit. Unset, and with no max_steps: 10, or in a fine-tune as
             many as show 2,000 images, from 1 to 10.
         max_steps: Stop after this many optimiser steps, and fit the schedule to them. -1 is no limit.
-        max_time: Stop after DD:HH:MM:SS. The schedule does not adapt to it.
+        max_time: Save and stop after DD:HH:MM:SS. The schedule does not adapt to it, and a resume gets as long again.
         accumulate_grad_batches: Batches per optimiser step.
         gradient_clip_val: Clip the gradient's norm to this.
         check_val_every_n_epoch: Validate this often, and at the end.
@@ -67,10 +70,14 @@ class TrainerConfig:
         detect_anomaly: Find the operation that first gives a NaN. Slow.
         profiler: simple, advanced or pytorch.
         enable_progress_bar: Show progress.
+        compile: Use torch.compile. auto does on a GPU, for a run of 5,000 steps or more.
+        gradient_checkpointing: Compute each block twice, to keep fewer activations.
+        checkpoint_minutes: Save last.ckpt this often, as well as after each epoch.
     """
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     devices: int | list[int] | Literal["auto"] = 1
+    num_nodes: int = 1
     precision: str | int = "auto"
     max_epochs: int | None = None
     max_steps: int = -1
@@ -88,11 +95,15 @@ class TrainerConfig:
     detect_anomaly: bool = False
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
     enable_progress_bar: bool = True
+    compile: bool | Literal["auto"] = "auto"
+    gradient_checkpointing: bool = False
+    checkpoint_minutes: float = 5.0
 
     def __post_init__(self) -> None:
-        for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps"):
+        for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps", "num_nodes"):
             require_range(f"trainer.{key}", getattr(self, key), 1)
         require_range("trainer.gradient_clip_val", self.gradient_clip_val, 0)
+        require_range("trainer.checkpoint_minutes", self.checkpoint_minutes, 0)
         for key in ("limit_train_batches", "limit_val_batches"):
             if isinstance(limit := getattr(self, key), float):
                 require_range(f"trainer.{key}", limit, 1e-6, 1)
@@ -102,9 +113,13 @@ class TrainerConfig:
             raise UserError("The run needs a length: set trainer.max_epochs or trainer.max_steps to 1 or more.")
         if self.max_time is not None and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
             raise UserError(f"trainer.max_time is '{self.max_time}'. Write \"DD:HH:MM:SS\", in quotes.")
-        if self.devices not in (1, "auto") and not (isinstance(self.devices, list) and len(self.devices) == 1):
-            raise UserError("vitpe trains on one device. Set trainer.devices to 1, or to one GPU's index, as in [2].")
+        listed = isinstance(self.devices, list)
+        if self.devices in ([], 0) or (isinstance(self.devices, int) and self.devices < -1):
+            raise UserError(f"trainer.devices is {self.devices}. Give a count, a list of GPUs' indices, or auto.")
+        if listed and self.accelerator in ("cpu", "mps"):
+            raise UserError(f"trainer.devices lists GPUs, but trainer.accelerator is {self.accelerator}. Give a count.")
 
-    @property
-    def device(self) -> str:
-        return f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator
+    def start_hardware(self) -> Hardware:
+        """With several devices, this starts the other processes, once."""
+        device = f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator
+        return launch(choose_hardware(device, self.precision), self.devices, self.num_nodes)

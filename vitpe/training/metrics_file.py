@@ -1,20 +1,25 @@
 """metrics.csv. Lightning's CSV logger deletes the file when a run resumes."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
+from vitpe.atomic import cannot_write, write_atomically
+from vitpe.errors import UserError
+
 FILE = "metrics.csv"
 COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second", "val_loss", "val_top1", "val_top5")
+# For each column, the steps at which it has a value, and the values.
+Curves = dict[str, tuple[list[int], list[float]]]
 
 
 class MetricsFile(Logger):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, more_columns: Sequence[str] = ()) -> None:
         super().__init__()
-        self.path = folder / FILE
+        self.path, self.columns = folder / FILE, (*COLUMNS, *more_columns)
 
     @property
     def name(self) -> str:
@@ -29,15 +34,35 @@ class MetricsFile(Logger):
         return str(self.path.parent)
 
     def rewind(self, step: int) -> None:
-        """Forget the rows after `step`, which a resumed run is about to repeat."""
-        lines = self.path.read_text().splitlines(keepends=True)[1:] if self.path.exists() else []
-        kept = [line for line in lines if line.endswith("\n") and int(line.partition(",")[0]) <= step]
-        self.path.write_text(",".join(COLUMNS) + "\n" + "".join(kept))
+        """Forget the rows after `step`, which a resumed run is about to repeat, and a row that a kill cut short."""
+        kept = [
+            ",".join(row.get(name) or "" for name in self.columns) for row in self._rows() if int(row["step"]) <= step
+        ]
+        write_atomically(self.path, "\n".join([",".join(self.columns), *kept, ""]))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        with self.path.open("a", newline="") as file:
-            row = {name: f"{value:.6g}" for name, value in metrics.items()} | {"step": step}
-            csv.DictWriter(file, COLUMNS, lineterminator="\n").writerow(row)
+        row = {name: f"{value:.6g}" for name, value in metrics.items()} | {"step": step}
+        try:
+            with self.path.open("a", newline="") as file:
+                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
+
+    def curves(self) -> Curves:
+        rows = self._rows()
+        filled = {name: [row for row in rows if row.get(name)] for name in self.columns}
+        return {
+            name: ([int(row["step"]) for row in own], [float(row[name]) for row in own])
+            for name, own in filled.items()
+            if own
+        }
+
+    def _rows(self) -> list[dict[str, str]]:
+        text = self.path.read_text(encoding="utf-8-sig", errors="replace") if self.path.exists() else ""
+        rows = list(csv.DictReader(text.split("\n")[:-1]))
+        if not all((row.get("step") or "").isdecimal() for row in rows):
+            raise UserError(f"{self.path} was changed, and its steps cannot be read. Restore it, or move it away.")
+        return rows

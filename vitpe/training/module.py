@@ -1,71 +1,85 @@
 """The LightningModule."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from lightning import LightningModule
 from timm.utils import ModelEmaV3
-from torch import Tensor
-from torchmetrics import MeanMetric, MetricCollection
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from vitpe.checkpoints import native
 from vitpe.data.augment import TrainBatch
+from vitpe.data.timetable import Timetable
 from vitpe.model.vit import ViT
+from vitpe.sizes import Size, format_size
 from vitpe.training.config import OptimConfig
 from vitpe.training.optimiser import create_optimiser, create_schedule
 
 
 class Classifier(LightningModule):
-    def __init__(self, model: ViT, config: OptimConfig, recipe: dict[str, Any]) -> None:
+    """`history` is stored in every checkpoint, and holds the recipe. `other_sizes` are validated too."""
+
+    def __init__(
+        self, model: ViT, config: OptimConfig, timetable: Timetable, history: dict[str, Any], other_sizes: list[Size]
+    ) -> None:
         super().__init__()
-        self.model, self.config, self.recipe = model.train(), config, recipe
+        self.model, self.config, self.timetable, self.history = model.train(), config, timetable, history
+        # A function and not a submodule, so that compiling it leaves the checkpoint's keys alone.
+        self.training_forward: Callable[[Tensor], Tensor] = model.lean_forward
         # Without the warm-up, a short run's average would be mostly its random start.
         self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
         classes = len(model.card.classes)
-        self.accuracy = MetricCollection(
+        self.top1_names = ["val_top1", *(f"val_top1_{format_size(size)}" for size in other_sizes)]
+        self.accuracy: Any = nn.ModuleDict(
             {
-                f"val_top{k}": MulticlassAccuracy(classes, top_k=min(k, classes), average="micro", validate_args=False)
-                for k in (1, 5)
-            },
-            compute_groups=False,
+                name: MulticlassAccuracy(classes, top_k=min(k, classes), average="micro", validate_args=False)
+                for name, k in ({"val_top5": 5} | dict.fromkeys(self.top1_names, 1)).items()
+            }
         )
         self.val_loss = MeanMetric(nan_strategy="disable")
+        self.scores: dict[str, float] = {}
 
     @property
     def scored_model(self) -> ViT:
         """The weights that are validated, scored and exported."""
         return self.model if self.ema is None else self.ema.module
 
-    def training_step(self, batch: TrainBatch | None, batch_idx: int) -> Tensor | None:
-        if batch is None:
-            return None
-        logits = self.model(batch.images).float()
+    def training_step(self, batch: TrainBatch, batch_idx: int) -> Tensor:
+        logits = self.training_forward(batch.images).float()
         own, other = (
             F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.config.label_smoothing)
             for labels in (batch.labels, batch.other_labels)
         )
-        return other.lerp(own, batch.shares).mean()
+        return other.lerp(own, batch.shares).sum() * batch.weight
 
-    def validation_step(self, batch: tuple[Tensor, Tensor] | None, batch_idx: int) -> None:
-        if batch is not None:
-            images, labels = batch
+    def on_validation_epoch_start(self) -> None:
+        # In float32, the sum would depend on how the images fall to the ranks.
+        self.val_loss.set_dtype(torch.float32 if self.device.type == "mps" else torch.float64)
+
+    def validation_step(self, batch: tuple[list[Tensor], Tensor], batch_idx: int) -> None:
+        views, labels = batch
+        for name, images in zip(self.top1_names, views, strict=True) if len(labels) else ():
             logits = self.scored_model(images).float()
-            self.accuracy.update(logits, labels)
-            self.val_loss.update(F.cross_entropy(logits, labels, reduction="none"))
+            self.accuracy[name].update(logits, labels)
+            if name == "val_top1":
+                self.accuracy["val_top5"].update(logits, labels)
+                self.val_loss.update(F.cross_entropy(logits, labels, reduction="none"))
 
     def on_validation_epoch_end(self) -> None:
-        percentages = {name: 100 * value for name, value in self.accuracy.compute().items()}
-        self.log_dict(percentages | {"val_loss": self.val_loss.compute()}, logger=False)
-        self.accuracy.reset()
-        self.val_loss.reset()
+        self.scores = {name: 100 * metric.compute().item() for name, metric in self.accuracy.items()}
+        self.scores["val_loss"] = self.val_loss.compute().item()
+        for metric in (*self.accuracy.values(), self.val_loss):
+            metric.reset()
 
     def configure_optimizers(self) -> Any:
         # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         optimiser = create_optimiser(self.model, self.config, fused)
-        schedule = create_schedule(optimiser, self.config, int(self.trainer.estimated_stepping_batches))
+        schedule = create_schedule(optimiser, self.config, self.timetable.steps)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(self, optimizer: Any, gradient_clip_val: Any = None, *_: Any, **__: Any) -> None:
@@ -80,4 +94,14 @@ class Classifier(LightningModule):
             self.ema.update(self.model, self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[native.KEY] = native.describe(self.model, self.recipe, "last" if self.ema is None else "ema")
+        checkpoint[native.KEY] = native.describe(self.model, "last" if self.ema is None else "ema") | self.history
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Resume as if a short epoch were starting. The timetable knows where in the epoch the step is."""
+        checkpoint.pop("loops")
+        # trainer.max_time bounds each job, so its clock starts again.
+        checkpoint["callbacks"].pop("Timer", None)
+        loop: Any = self.trainer.fit_loop
+        step = checkpoint["global_step"]
+        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.timetable.epoch_of(step)
+        loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step

@@ -10,7 +10,8 @@ from vitpe.model.vit import PREFIX_TOKENS, ViT
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import MuonAdamW
 
-_EMBEDDINGS = ("position", "patch_embed", "norm_pre", *PREFIX_TOKENS)
+_PLACES = ("position", "relative", *PREFIX_TOKENS)
+_EMBEDDINGS = ("patch_embed", "norm_pre", *_PLACES)
 
 
 def create_optimiser(model: ViT, config: OptimConfig, fused: bool = False) -> torch.optim.Optimizer:
@@ -22,7 +23,7 @@ def create_optimiser(model: ViT, config: OptimConfig, fused: bool = False) -> to
             continue
         part, *rest = name.removeprefix("backbone.").split(".")
         levels_down = depth - int(rest[0]) if part == "blocks" else depth + 1 if part in _EMBEDDINGS else 0
-        decays = parameter.ndim > 1 and part not in ("position", *PREFIX_TOKENS) and not name.endswith("latent")
+        decays = parameter.ndim > 1 and part not in _PLACES and not name.endswith("latent")
         muon = config.name == "muon" and part == "blocks" and parameter.ndim == 2
         members[config.layer_decay**levels_down, decays, muon].append(parameter)
     groups = [

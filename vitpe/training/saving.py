@@ -1,36 +1,118 @@
-"""last.ckpt and best.ckpt. Lightning's `save_last` goes stale beside a monitored metric."""
+"""last.ckpt and best.ckpt: after each epoch, by the clock, and when the run is told to stop."""
 
+import io
+import signal
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
-from lightning import LightningModule, Trainer
+import torch
+from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from vitpe import ranks
+from vitpe.atomic import write_atomically
 from vitpe.checkpoints.native import BEST, LAST
+from vitpe.console import note
+from vitpe.errors import Stopped, UserError
+from vitpe.training.losses import not_finite
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Below the signals' numbers, so that the ranks agree on the largest wish.
+_GO_ON, _SAVE = 0, 1
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, so its rename may be a copy."""
+
+    failure: UserError | None = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        try:
+            write_atomically(Path(path), buffer.getbuffer())
+        except UserError as error:
+            # Raised here, it would leave the other ranks waiting.
+            self.failure = error
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure
 
 
 class SaveCheckpoints(Checkpoint):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.best_top1 = -1.0
+    """Lightning's `save_last` goes stale beside a monitored metric, and its handling of signals saves nothing."""
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        top1 = trainer.callback_metrics["val_top1"].item()
-        if not trainer.sanity_checking and top1 > self.best_top1:
-            self.best_top1 = top1
-            self._save(trainer, BEST, weights_only=True)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, LAST, weights_only=False)
+    def __init__(self, folder: Path, minutes: float) -> None:
+        self.folder, self.minutes = folder, minutes
+        self.io = AtomicIO()
+        self.best_top1, self.seconds_before = -1.0, 0.0
+        self._started = self._saved_at = time.monotonic()
+        self._signal = 0
+        self._usual_handlers: dict[int, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_top1": self.best_top1}
+        return {"best_top1": self.best_top1, "seconds": self.seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_top1 = state_dict["best_top1"]
+        self.best_top1, self.seconds_before = state_dict["best_top1"], state_dict["seconds"]
+
+    @property
+    def seconds(self) -> float:
+        """The time of training and validation, over all the jobs of the run."""
+        return self.seconds_before + time.monotonic() - self._started
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._started = self._saved_at = time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            self._usual_handlers = {number: signal.signal(number, self._stop_soon) for number in _SIGNALS}
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # An epoch's last step is saved after its validation, which a resume from here would skip.
+        if (batch_idx + 1) % trainer.accumulate_grad_batches or trainer.is_last_batch or trainer.should_stop:
+            return
+        due = time.monotonic() - self._saved_at >= 60 * self.minutes
+        if (wish := ranks.largest(self._signal or (_SAVE if due else _GO_ON))) != _GO_ON:
+            self._save_last(trainer, wish)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking and pl_module.scores["val_top1"] > self.best_top1:
+            self.best_top1 = pl_module.scores["val_top1"]
+            self._save(trainer, BEST, weights_only=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._save_last(trainer, ranks.largest(self._signal or _SAVE))
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._restore_handlers()
+        if wish := ranks.largest(self._signal):
+            raise Stopped(wish)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._restore_handlers()
+
+    def _stop_soon(self, number: int, frame: Any) -> None:
+        if self._signal == number == signal.SIGINT and ranks.count() == 1:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def _restore_handlers(self) -> None:
+        while self._usual_handlers:
+            signal.signal(*self._usual_handlers.popitem())
+
+    def _save_last(self, trainer: Trainer, wish: int) -> None:
+        """`wish` is `_SAVE`, or the number of the signal that ends the run."""
+        self._save(trainer, LAST, weights_only=False)
+        self._saved_at = time.monotonic()
+        if wish != _SAVE:
+            note(f"Saved step {trainer.global_step:,}.")
+            raise Stopped(wish)
 
     def _save(self, trainer: Trainer, name: str, weights_only: bool) -> None:
-        # A rename is atomic, so a kill during the write leaves the previous checkpoint whole.
-        partial = self.folder / f"{name}.partial"
-        trainer.save_checkpoint(partial, weights_only=weights_only)
-        partial.replace(self.folder / name)
+        if not torch.stack([weight.isfinite().all() for weight in trainer.lightning_module.parameters()]).all():
+            raise not_finite("The weights", trainer.global_step)
+        trainer.save_checkpoint(self.folder / name, weights_only=weights_only)
+        ranks.on_first(self.io.raise_failure)

@@ -1,6 +1,6 @@
-"""Lightning's Trainer, set up from the `trainer` section."""
+"""A fit by Lightning's Trainer, set up from the `trainer` section."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,40 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import Tensor
 
+from vitpe import ranks
+from vitpe.checkpoints.native import LAST
+from vitpe.data.module import ImageData
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
+from vitpe.launch import cluster
+from vitpe.training import table_log
+from vitpe.training.compiling import training_forward
 from vitpe.training.config import TrainerConfig
-from vitpe.training.metrics_file import MetricsFile
+from vitpe.training.metrics_file import Curves, MetricsFile
+from vitpe.training.module import Classifier
 from vitpe.training.monitor import Monitor
 from vitpe.training.saving import SaveCheckpoints
+
+# Keys of the section that vitpe acts on, and does not pass to Lightning.
+_OURS = ("compile", "gradient_checkpointing", "checkpoint_minutes", "limit_train_batches", "limit_val_batches")
+
+
+@dataclass
+class Fit:
+    """How a run went.
+
+    Attributes:
+        finished: False if `trainer.max_time` ended it.
+        table_maps: By step, the similarity of the table's central row to every row.
+    """
+
+    steps: int
+    finished: bool
+    seconds: float
+    curves: Curves
+    table_maps: dict[int, Tensor]
 
 
 def check_logger(config: TrainerConfig) -> None:
@@ -22,24 +49,39 @@ def check_logger(config: TrainerConfig) -> None:
         raise UserError(f"trainer.logger is {config.logger}, which is not installed. Run: pip install {config.logger}")
 
 
-def create_trainer(config: TrainerConfig, hardware: Hardware, out: Path) -> Trainer:
-    loggers: list[Logger] = [MetricsFile(out)]
-    if config.logger == "tensorboard":
-        loggers.append(TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False))
-    if config.logger == "wandb":
-        loggers.append(WandbLogger(name=out.name, save_dir=out, project="vitpe"))
-    ours: dict[str, Any] = {
-        "accelerator": hardware.device.type,
-        "devices": 1 if hardware.device.index is None else [hardware.device.index],
-        "precision": hardware.precision,
-        "logger": loggers,
-        "enable_progress_bar": False,
-    }
-    return Trainer(
-        **asdict(config) | ours,
-        callbacks=[Monitor(config), SaveCheckpoints(out)],
-        # Looking for a cluster starts MPI where mpi4py is installed, which can abort a process that is in none.
-        plugins=[LightningEnvironment()],
+def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
+    """Goes on from the folder's last checkpoint, if it has one."""
+    timetable = module.timetable
+    module.model.backbone.grad_checkpointing = config.gradient_checkpointing
+    module.training_forward = training_forward(module.model, config.compile, timetable, hardware.device)
+    metrics = MetricsFile(out, [*module.top1_names[1:], *(table_log.COLUMNS if module.model.position else ())])
+    monitor, saver = Monitor(config, timetable), SaveCheckpoints(out, config.checkpoint_minutes)
+    settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
+    settings |= {"max_epochs": -1, "max_steps": timetable.steps, "enable_progress_bar": False}
+    settings |= {"logger": [metrics, *_other_loggers(config, out)], **_placement(hardware)}
+    trainer = Trainer(
+        **settings,
+        callbacks=[monitor, saver],
+        plugins=[saver.io, cluster() if ranks.count() > 1 else LightningEnvironment()],
+        use_distributed_sampler=False,
         default_root_dir=out,
         enable_model_summary=False,
     )
+    resumes = ranks.on_first((out / LAST).exists)
+    trainer.fit(module, data, ckpt_path=out / LAST if resumes else None, weights_only=True)
+    finished = trainer.global_step == timetable.steps
+    return Fit(trainer.global_step, finished, saver.seconds, ranks.on_first(metrics.curves), monitor.table_maps)
+
+
+def _placement(hardware: Hardware) -> dict[str, Any]:
+    shared = {"accelerator": hardware.device.type, "precision": hardware.precision, "num_nodes": hardware.nodes}
+    if ranks.count() == 1:
+        return shared | {"devices": 1 if hardware.device.index is None else [hardware.device.index]}
+    devices = hardware.devices if isinstance(hardware.devices, int) else list(hardware.devices)
+    return shared | {"devices": devices, "strategy": "ddp"}
+
+
+def _other_loggers(config: TrainerConfig, out: Path) -> list[Logger]:
+    if config.logger == "tensorboard":
+        return [TensorBoardLogger(out, name="tensorboard", version="", default_hp_metric=False)]
+    return [WandbLogger(name=out.name, save_dir=out, project="vitpe")] if config.logger == "wandb" else []

@@ -16,15 +16,17 @@ from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
-from vitpe.transfer.auto import Calibration
+from vitpe.transfer.auto import Calibration, calibration_count
 from vitpe.transfer.distil import Budget, distil
 from vitpe.transfer.inference import images_per_pass, infer
-from vitpe.transfer.lessons import Lessons, read
+from vitpe.transfer.lessons import Lessons, on_grid, read
 from vitpe.transfer.methods import apply_move, plan_move
 from vitpe.transfer.scores import agreement, similarity
 
 LEAST_IMAGES = 48
-_TEACHER_SHARE_OF_TIME = 0.4
+_MOST_TEACHER_SHARE = 0.4
+# Three passes over the images, each costing about two forward passes.
+_STUDENT_FORWARDS_PER_IMAGE = 6
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 16, 512
 _CALIBRATION_IMAGES = 32
 
@@ -63,7 +65,7 @@ def adapt_model(
     count = min(max(round(_HELD_SHARE * len(lessons)), _LEAST_HELD), _MOST_HELD)
     held, lessons = lessons[:count], lessons[count:]
 
-    sample = lessons[:_CALIBRATION_IMAGES]
+    sample = lessons[: min(_CALIBRATION_IMAGES, calibration_count(teacher, size))]
     move = Calibration(
         teacher, split.take(sample.indices.numpy()), hardware, sample.outputs.to(hardware.device)
     ).choose(size)
@@ -100,18 +102,21 @@ def _prepare_lessons(
 ) -> tuple[Lessons, float]:
     """The teacher reads images in a random order until its share of the time or the memory is spent."""
     card = teacher.card
+    # Up to twice as fine as the student's grid, which is enough to place a crop.
     own, new = teacher.grid_at(card.size), teacher.grid_at(size)
-    grid = (min(own[0], new[0]), min(own[1], new[1]))
+    grid = (min(own[0], 2 * new[0] + 2), min(own[1], 2 * new[1] + 2))
     order = np.random.default_rng(config.seed).permutation(len(split))
-    views = [View(card.size, card.preprocessing), View(size, card.preprocessing)]
+    views = [View(each, card.preprocessing) for each in (card.size, size, (2 * size[0], 2 * size[1]))]
     batches = ViewBatches(split, views, min(images_per_pass(teacher, hardware), 64), order)
     started, parts, count, room = time.monotonic(), [], 0, config.memory_gb * 2**30
-    stop = None if budget.deadline is None else started + _TEACHER_SHARE_OF_TIME * (budget.deadline - started)
+    # More images than the student has time to go over a few times would be read in vain.
+    share = 1 / (1 + _STUDENT_FORWARDS_PER_IMAGE * forward_flops(teacher, size) / forward_flops(teacher, card.size))
+    stop = None if budget.deadline is None else started + min(share, _MOST_TEACHER_SHARE) * (budget.deadline - started)
     for batch in read_batches(batches, "Reading at the native size", config.workers, hardware.device):
         with hardware.autocast():
-            reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)), grid)
-        targets = (reading.outputs, reading.features, reading.tokens.half())
-        parts.append(Lessons(batch.indices, batch.views[1], *(target.cpu() for target in targets)))
+            reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)))
+        targets = (reading.outputs, reading.features, on_grid(reading.tokens, grid).half())
+        parts.append(Lessons(batch.indices, *batch.views[1:], *(target.cpu() for target in targets)))
         count, room = count + len(parts[-1]), room - parts[-1].nbytes
         if count >= LEAST_IMAGES and (room < 0 or (stop is not None and time.monotonic() > stop)):
             break

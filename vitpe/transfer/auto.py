@@ -3,11 +3,13 @@
 import math
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from vitpe.data.batches import View, read_view
 from vitpe.data.split import Split
 from vitpe.hardware import Hardware
+from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.inference import infer
@@ -15,6 +17,7 @@ from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
 CALIBRATION_IMAGES = 64
+_LEAST_IMAGES, _FLOPS_PER_CANDIDATE = 16, 1e12
 # A choice is two counts of quarters: of the way from the stretch to the crop, and of the entropy-matching temperature.
 Choice = tuple[int, int]
 _STRETCH, _CROP = 0, 4
@@ -26,6 +29,11 @@ def by_rule(model: ViT, size: Size) -> Move:
     if size == model.card.size:
         return plan_move(model, size, model.card.method)
     return _move(model, size, _rule(model, size))
+
+
+def calibration_count(model: ViT, size: Size) -> int:
+    """Fewer images where each is dear, since every candidate runs them all."""
+    return min(max(int(_FLOPS_PER_CANDIDATE / forward_flops(model, size)), _LEAST_IMAGES), CALIBRATION_IMAGES)
 
 
 class Calibration:
@@ -42,7 +50,10 @@ class Calibration:
             return plan_move(model, size, card.method)
         if self._native_outputs is None:
             self._native_outputs = infer(model, self._images(card.size), self.hardware)
-        images, native = self._images(size), self._native_outputs
+        # The split may be in order of class, so a smaller sample is spread over all of it.
+        total = len(self._native_outputs)
+        chosen_images = torch.linspace(0, total - 1, min(calibration_count(model, size), total)).round().long()
+        images, native = self._images(size)[chosen_images], self._native_outputs[chosen_images]
 
         @cache
         def closeness(move: Move) -> Tensor:

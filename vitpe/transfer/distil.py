@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vitpe.console import progress_bar
 from vitpe.hardware import Hardware
 from vitpe.model.vit import PREFIX_TOKENS, ViT
-from vitpe.transfer.lessons import Lessons, read
+from vitpe.transfer.lessons import Lessons, on_grid, read
 
 BATCH_SIZE = 16
 # With time to spare, more passes than this over the same images only memorise them.
@@ -21,6 +21,7 @@ _VECTOR_RATE = 1e-3
 # Embeddings differ in scale by a factor of ten between models, so their rates are shares of their own spread.
 _TABLE_RATE = 0.017
 _WARMUP = 0.05
+_CROPPED_SHARE = 0.7
 _SOFTENING = 2.0
 _FEATURE_WEIGHT = 4.0
 _TOKEN_WEIGHT = 20.0
@@ -45,7 +46,7 @@ def distil(
     optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99))
     scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
     peaks = [group["lr"] for group in optimiser.param_groups]
-    objective = _Objective(lessons, bool(student.card.classes), _TOKEN_WEIGHT * same_view, hardware.device)
+    objective = _Objective(student, lessons, _TOKEN_WEIGHT * same_view)
     generator = torch.Generator().manual_seed(seed)
     steps = budget.steps or max(_MOST_PASSES * len(lessons) // BATCH_SIZE, 1)
     started, taken = time.monotonic(), 0
@@ -59,9 +60,13 @@ def distil(
                 break
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                 group["lr"] = peak * min(done / _WARMUP, 1 - done)
-            mirrored = torch.rand(len(chosen), generator=generator) < (0.5 if flip else 0)
+            batch = lessons[chosen].to(hardware.device)
+            if torch.rand((), generator=generator) < _CROPPED_SHARE:
+                batch = batch.cropped(student.card.preprocessing.interpolation, generator)
+            if flip:
+                batch = batch.mirrored((torch.rand(len(batch), generator=generator) < 0.5).to(hardware.device))
             with hardware.autocast():
-                loss = objective(student, lessons[chosen], mirrored)
+                loss = objective(batch)
             optimiser.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimiser)
@@ -77,27 +82,23 @@ class _Objective:
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
     """
 
-    def __init__(self, lessons: Lessons, classifies: bool, token_weight: float, device: torch.device) -> None:
-        self.classifies, self.token_weight, self.device = classifies, token_weight, device
+    def __init__(self, student: ViT, lessons: Lessons, token_weight: float) -> None:
+        self.student, self.token_weight = student, token_weight
+        own, theirs = student.grid_at(student.card.size), lessons.tokens.shape[-2:]
+        self.grid = (min(own[0], theirs[0]), min(own[1], theirs[1]))
         self.feature_variance = lessons.features.var(0).mean().clamp_min(1e-8).item()
         # A few channels are huge in every token, and would be all that a cosine sees.
-        spread, centre = torch.std_mean(lessons.tokens[:256].float(), dim=(0, 2, 3), keepdim=True)
-        self.centre, self.spread = centre.to(device), spread.clamp_min(1e-3).to(device)
+        spread, centre = torch.std_mean(on_grid(lessons.tokens[:64], self.grid), dim=(0, 3, 4), keepdim=True)
+        self.centre, self.spread = centre.to(student.device), spread.clamp_min(1e-3).to(student.device)
 
-    def __call__(self, student: ViT, batch: Lessons, mirrored: Tensor) -> Tensor:
-        images, outputs, features, tokens, mirrored = (
-            part.to(self.device, non_blocking=True)
-            for part in (batch.images, batch.outputs, batch.features, batch.tokens, mirrored)
-        )
-        images = torch.where(mirrored.view(-1, 1, 1, 1), images.flip(3), images)
-        tokens = torch.where(mirrored.view(-1, 1, 1, 1, 1), tokens.flip(3), tokens)
-        own = read(student, student.card.preprocessing.normalise(images), (tokens.shape[2], tokens.shape[3]))
-        found, wanted = ((part - self.centre) / self.spread for part in (own.tokens, tokens))
-        cosines = F.cosine_similarity(found, wanted, dim=-1)
-        loss = _FEATURE_WEIGHT * F.mse_loss(own.features, features) / self.feature_variance
+    def __call__(self, batch: Lessons) -> Tensor:
+        own = read(self.student, self.student.card.preprocessing.normalise(batch.images))
+        found, wanted = ((on_grid(part, self.grid) - self.centre) / self.spread for part in (own.tokens, batch.tokens))
+        cosines = F.cosine_similarity(found, wanted, dim=2)
+        loss = _FEATURE_WEIGHT * F.mse_loss(own.features, batch.features) / self.feature_variance
         loss = loss + self.token_weight * (1 - cosines.mean())
-        if self.classifies:
-            ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, outputs))
+        if self.student.card.classes:
+            ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, batch.outputs))
             loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
         return loss
 

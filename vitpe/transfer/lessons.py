@@ -1,6 +1,6 @@
 """What a model makes of images at its native size, computed once, for it to learn from at another."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -13,10 +13,11 @@ from vitpe.sizes import Size
 
 # Where in the stack the patch tokens are compared, as shares of its depth.
 _DEPTHS = (1 / 3, 2 / 3, 11 / 12)
+_LEAST_SIDE_KEPT = 0.75
 
 
 class Reading(NamedTuple):
-    """A model's outputs, what its head read, and its patch tokens at a few depths, as `[N, depths, H, W, D]`."""
+    """A model's outputs, what its head read, and its patch tokens at a few depths, as `[N, depths, D, H, W]`."""
 
     outputs: Tensor
     features: Tensor
@@ -25,10 +26,16 @@ class Reading(NamedTuple):
 
 @dataclass
 class Lessons:
-    """uint8 images at the new size, with the teacher's reading of each. `indices` are places in the split."""
+    """uint8 images at the new size, with the teacher's reading of each.
+
+    Attributes:
+        indices: Places in the split.
+        large: The same views with more pixels, to cut crops from.
+    """
 
     indices: Tensor
     images: Tensor
+    large: Tensor
     outputs: Tensor
     features: Tensor
     tokens: Tensor
@@ -43,22 +50,50 @@ class Lessons:
     def __getitem__(self, chosen: slice | Tensor) -> Self:
         return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))
+
     @property
     def nbytes(self) -> int:
         return sum(getattr(self, field.name).nbytes for field in fields(self))
 
+    def cropped(self, interpolation: str, generator: torch.Generator) -> Self:
+        """One random crop of whole cells of the teacher's grid, so that its tokens still describe what is shown."""
+        images, tokens = self.large, self.tokens
+        for axis in (-2, -1):
+            cells, pixels = tokens.shape[axis], images.shape[axis]
+            kept = int(torch.randint(round(_LEAST_SIDE_KEPT * cells), cells + 1, (), generator=generator))
+            first = int(torch.randint(cells - kept + 1, (), generator=generator))
+            tokens = tokens.narrow(axis, first, kept)
+            images = images.narrow(axis, first * pixels // cells, kept * pixels // cells)
+        mode = "bilinear" if interpolation == "bilinear" else "bicubic"
+        images = F.interpolate(images.float(), self.images.shape[-2:], mode=mode, antialias=True).clamp_(0, 255)
+        return replace(self, images=images, tokens=tokens)
 
-def read(model: ViT, images: Tensor, grid: Size) -> Reading:
-    """Run normalised images. Patch tokens are normalised and averaged down to `grid`, so that two sizes compare."""
-    backbone, own = model.backbone, model.grid_at((images.shape[2], images.shape[3]))
-    tapped = {max(round(share * len(backbone.blocks)), 1) for share in _DEPTHS}
+    def mirrored(self, chosen: Tensor) -> Self:
+        images = torch.where(chosen.view(-1, 1, 1, 1), self.images.flip(-1), self.images)
+        tokens = torch.where(chosen.view(-1, 1, 1, 1, 1), self.tokens.flip(-1), self.tokens)
+        return replace(self, images=images, tokens=tokens)
+
+
+def read(model: ViT, images: Tensor) -> Reading:
+    """Run normalised images. The patch tokens are normalised too."""
+    backbone, grid = model.backbone, model.grid_at((images.shape[2], images.shape[3]))
+    depth = len(backbone.blocks)
+    tapped = {max(min(round(share * depth), depth - 1), 1) for share in _DEPTHS}
     hidden, taps = model.embed(images), []
-    for depth, block in enumerate(backbone.blocks, start=1):
-        hidden = block(hidden)
-        if depth in tapped:
-            patches = F.layer_norm(hidden[:, backbone.num_prefix_tokens :].float(), (model.width,))
-            planes = rearrange(patches, "n (h w) d -> n d h w", h=own[0])
-            taps.append(planes if own == grid else F.interpolate(planes, grid, mode="bilinear", antialias=True))
+    for layer in range(depth):
+        hidden = model.run_block(layer, hidden, grid, lean=layer + 1 not in tapped)
+        if layer + 1 in tapped:
+            taps.append(F.layer_norm(hidden[:, backbone.num_prefix_tokens :].float(), (model.width,)))
     hidden = backbone.norm(hidden)
     outputs, features = backbone.forward_head(hidden), backbone.forward_head(hidden, pre_logits=True)
-    return Reading(outputs.float(), features.float(), rearrange(taps, "t n d h w -> n t h w d"))
+    return Reading(outputs.float(), features.float(), rearrange(taps, "t n (h w) d -> n t d h w", h=grid[0]))
+
+
+def on_grid(tokens: Tensor, grid: Size) -> Tensor:
+    """A reading's tokens, averaged onto another grid, so that two sizes compare."""
+    if tokens.shape[-2:] == grid:
+        return tokens.float()
+    planes = F.interpolate(tokens.float().flatten(1, 2), grid, mode="bilinear", antialias=True)
+    return planes.unflatten(1, tokens.shape[1:3])

@@ -61,6 +61,16 @@ class Row:
 
 
 @dataclass
+class Training:
+    """The run behind a closing sweep. `seconds` counts training, validation and saving, over all its jobs."""
+
+    steps: int
+    finished: bool
+    seconds: float
+    parameters: int
+
+
+@dataclass
 class Results:
     """A whole sweep.
 
@@ -83,3 +93,4 @@ class Results:
     notes: list[str] = field(default_factory=list)
     recommendation: list[str] = field(default_factory=list)
     before: Row | None = None
+    training: Training | None = None

@@ -31,9 +31,10 @@ class Tally:
         return None if values is None else float(scale * values.sum(dtype=np.float64) / len(values))
 
     def images_per_second(self) -> float:
-        # The first batch pays for warming up.
-        start = 1 if len(self.batches) > 1 else 0
-        return sum(len(batch["agrees"]) for batch in self.batches[start:]) / sum(self.seconds[start:])
+        """Of one device. The slowest batch is left out, since the first pays for warming up."""
+        timed = sorted(zip(self.seconds, (len(batch["agrees"]) for batch in self.batches), strict=True))
+        seconds, images = zip(*(timed[:-1] or timed), strict=True)
+        return sum(images) / sum(seconds)
 
     def calibration_error(self) -> float | None:
         """Expected calibration error in percent, over 15 equal bins of confidence."""

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitpe.data.batches import View, ViewBatch, ViewBatches, read_batches
+from vitpe import ranks
+from vitpe.data.batches import View, ViewBatch, ViewBatches, nothing_readable, read_batches
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -92,16 +95,26 @@ class Sweep:
         passes, partial = list(self._passes.values()), False
         if split.labelled and bank is not None:
             self._fill_banks([item for item in passes if item.subject.outputs is None], bank)
+        firsts = []
         try:
             for batch, images in self._batches(passes, split, "Scoring"):
+                firsts.append(int(batch.indices[0]))
                 self._score(passes, images, batch.labels.to(self.hardware.device) if split.labelled else None)
         except KeyboardInterrupt:
             whole = min(len(item.tally.batches) for item in passes)
-            if not whole:
+            if not whole and ranks.count() == 1:
                 raise
             for item in passes:
                 del item.tally.batches[whole:], item.tally.seconds[whole:]
             partial = True
+
+        scored = _from_all_ranks(firsts, [item.tally.batches for item in passes])
+        seconds = _from_all_ranks(firsts, [item.tally.seconds for item in passes])
+        for item, batches, times in zip(passes, scored, seconds, strict=True):
+            item.tally = Tally(batches, times)
+        partial = any(ranks.gather(partial))
+        if not scored[0]:
+            raise KeyboardInterrupt if partial else nothing_readable(split)
 
         baselines: dict[Size, _Pass] = {}
         for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
@@ -116,7 +129,7 @@ class Sweep:
             hardware=str(self.hardware),
             partial=partial,
             masked_logits=self.mask_logits,
-            unreadable=self.unreadable,
+            unreadable=sorted(chain.from_iterable(ranks.gather(self.unreadable))),
         )
 
     def _pass(self, subject: Subject, size: Size, move: Move) -> _Pass:
@@ -131,7 +144,7 @@ class Sweep:
         return self._pass(subject, card.size, plan_move(subject.model, card.size, card.method))
 
     def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
-        """Each batch, with its images for each pass, in a seeded random order so that any part is a fair sample."""
+        """This rank's batches, with their images for each pass, in a seeded order so that any part is a fair sample."""
         views = list(dict.fromkeys(item.view for item in passes))
         most = _BATCH_BYTES // sum(3 * height * width for (height, width), _ in views)
         if self.hardware.device.type == "cpu":
@@ -139,21 +152,27 @@ class Sweep:
             most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))
         order = np.random.default_rng(0).permutation(len(split))
         batches = ViewBatches(split, views, max(min(self.config.batch_size, most), 1), order)
-        device = self.hardware.device
-        for batch in read_batches(batches, f"{title} {split.name}", self.config.workers, device, self.unreadable):
+        device, own = self.hardware.device, range(ranks.rank(), len(batches), ranks.count())
+        for batch in read_batches(batches, f"{title} {split.name}", self.config.workers, device, self.unreadable, own):
             on_device = [view.to(device, non_blocking=True) for view in batch.views]
             yield batch, [on_device[views.index(item.view)] for item in passes]
 
     def _fill_banks(self, passes: list[_Pass], bank: Split) -> None:
         if not passes:
             return
-        labels, features = [], []
+        firsts: list[int] = []
+        columns: list[list[Tensor]] = [[] for _ in range(1 + len(passes))]
         for batch, images in self._batches(passes, bank, "Indexing"):
-            labels.append(batch.labels)
-            features.append([item.run(own, self.hardware) for item, own in zip(passes, images, strict=True)])
+            firsts.append(int(batch.indices[0]))
+            features = (item.run(own, self.hardware).cpu() for item, own in zip(passes, images, strict=True))
+            for column, part in zip(columns, (batch.labels, *features), strict=True):
+                column.append(part)
+        labels, *banks = _from_all_ranks(firsts, columns)
+        if not labels:
+            raise nothing_readable(bank)
         self._bank_labels = torch.cat(labels).to(self.hardware.device)
-        for item, parts in zip(passes, zip(*features, strict=True), strict=True):
-            item.bank = F.normalize(torch.cat(parts))
+        for item, parts in zip(passes, banks, strict=True):
+            item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))
 
     def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None) -> None:
         outputs: dict[_Pass, Tensor] = {}
@@ -210,6 +229,12 @@ class Sweep:
             versus_native=_difference(item, item.native or item),
             versus_baseline=_difference(item, baseline),
         )
+
+
+def _from_all_ranks(firsts: list[int], columns: list[list[Any]]) -> list[list[Any]]:
+    """Join each column's batches, ordered by their first image, so that sums do not depend on the number of ranks."""
+    rows = sorted(chain.from_iterable(ranks.gather(list(zip(firsts, *columns, strict=False)))), key=itemgetter(0))
+    return [[row[place] for row in rows] for place in range(1, len(columns) + 1)]
 
 
 def _comparable(subject: Subject, other: Subject) -> bool:

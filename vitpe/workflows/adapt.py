@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from vitpe.checkpoints.timm_writer import FILES, write_timm_folder
+from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_folder
 from vitpe.console import note
 from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.errors import UserError, require_range
@@ -17,7 +17,7 @@ from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import data_for, open_source
 
 # With Python's start and the writing of the folder, the whole command stays under ten minutes.
-DEFAULT_MINUTES = 9.5
+DEFAULT_MINUTES = 9.4
 
 
 def adapt(
@@ -46,6 +46,7 @@ def adapt(
         locate(data["dataset"])
 
     loaded = open_source(source, model, data, native_size)
+    require_exportable(loaded.model)
     loaded.model.grid_at(new_size)
     if new_size == loaded.model.card.size:
         raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")

@@ -6,6 +6,7 @@ from typing import Literal
 import yaml
 
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.resolution import ResolutionConfig
 from vitpe.errors import require_range
 from vitpe.model.config import ModelConfig
 from vitpe.sizes import parse_size
@@ -56,6 +57,7 @@ class RunConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
+    resolution: ResolutionConfig = field(default_factory=ResolutionConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)

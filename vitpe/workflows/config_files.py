@@ -33,6 +33,10 @@ def read_config(name: str | Path) -> Settings:
         raise UserError(f"Cannot read {path}{where}: {problem or first_line(error)}. Correct the YAML.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} holds no settings. A config has lines such as 'size: 32'.")
+    if isinstance(variants := content.get("variants"), dict):
+        # A variant's name is no key, and may hold a dot.
+        named = {str(name): _nested(own) if isinstance(own, dict) else own for name, own in variants.items()}
+        return _nested(content | {"variants": {}}) | {"variants": named}
     return _nested(content)
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from vitpe import ranks
 from vitpe.console import note
 from vitpe.data.catalogue import choose_splits, locate, read_catalogue, require_labels
 from vitpe.data.class_map import head_outputs
@@ -11,6 +13,7 @@ from vitpe.data.config import DataConfig
 from vitpe.data.split import Catalogue, Split
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware, choose_hardware
+from vitpe.launch import launch
 from vitpe.model.vit import ViT
 from vitpe.report.files import FILES, write_results
 from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
@@ -41,24 +44,25 @@ def evaluate(
     mask_logits: bool = False,
     device: str = "auto",
     precision: str = "auto",
+    devices: int = 1,
+    num_nodes: int = 1,
 ) -> tuple[Results, Path]:
-    folder = free_folder(out, f"reports/{short_name(sources[0])}", FILES)
-    hardware = choose_hardware(device, precision)
     methods = ALL_METHODS if list(methods) == ["all"] else methods
     check_methods(list(methods))
     wanted = [parse_size(size) for size in sizes]
     if data and "dataset" in data:
         locate(data["dataset"])
+    hardware = launch(choose_hardware(device, precision), devices, num_nodes)
+    folder = ranks.on_first(lambda: free_folder(out, f"reports/{short_name(sources[0])}", FILES))
 
     loaded = [
-        open_source(name, model, data, native_size if place == 0 else None)
+        ranks.first_then_rest(partial(open_source, name, model, data, native_size if place == 0 else None))
         for place, name in enumerate(dict.fromkeys(sources))
     ]
     models = {source.name: source.model for source in loaded}
     first = loaded[0].model
-    wanted = wanted or scaled_sizes(first.card.size, first.patch, HALF_TO_TWICE) + [
-        m.card.size for m in models.values()
-    ]
+    around = filter(first.takes, scaled_sizes(first.card.size, first.patch, HALF_TO_TWICE))
+    wanted = wanted or [*around, *(each.card.size for each in models.values())]
     for source in loaded:
         note(source.report())
     _check_sizes(list(models.values()), wanted, methods)
@@ -71,7 +75,7 @@ def evaluate(
     methods = methods or [first.card.method, "crop", "auto", "rescale"]
     note(f"Running on {hardware}.")
     results = score(models, catalogue, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
-    write_results(results, folder)
+    ranks.on_first(lambda: write_results(results, folder))
     return results, folder
 
 

@@ -11,7 +11,7 @@ from vitpe.checkpoints.source import read_source
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
 from vitpe.errors import UserError
-from vitpe.model.config import TRAINING_ARGS, ModelConfig
+from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, ModelConfig
 from vitpe.model.vit import ViT
 from vitpe.sizes import format_grid, format_size, parse_size
 from vitpe.training.new_head import fit_head
@@ -21,7 +21,7 @@ from vitpe.transfer.results import Results
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.folders import short_name
 from vitpe.workflows.moves import Mover
-from vitpe.workflows.run import Run
+from vitpe.workflows.run import Run, check_sizes
 
 
 def finetune(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> tuple[Results, Path]:
@@ -38,7 +38,7 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     path = Path(source.name).expanduser()
     config = replace(config, source=str(path.resolve()) if path.exists() else source.name)
     run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming)
-    run.sweep_sizes(model)
+    check_sizes(config, model)
     catalogue = run.read_data()
     assert catalogue.train is not None
 
@@ -72,7 +72,7 @@ def freeze(model: ViT, config: RunConfig) -> None:
     """Leave trainable only what `tune` names."""
     for name, parameter in model.named_parameters():
         is_head = name.startswith("backbone.head")
-        is_table_or_norm = name.startswith("position.") or "norm" in name.rpartition(".")[0]
+        is_table_or_norm = name.startswith(("position.", "relative.")) or "norm" in name.rpartition(".")[0]
         trains = {"all": True, "head": is_head, "table_norms": is_table_or_norm or (is_head and config.new_head)}
         parameter.requires_grad_(trains[config.tune])
 
@@ -88,9 +88,10 @@ def _follow_patch_size(source: Source, config: ModelConfig) -> None:
 
 def _check_same_architecture(config: ModelConfig, model: ViT) -> None:
     card = model.card
-    asked: dict[str, Any] = {"name": (config.name or card.name).partition(".")[0], "position": config.position}
+    asked: dict[str, Any] = {"name": (config.name or card.name).partition(".")[0]}
+    asked |= {key: getattr(config, key) for key in SCHEME_KEYS}
     asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}
-    own: dict[str, Any] = {"name": card.name.partition(".")[0], "position": card.position}
+    own: dict[str, Any] = {"name": card.name.partition(".")[0]} | {key: getattr(card, key) for key in SCHEME_KEYS}
     own |= {f"args.{key}": value for key, value in card.args.items()}
     for key, value in asked.items():
         if value != own.get(key):

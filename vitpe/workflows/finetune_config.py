@@ -1,9 +1,13 @@
 """A fine-tune's settings: the user's, over a short run's, over those that the source remembers."""
 
+from functools import partial
+
+from vitpe import ranks
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
 from vitpe.data.config import PREPROCESSING_KEYS
 from vitpe.errors import UserError
+from vitpe.model.config import SCHEME_KEYS
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.settings import Settings, build, layered, remembered_data
 
@@ -19,16 +23,18 @@ _RATE_OF_THE_SOURCE = 0.2
 _PARTIAL_TUNING: Settings = {"optim": {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}}
 
 
-def finetune_config(given: Settings) -> tuple[RunConfig, Source]:
+def finetune_config(given: Settings, will_run: bool = True) -> tuple[RunConfig, Source]:
     stated = build(RunConfig, given)
     if stated.source is None:
         raise UserError("Name the weights to start from: vitpe finetune SOURCE --size 48")
-    source = read_source(stated.source, stated.model)
+    if will_run:
+        stated.trainer.start_hardware()
+    source = ranks.first_then_rest(partial(read_source, stated.source, stated.model))
     card = source.model.card
     inherited = _PRETRAINED_DEFAULTS if source.recipe is None else _inherited(source.recipe, given.get("data", {}))
-    described = {"model": {"name": card.name, "args": card.args, "position": card.position, "combine": card.combine}}
-    partial = {} if stated.tune == "all" else _PARTIAL_TUNING
-    return build(RunConfig, layered(inherited, _SHORT_RUN, partial, described, given)), source
+    described = {"model": {"name": card.name, "args": card.args, **{key: getattr(card, key) for key in SCHEME_KEYS}}}
+    few = {} if stated.tune == "all" else _PARTIAL_TUNING
+    return build(RunConfig, layered(inherited, _SHORT_RUN, few, described, given)), source
 
 
 def _inherited(recipe: Settings, given_data: Settings) -> Settings:

@@ -2,11 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from vitpe import ranks
+from vitpe.atomic import cannot_write
 from vitpe.errors import UserError
+
+# A killed run's workers hold its lock until they notice, which they check every five seconds.
+_ORPHAN_SECONDS = 6
 
 
 def free_folder(out: str | Path | None, default: str, files: Iterable[str]) -> Path:
@@ -26,6 +34,31 @@ def free_folder(out: str | Path | None, default: str, files: Iterable[str]) -> P
             f"{folder} already holds {'a run' if resume else taken[0]}. Choose another --out{resume or '.'}"
         )
     return folder
+
+
+@contextmanager
+def holding(folder: Path, files: Iterable[str]) -> Iterator[None]:
+    """Keep other jobs out of a folder, which must hold none of `files`. The system frees it if this job is killed."""
+    lock = FileLock(folder / ".lock")
+
+    def take() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(_ORPHAN_SECONDS if not files else 0)
+        except Timeout:
+            raise UserError(f"Another job is running in {folder}. Stop it, or choose another --out.") from None
+        except OSError as error:
+            raise cannot_write(folder, error) from error
+        free_folder(folder, "", files)
+
+    try:
+        ranks.on_first(take)
+        yield
+    finally:
+        if lock.is_locked:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()
 
 
 def short_name(source: str) -> str:

@@ -1,5 +1,8 @@
 """Choosing how a command moves a model to a size."""
 
+from functools import partial
+
+from vitpe import ranks
 from vitpe.data.catalogue import read_catalogue
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
@@ -21,7 +24,7 @@ class Mover:
     def plan(self, size: Size, method: str | None) -> Move:
         if method != "auto":
             return plan_move(self.model, size, method or self.model.card.method)
-        return self.calibration.choose(size) if self.calibration else by_rule(self.model, size)
+        return ranks.on_first(partial(self.calibration.choose, size)) if self.calibration else by_rule(self.model, size)
 
 
 def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:

@@ -5,25 +5,27 @@ import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import torch
+
+from vitpe import ranks
+from vitpe.atomic import write_atomically
 from vitpe.checkpoints.native import BEST, LAST
 from vitpe.console import note
-from vitpe.data.batches import View
-from vitpe.data.catalogue import DEFAULT_HOLDOUT, choose_splits, locate, read_catalogue, require_labels
-from vitpe.data.class_map import head_outputs
-from vitpe.data.module import ImageData
+from vitpe.data.catalogue import DEFAULT_HOLDOUT, choose_splits, locate, read_training_catalogue
 from vitpe.data.split import Catalogue
-from vitpe.errors import UserError
-from vitpe.hardware import choose_hardware
+from vitpe.errors import Stopped, UserError
 from vitpe.model.vit import ViT
 from vitpe.report import files as report_files
+from vitpe.report.training_plots import training_plots
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import metrics_file
 from vitpe.training.module import Classifier
-from vitpe.training.trainer import check_logger, create_trainer
-from vitpe.transfer.results import Results, Row
+from vitpe.training.trainer import Fit, check_logger, fit
+from vitpe.transfer.results import Results, Row, Training
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.evaluate import HALF_TO_TWICE, score
-from vitpe.workflows.folders import free_folder
+from vitpe.workflows.folders import free_folder, holding
+from vitpe.workflows.run_data import training_data
 from vitpe.workflows.settings import plain
 
 CONFIG = "config.yaml"
@@ -38,34 +40,13 @@ class Run:
 
     def __init__(self, config: RunConfig, default_out: str = "", resuming: Path | None = None) -> None:
         self.config = replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
-        self.out = resuming or free_folder(config.out, default_out, FILES)
-        self.resuming = resuming is not None
-        self.hardware = choose_hardware(config.trainer.device, config.trainer.precision)
         check_logger(config.trainer)
-
-    def sweep_sizes(self, model: ViT) -> list[Size]:
-        factors = _AROUND_A_FINE_TUNE if self.config.source else HALF_TO_TWICE
-        sizes = [parse_size(size) for size in self.config.sweep.sizes or ()]
-        for size in sizes:
-            model.grid_at(size)
-        return list(dict.fromkeys([*(sizes or scaled_sizes(model.card.size, model.patch, factors)), model.card.size]))
+        self.hardware = config.trainer.start_hardware()
+        self.out = resuming or ranks.on_first(lambda: free_folder(config.out, default_out, FILES))
+        self.resuming = resuming is not None
 
     def read_data(self) -> Catalogue:
-        catalogue = read_catalogue(self.config.data)
-        for split in filter(None, (catalogue.train, catalogue.val)):
-            if (
-                split is catalogue.val
-                and catalogue.train
-                and split.name.lower().startswith("test")
-                and not split.labelled
-            ):
-                # Competitions publish their test images without labels.
-                notes = (*catalogue.notes, f"'{split.name}' has no labels, so it is not used.")
-                catalogue = replace(catalogue, val=None, notes=notes)
-            elif split is catalogue.train or not self.config.data.holdout:
-                require_labels(split)
-        if len(catalogue.classes) < 2:
-            raise UserError(f"{self.config.data.dataset} has one class, {catalogue.classes[0]}. Training needs two.")
+        catalogue = read_training_catalogue(self.config.data)
         if not self.config.data.holdout and not (catalogue.train and catalogue.val):
             # Stored with the run, so that no later command scores it on the images that it was trained on.
             self.config = replace(self.config, data=replace(self.config.data, holdout=DEFAULT_HOLDOUT))
@@ -77,42 +58,59 @@ class Run:
     def score(self, name: str, model: ViT, catalogue: Catalogue, sizes: list[Size], methods: list[str]) -> Results:
         return score({name: model}, catalogue, self.config.data, self.hardware, sizes, methods, catalogue.train)
 
-    def fit(self, model: ViT, catalogue: Catalogue, before: Row | None = None) -> Results:
-        config, card = self._resolved(model, catalogue), model.card
-        labelled = catalogue.relabelled(card.classes, head_outputs(catalogue, card.classes, card.descriptions)[0])
-        assert labelled.train is not None and labelled.val is not None
-        data = ImageData(
-            labelled.train,
-            labelled.val,
-            view=View(card.size, card.preprocessing),
-            config=config.data,
-            augmentation=config.augment,
-            seed=config.seed,
-            device=self.hardware.device,
-        )
-        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        note(
-            f"Training {trainable:,} parameters at size {format_size(card.size)} on {self.hardware}: "
-            f"{len(data.train):,} images of {len(catalogue.classes)} classes, validated on {len(data.val):,} "
-            f"of '{data.val.name}'. Writing to {self.out}."
-        )
-        if not self.resuming:
-            self.out.mkdir(parents=True, exist_ok=True)
-            (self.out / CONFIG).write_text(config.to_yaml(), encoding="utf-8")
-        module = Classifier(model, config.optim, config.to_settings())
-        checkpoint = self.out / LAST if (self.out / LAST).exists() else None
-        try:
-            trainer = create_trainer(config.trainer, self.hardware, self.out)
-            trainer.fit(module, data, ckpt_path=checkpoint, weights_only=True)
-        except (KeyboardInterrupt, SystemExit):
-            note(f"Stopped. To go on from the last finished epoch: vitpe train --resume {shlex.quote(str(self.out))}")
-            raise KeyboardInterrupt from None
+    def fit(
+        self, model: ViT, catalogue: Catalogue, before: Row | None = None, trained_on: str | None = None
+    ) -> Results:
+        """`trained_on` is what a checkpoint says of its data and ranks, which must not have changed."""
+        config = self._resolved(model, catalogue)
+        with holding(self.out, () if self.resuming else FILES):
+            if not self.resuming:
+                ranks.on_first(lambda: write_atomically(self.out / CONFIG, config.to_yaml()))
+            try:
+                trained, outcome = self._train(config, model, catalogue, before, trained_on)
+            except (KeyboardInterrupt, SystemExit, Stopped) as stop:
+                note(f"Stopped. {self._how_to_resume()}")
+                raise stop if isinstance(stop, Stopped) else KeyboardInterrupt from None
+            except torch.OutOfMemoryError as error:
+                raise _out_of_memory(config) from error
 
-        methods = config.sweep.methods or [card.method, "crop"]
-        results = self.score(str(self.out), module.scored_model, catalogue, self.sweep_sizes(model), methods)
-        results.before = before
-        report_files.write_results(results, self.out)
+            methods = config.sweep.methods or [model.card.method, *(["crop"] if model.position else [])]
+            results = self.score(str(self.out), trained, catalogue, _sweep_sizes(config, model), methods)
+            parameters = sum(parameter.numel() for parameter in model.parameters())
+            results.before = before
+            results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
+            if not outcome.finished:
+                results.notes.append(
+                    f"trainer.max_time ended the run at step {outcome.steps:,}. {self._how_to_resume()}"
+                )
+            ranks.on_first(lambda: report_files.write_results(results, self.out, training_plots(outcome)))
         return results
+
+    def _train(
+        self, config: RunConfig, model: ViT, catalogue: Catalogue, before: Row | None, trained_on: str | None
+    ) -> tuple[ViT, Fit]:
+        data = training_data(config, model, catalogue, self.hardware.device)
+        setting = f"{len(data.train):,} images (labels {data.train.checksum():08x}) on {ranks.count()} device(s)"
+        if trained_on not in (None, setting):
+            raise UserError(
+                f"The run trained with {trained_on}, and now has {setting}, so it cannot go on unchanged. "
+                f"Restore that, or start from its weights with: vitpe finetune {self.out}"
+            )
+        trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        sizes = list(dict.fromkeys(format_size(stage.size) for stage in data.timetable.stages))
+        at = f"size {', '.join(sizes)}" if len(sizes) < 7 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
+        note(
+            f"Training {trainable:,} parameters at {at} on {self.hardware}: {len(data.train):,} images of "
+            f"{len(catalogue.classes)} classes, validated on {len(data.val):,} of '{data.val.name}'. "
+            f"Writing to {self.out}."
+        )
+        history = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
+        module = Classifier(model, config.optim, data.timetable, history, [view.size for view in data.views[1:]])
+        outcome = fit(module, data, config.trainer, self.hardware, self.out)
+        return module.scored_model, outcome
+
+    def _how_to_resume(self) -> str:
+        return f"To go on: vitpe train --resume {shlex.quote(str(self.out))}"
 
     def _resolved(self, model: ViT, catalogue: Catalogue) -> RunConfig:
         """The config with everything that was looked up written out, so that training from it repeats the run."""
@@ -129,3 +127,28 @@ class Run:
         if trainer.max_epochs is not None or trainer.max_steps > 0:
             return trainer.max_epochs or -1
         return min(math.ceil(_FINE_TUNE_IMAGES / images), _EPOCHS) if self.config.source else _EPOCHS
+
+
+def check_sizes(config: RunConfig, model: ViT) -> None:
+    own = model.card.size
+    trained = [size for size, _ in config.resolution.training_sizes(own, model.patch)]
+    for size in (*trained, *config.resolution.validation_sizes(own), *_sweep_sizes(config, model)):
+        model.grid_at(size)
+
+
+def _sweep_sizes(config: RunConfig, model: ViT) -> list[Size]:
+    around = scaled_sizes(model.card.size, model.patch, _AROUND_A_FINE_TUNE if config.source else HALF_TO_TWICE)
+    sizes = [parse_size(size) for size in config.sweep.sizes or ()] or filter(model.takes, around)
+    return list(dict.fromkeys([*sizes, model.card.size]))
+
+
+def _out_of_memory(config: RunConfig) -> UserError:
+    batch, accumulation = config.data.batch_size, config.trainer.accumulate_grad_batches
+    cures = [f"--data.batch_size {math.ceil(batch / 2)} --trainer.accumulate_grad_batches {2 * accumulation}"] * (
+        batch > 1
+    )
+    cures += ["--trainer.gradient_checkpointing true"] * (not config.trainer.gradient_checkpointing)
+    return UserError(
+        f"The device ran out of memory with batches of {batch}. Start again, with another --out, and add "
+        f"{', or '.join(cures) or 'a smaller size or model'}."
+    )

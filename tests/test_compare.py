@@ -1,0 +1,76 @@
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+
+from tests.builders import TINY_FLAGS, read_csv, read_results
+from vitpe.training.module import Classifier
+
+STUDY = """
+seeds: [3, 4]
+variants:
+  "=<b>lr 0.5": {optim.lr: 5e-3}
+  rope:
+    model: {position: none, relative: rope}
+"""
+
+
+@pytest.fixture
+def compare(cli, stripes):
+    def run(text, *flags):
+        Path("study.yaml").write_text(text)
+        shared = (*TINY_FLAGS, "--data.dataset", stripes, "--trainer.max_steps", 8, "--sweep.sizes", "[8]")
+        return cli.attempt("compare", "--config", "study.yaml", *shared, "--out", "study", *flags)
+
+    return run
+
+
+def test_a_study_goes_on_where_it_stopped_and_reports_the_spread(compare, monkeypatch):
+    steps, original = [], Classifier.training_step
+
+    def step(module, *args):
+        steps.append(module.global_step)
+        if len(steps) == 16:
+            raise KeyboardInterrupt
+        return original(module, *args)
+
+    monkeypatch.setattr(Classifier, "training_step", step)
+    assert compare(STUDY).status == 130
+    outcome = compare(STUDY)
+    assert outcome.status == 0, outcome.err
+    assert steps == [*range(8), *range(8), 6, 7, *range(8), *range(8)]
+
+    table, rope = json.loads(Path("study/comparison.json").read_text())["variants"]
+    scores = [read_results(f"study/rope/seed{seed}")["rows"][0]["top1"] for seed in (3, 4)]
+    assert rope["rows"][0] == {
+        "size": [8, 8],
+        "method": "timm",
+        "top1": scores,
+        "mean": pytest.approx(statistics.mean(scores)),
+        "std": pytest.approx(statistics.stdev(scores)),
+    }
+    assert table["parameters"] - rope["parameters"] == 17 * 32
+    assert read_csv("study/comparison.csv")[0]["variant"] == "'=<b>lr 0.5"
+    assert "=<b>lr 0.5" in outcome.out and "<b>" not in Path("study/report.html").read_text()
+
+    assert compare(STUDY, "--only", "rope").status == 0 and len(steps) == 34
+    assert "optim.lr 0.005, and the config now says 0.006" in compare(STUDY.replace("5e-3", "6e-3")).err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("size: 16", "needs variants"),
+        ("variants: [a, b]", "needs variants"),
+        ("variants: {a: {}, b: {optim.lrr: 1}}", "variant 'b': Unknown key optim.lrr"),
+        ("variants: {a: {}, b: {size: 30}}", "variant 'b': Size 30"),
+        ("variants: {a: {seed: 1}}", "study's to set"),
+        ("variants: {a b: {}, A_b: {}}", "share a folder"),
+        ("variants: {a: {}}\nseeds: 3", "list of different"),
+    ],
+)
+def test_a_mistake_in_any_variant_is_found_before_training(compare, text, words):
+    outcome = compare(text)
+    assert outcome.status == 2 and words in outcome.err
+    assert not Path("study").exists()

@@ -1,0 +1,141 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from torch.testing import assert_close
+
+from tests.builders import EVERYTHING, column, read_checkpoint, read_csv, read_results, weights
+from vitpe.training.module import Classifier
+
+SIZES = ("--resolution.sizes", "[8,16,16x24]", "--resolution.batch_follows", "true")
+
+
+def at_batch(number, action, monkeypatch):
+    calls, original = [], Classifier.training_step
+
+    def step(module, *args):
+        calls.append(None)
+        if len(calls) == number:
+            action()
+        return original(module, *args)
+
+    monkeypatch.setattr(Classifier, "training_step", step)
+
+
+def raising(error):
+    def action(*args):
+        raise error
+
+    return action
+
+
+def rows(folder):
+    return [row | {"images_per_second": ""} for row in read_csv(f"{folder}/metrics.csv")]
+
+
+@pytest.mark.parametrize(
+    ("number", "batch", "flags"),
+    [
+        (signal.SIGINT, 3, ("--trainer.accumulate_grad_batches", 2, "--optim.name", "muon")),
+        (signal.SIGTERM, 6, ("--model.relative", "bias")),
+        (signal.SIGTERM, 2, (*SIZES, "--data.memory_gb", 0, "--data.workers", 1)),
+    ],
+)
+def test_a_signal_saves_and_the_resumed_run_is_the_same(cli, train, monkeypatch, number, batch, flags):
+    flags = (*EVERYTHING, *flags, "--trainer.max_epochs", 3, "--trainer.log_every_n_steps", 4)
+    usual = signal.getsignal(number)
+    train(*flags, out="whole")
+    with monkeypatch.context() as patch:
+        at_batch(batch, lambda: os.kill(os.getpid(), number), patch)
+        notes = train(*flags, status=128 + number).err
+    assert "vitpe train --resume run" in notes and signal.getsignal(number) == usual
+    assert read_checkpoint("run/last.ckpt")["global_step"] == (2 if batch == 3 else batch)
+    cli("train", "--resume", "run")
+    assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
+    assert rows("run") == rows("whole")
+
+
+def test_the_clock_saves_within_an_epoch_and_a_cut_row_is_dropped(cli, train, monkeypatch):
+    flags = ("--trainer.checkpoint_minutes", 0, "--trainer.log_every_n_steps", 1)
+    train(*flags, out="whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_batch(5, raising(ZeroDivisionError), patch)
+        train(*flags)
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 4
+    with Path("run/metrics.csv").open("a") as file:
+        file.write("5,1,0.001,9.9\n1")
+    cli("train", "--resume", "run")
+    assert rows("run") == rows("whole")
+
+
+def test_a_time_limit_ends_a_job_and_not_the_run(cli, train):
+    assert "--resume run" in train("--trainer.max_time", "00:00:00:00").out
+    assert not read_results("run")["training"]["finished"]
+    cli("train", "--resume", "run", "--trainer.max_time", "00:01:00:00")
+    assert read_results("run")["training"]["steps"] == 6
+
+
+def test_a_resumed_fine_tune_still_knows_its_start(cli, trained, monkeypatch):
+    with monkeypatch.context() as patch:
+        at_batch(2, lambda: os.kill(os.getpid(), signal.SIGINT), patch)
+        notes = cli.attempt("finetune", trained, "--size", 8, "--trainer.max_steps", 3, "--out", "run").err
+    assert "before fine-tuning" in cli("train", "--resume", "run").out
+    assert f"Before fine-tuning: {read_results('run')['before']['top1']:.1f}%" in notes
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli, train, monkeypatch):
+    with monkeypatch.context() as patch:
+        full = raising(OSError(errno.ENOSPC, "No space left on device"))
+        at_batch(8, lambda: patch.setattr(os, "fsync", full), patch)
+        assert "No space left" in train("--trainer.max_epochs", 2, status=2).err
+    assert not list(Path("run").glob("*.partial"))
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 6
+    cli("train", "--resume", "run")
+    assert len(column("run", "val_top1")) == 2
+
+
+def test_weights_that_are_not_finite_are_never_saved(train, monkeypatch):
+    original = Classifier.optimizer_step
+
+    def step(module, *args, **kwargs):
+        original(module, *args, **kwargs)
+        if module.global_step == 11:
+            module.model.backbone.head.bias.data.fill_(torch.inf)
+
+    monkeypatch.setattr(Classifier, "optimizer_step", step)
+    assert "finite at step 12" in train("--trainer.max_epochs", 2, status=2).err
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 6
+
+
+def test_two_jobs_cannot_share_a_folder(train):
+    with FileLock("run/.lock"):
+        assert "Another job" in train(status=2).err
+    assert not Path("run/config.yaml").exists()
+
+
+def test_a_resume_on_changed_data_is_refused(cli, train, stripes):
+    shutil.copytree(stripes, "set")
+    train("--data.dataset", "set")
+    Path("set/train/down/0.png").unlink()
+    assert "now has 95 images" in cli.refusal("train", "--resume", "run")
+
+
+def test_out_of_memory_names_the_batch_and_accumulation_to_try(train, monkeypatch):
+    at_batch(1, raising(torch.OutOfMemoryError("CUDA out of memory")), monkeypatch)
+    notes = train("--trainer.accumulate_grad_batches", 3, status=2).err
+    assert "--data.batch_size 8 --trainer.accumulate_grad_batches 6" in notes
+
+
+def test_a_real_run_survives_real_kills():
+    script = Path(__file__).parents[1] / "scripts/kill_and_resume.py"
+    flags = ["--out", "kills", "--kills", "2", "--kills_per_run", "2", "--trainer.max_epochs", "3"]
+    outcome = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True, check=False)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert "same weights True, same metrics True" in outcome.stdout

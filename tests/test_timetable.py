@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.builders import column, read_checkpoint, read_results
+from vitpe.data.resolution import ResolutionConfig
+from vitpe.data.timetable import Stage, Timetable
+from vitpe.training.module import Classifier
+
+
+def every_plan(timetable, step=0):
+    plans = []
+    while step < timetable.steps:
+        epoch = list(timetable.plans(step))
+        plans, step = plans + epoch, step + len(epoch) // timetable.parts
+    return plans
+
+
+def comparable(plans):
+    return [(plan.indices.tolist(), *plan[1:]) for plan in plans]
+
+
+timetables = st.builds(
+    lambda images, batches, parts, progressive, epochs: Timetable(
+        images,
+        [Stage((4 * (place + 1),) * 2, 1 / len(batches), batch) for place, batch in enumerate(batches)],
+        seed=0,
+        max_epochs=epochs,
+        progressive=progressive,
+        parts=parts,
+    ),
+    st.integers(1, 120),
+    st.lists(st.integers(1, 30), min_size=1, max_size=3),
+    st.integers(1, 4),
+    st.booleans(),
+    st.integers(1, 4),
+)
+
+
+@given(timetables)
+def test_each_image_is_seen_once_per_epoch_and_each_step_weighs_one(timetable):
+    plans = every_plan(timetable)
+    seen = np.concatenate([plan.indices for plan in plans]).reshape(timetable.max_epochs, timetable.images)
+    assert (np.sort(seen) == np.arange(timetable.images)).all()
+    assert len(plans) == timetable.steps * timetable.parts
+    for start in range(0, len(plans), timetable.parts):
+        step = plans[start : start + timetable.parts]
+        assert len({plan.size for plan in step}) == 1
+        assert np.mean([plan.weight * len(plan.indices) for plan in step]) == pytest.approx(1)
+    assert len({plan.seed for plan in plans}) == len(plans)
+
+
+@given(timetables, st.floats(0, 1))
+def test_starting_at_any_step_gives_the_rest(timetable, share):
+    step = int(share * timetable.steps)
+    assert comparable(every_plan(timetable, step)) == comparable(every_plan(timetable))[step * timetable.parts :]
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 400}, {"max_epochs": 8}])
+@pytest.mark.parametrize("progressive", [True, False])
+def test_sizes_get_their_shares_of_the_steps(length, progressive):
+    stages = [Stage((8, 8), 0.25, 20), Stage((16, 16), 0.75, 5)]
+    sides = [plan.size[0] for plan in every_plan(Timetable(1000, stages, 0, progressive=progressive, **length))]
+    assert np.mean(np.equal(sides, 8)) == pytest.approx(0.25, abs=0.05)
+    assert (sides == sorted(sides)) == progressive
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(3, 6), (0.5, 10), (1.0, 20), (50, 20)])
+def test_an_epoch_can_be_cut_short(limit, steps):
+    assert Timetable(100, [Stage((8, 8), 1, 10)], 0, max_epochs=2, limit=limit).steps == steps
+
+
+def test_a_range_holds_every_multiple_within_the_aspect():
+    sizes = dict(ResolutionConfig(range=(7, 17), aspect=1.5).training_sizes((8, 8), (4, 4)))
+    assert set(sizes) == {(8, 8), (8, 12), (12, 8), (12, 12), (12, 16), (16, 12), (16, 16)}
+    assert sizes[8, 8] + sizes[8, 12] == pytest.approx(1 / 3)
+
+
+def test_a_run_trains_and_validates_at_several_sizes(train, monkeypatch):
+    shapes, original = [], Classifier.training_step
+
+    def step(module, batch, index):
+        shapes.append(tuple(batch.images.shape))
+        return original(module, batch, index)
+
+    monkeypatch.setattr(Classifier, "training_step", step)
+    flags = ("--resolution.sizes", "[8,16x32]", "--resolution.batch_follows", "true", "--resolution.val_sizes", "[8]")
+    train(*flags, "--trainer.max_epochs", 4, "--sweep.sizes", "[8]")
+    assert {(64, 3, 8, 8), (8, 3, 16, 32)} <= set(shapes)
+    assert sum(shape[0] for shape in shapes) == 4 * 96
+    assert read_checkpoint("run/last.ckpt")["vitpe"]["model"]["grid"] == (4, 4)
+    assert column("run", "val_top1_8")[-1] == pytest.approx(read_results("run")["rows"][0]["top1"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--resolution.sizes", "[16,30]"), "Use 28 or 32"),
+        (("--resolution.val_sizes", "[30]"), "Use 28 or 32"),
+        (("--resolution.sizes", "[8,16]", "--resolution.shares", "[1]"), "one number"),
+        (("--resolution.range", "[24,8]"), "[least, most]"),
+        (("--resolution.range", "[8,99999999]"), "limit"),
+        (("--resolution.range", "[8,24]", "--resolution.sizes", "[8]"), "both set"),
+        (("--trainer.max_epochs", 10**9), "limit"),
+    ],
+)
+def test_impossible_schedules_are_refused(train, flags, words):
+    assert words in train(*flags, status=2).err

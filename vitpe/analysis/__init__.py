@@ -1,0 +1,1 @@
+"""Numbers about a position table. `cells` is always the table without its prefix rows, as `[*grid, D]`."""

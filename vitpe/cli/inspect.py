@@ -1,0 +1,24 @@
+"""Show what a position table has learned, in a vision, text or speech model.
+
+examples:
+  vitpe inspect runs/quickstart --size 48
+  vitpe inspect openai-community/gpt2 --out reports/gpt2
+"""
+
+from vitpe.cli.parser import SIZE_HELP, SOURCE_HELP, CommandParser
+from vitpe.console import show
+from vitpe.model.config import Architecture
+from vitpe.report.table_words import print_profile
+from vitpe.workflows.inspect import inspect
+
+
+def run(arguments: list[str]) -> None:
+    parser = CommandParser("inspect", "SOURCE", __doc__)
+    parser.add("source", SOURCE_HELP)
+    parser.add("--out", "The folder for table.json and report.html. By default, a new one under reports/.")
+    parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
+    parser.add_section(Architecture, "model")
+    inspections, folder = inspect(**parser.parse(arguments))
+    for inspection in inspections:
+        print_profile(inspection.profile)
+    show(f"Wrote table.json and report.html to {folder}.")

@@ -1,0 +1,106 @@
+"""Which images each step of a run sees, and at what size.
+
+It depends on the settings and the seed alone. So every rank works out the same one, and a resumed run needs nothing
+but the number of its step.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from vitpe.errors import UserError
+from vitpe.sizes import Size
+
+MAX_EPOCHS = 1_000_000
+
+
+class Plan(NamedTuple):
+    """One batch. `weight` multiplies each image's loss, so that a step's gradient is the mean over its images."""
+
+    indices: np.ndarray
+    size: Size
+    seed: int
+    weight: float = 1.0
+
+
+class Stage(NamedTuple):
+    """A training size, its share of the steps, and the images in a batch of it."""
+
+    size: Size
+    share: float
+    batch_size: int
+
+
+@dataclass
+class Timetable:
+    """Steps count from 0, and are optimiser steps.
+
+    Attributes:
+        images: How many the training split holds.
+        parts: The batches in a step: the ranks times the accumulation.
+        limit: Cut each epoch to this many steps, or this share of the images.
+    """
+
+    images: int
+    stages: list[Stage]
+    seed: int
+    max_epochs: int | None = None
+    max_steps: int | None = None
+    progressive: bool = False
+    parts: int = 1
+    limit: int | float | None = None
+
+    def __post_init__(self) -> None:
+        self._step_images = np.array([stage.batch_size * self.parts for stage in self.stages])
+        self._shares = np.array([stage.share for stage in self.stages])
+        self._epoch_images = math.ceil(self.images * self.limit) if isinstance(self.limit, float) else self.images
+        self._most_steps = math.ceil(self._epoch_images / self._step_images.min())
+        per_epoch = max(self._epoch_images / (self._shares @ self._step_images), 1)
+        if isinstance(self.limit, int):
+            self._most_steps, per_epoch = min(self._most_steps, self.limit), min(per_epoch, self.limit)
+        self.steps_for_all_epochs = per_epoch * (self.max_epochs or 0)
+        self._expected_steps = min(self.steps_for_all_epochs or math.inf, self.max_steps or math.inf)
+        if self._expected_steps / per_epoch > MAX_EPOCHS:
+            raise UserError(f"The run is longer than the limit, {MAX_EPOCHS:,} epochs. Shorten it.")
+        self._first_steps = [0]
+        while len(self._first_steps) - 1 != self.max_epochs and self.steps != self.max_steps:
+            self._first_steps.append(self.steps + len(self._epoch(len(self._first_steps) - 1)[0]))
+
+    @property
+    def steps(self) -> int:
+        return self._first_steps[-1]
+
+    def epoch_of(self, step: int) -> int:
+        """For the step after the last, the number of epochs."""
+        return bisect_right(self._first_steps, step) - 1
+
+    def plans(self, step: int, parts: range | None = None) -> Iterator[Plan]:
+        """Some parts (by default, all) of each step from `step` to the end of its epoch. A part may be empty."""
+        if step >= self.steps:
+            return
+        epoch = self.epoch_of(step)
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.images)
+        stages, stops = self._epoch(epoch)
+        for place in range(step - self._first_steps[epoch], len(stages)):
+            indices = order[stops[place - 1] if place else 0 : stops[place]]
+            pieces = np.array_split(indices, self.parts)
+            for part in parts or range(self.parts):
+                seed = np.random.default_rng([self.seed, epoch, place + 1, part]).integers(2**62)
+                yield Plan(pieces[part], self.stages[stages[place]].size, int(seed), self.parts / len(indices))
+
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each step, its stage, and how many of the epoch's images have been seen after it."""
+        first = self._first_steps[epoch]
+        count = min(self._most_steps, self.max_steps - first if self.max_steps else self._most_steps)
+        if self.progressive or len(self.stages) == 1:
+            draws = (first + np.arange(count) + 0.5) / self._expected_steps
+        else:
+            draws = np.random.default_rng([self.seed, epoch, 0, 1]).random(count)
+        stages = np.searchsorted(self._shares.cumsum()[:-1], draws, side="right")
+        stops = self._step_images[stages].cumsum()
+        count = int(np.searchsorted(stops, self._epoch_images)) + 1
+        return stages[:count], np.minimum(stops[:count], self._epoch_images)

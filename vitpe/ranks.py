@@ -1,0 +1,66 @@
+"""What the processes of one job say to each other. Every function also works in a job of one process."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from vitpe.errors import UserError
+
+Value = TypeVar("Value")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, in the order of the ranks."""
+    values: list[Any] = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def largest(number: int) -> int:
+    """Cheap enough for every step."""
+    if count() == 1:
+        return number
+    shared = torch.tensor(number)
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group=_host_group())
+    return int(shared)
+
+
+def on_first(work: Callable[[], Value]) -> Value:
+    """Only rank 0 does the work. Every rank gets its result, or its UserError."""
+    outcome: tuple[Any, UserError | None] = (None, None)
+    if rank() == 0:
+        try:
+            outcome = (work(), None)
+        except UserError as error:
+            outcome = (None, error)
+    result, failure = gather(outcome)[0]
+    if failure is not None:
+        failure.on_every_rank = True
+        raise failure
+    return result
+
+
+def first_then_rest(work: Callable[[], Value]) -> Value:
+    """Every rank does the work, but rank 0 first, so that it alone downloads."""
+    results: list[Value] = []
+    on_first(lambda: results.append(work()))
+    return results[0] if results else work()
+
+
+@cache
+def _host_group() -> Any:
+    # On the host, so that nothing here waits for a GPU. The others may wait through a long download.
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=12))

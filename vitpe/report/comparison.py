@@ -1,0 +1,103 @@
+"""A comparison of variants, in the terminal and as files."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from vitpe.atomic import write_atomically
+from vitpe.console import format_duration, show
+from vitpe.report.files import write_csv
+from vitpe.report.page import Plot, add_legend, new_chart, write_page
+from vitpe.report.plots import label_sizes, legend_label, line_styles
+from vitpe.sizes import Size, format_size
+from vitpe.transfer.comparison import FORMAT, Comparison, Spread, Variant
+
+FILES = ("comparison.json", "comparison.csv", "report.html")
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> None:
+    write_atomically(folder / FILES[0], json.dumps({"format": FORMAT} | asdict(comparison), indent=2) + "\n")
+    write_csv(folder / FILES[1], [_csv_row(variant, row) for variant in comparison.variants for row in variant.rows])
+    values = {"heading": _heading(comparison), "cells": _cells(comparison), "plots": [_plot(comparison)]}
+    write_page(folder / FILES[2], "comparison", comparison=comparison, **values)
+
+
+def print_comparison(comparison: Comparison) -> None:
+    cells = _cells(comparison)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    show(f"\n{_heading(comparison)}\n")
+    for name, *rest in cells:
+        show(name.ljust(widths[0]) + "".join(cell.rjust(2 + wide) for cell, wide in zip(rest, widths[1:], strict=True)))
+
+
+def _heading(comparison: Comparison) -> str:
+    scored = dict.fromkeys(f"{each.n:,} images of '{each.split}' in {each.dataset}" for each in comparison.variants)
+    count = len(comparison.seeds)
+    spread = f"mean +/- standard deviation of {count} seeds" if count > 1 else "one seed"
+    warning = " The variants are scored on different images, so they do not compare directly." * (len(scored) > 1)
+    return f"Top-1 accuracy (%) by size, {spread}, on {' or '.join(scored)}.{warning}"
+
+
+def _sizes(comparison: Comparison) -> list[Size]:
+    sizes = {row.size for variant in comparison.variants for row in variant.rows}
+    return sorted(sizes, key=lambda size: (size[0] * size[1], size))
+
+
+def _series(comparison: Comparison) -> list[tuple[str, Variant, dict[Size, Spread]]]:
+    series = []
+    for variant in comparison.variants:
+        methods = dict.fromkeys(row.method for row in variant.rows)
+        for method in methods:
+            name = f"{variant.name}, {method}" if len(methods) > 1 else variant.name
+            series.append((name, variant, {row.size: row for row in variant.rows if row.method == method}))
+    return series
+
+
+def _cells(comparison: Comparison) -> list[list[str]]:
+    def score(row: Spread | None) -> str:
+        return "-" if row is None else f"{row.mean:.1f}" + ("" if row.std is None else f" +/- {row.std:.1f}")
+
+    sizes = _sizes(comparison)
+    return [["variant", *map(format_size, sizes), "parameters", "training"]] + [
+        [
+            name,
+            *(score(by.get(size)) for size in sizes),
+            f"{variant.parameters:,}",
+            format_duration(fmean(variant.seconds)),
+        ]
+        for name, variant, by in _series(comparison)
+    ]
+
+
+def _plot(comparison: Comparison) -> Plot:
+    sizes, series = _sizes(comparison), _series(comparison)
+    figure, axes = new_chart("Image size (pixels)", "Top-1 accuracy (%)", height=3.6 + 0.1 * len(series))
+    for (name, _, by), style in zip(series, line_styles(), strict=False):
+        places = [place for place, size in enumerate(sizes) if size in by]
+        rows = [by[sizes[place]] for place in places]
+        axes.plot(places, [row.mean for row in rows], label=legend_label(name), **style)
+        lows, highs = ([extreme(row.top1) for row in rows] for extreme in (min, max))
+        axes.fill_between(places, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
+    label_sizes(axes, sizes)
+    add_legend(figure)
+    caption = "Each band runs from the worst seed to the best; where two overlap, the seeds do not tell them apart."
+    return Plot("Accuracy against size", figure, caption)
+
+
+def _csv_row(variant: Variant, row: Spread) -> dict[str, Any]:
+    return {
+        "variant": variant.name,
+        "size": format_size(row.size),
+        "method": row.method,
+        "seeds": len(row.top1),
+        "top1_mean": row.mean,
+        "top1_std": row.std,
+        "top1_min": min(row.top1),
+        "top1_max": max(row.top1),
+        "n": variant.n,
+        "split": variant.split,
+        "parameters": variant.parameters,
+        "training_seconds": fmean(variant.seconds),
+    }

@@ -1,0 +1,55 @@
+"""Self-contained pages: a template, and figures that are embedded in it."""
+
+import io
+from base64 import b64encode
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vitpe.atomic import write_atomically
+
+# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
+
+
+class Plot(NamedTuple):
+    """`caption` is one sentence that says how to read it."""
+
+    title: str
+    figure: Figure
+    caption: str
+
+    @property
+    def address(self) -> str:
+        return "data:image/svg+xml;base64," + b64encode(as_svg(self.figure)).decode()
+
+
+def new_chart(across: str, up: str, height: float = 3.4) -> tuple[Figure, Axes]:
+    figure = Figure((5, height), layout="constrained")
+    axes = figure.add_subplot(xlabel=across, ylabel=up)
+    axes.set_prop_cycle(color=COLOURS)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def add_legend(figure: Figure) -> None:
+    """Below the plot, in as many columns as fit. Labels are users' text, so none is read as mathematics."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    columns = max(1, min(4, 44 // (max(map(len, labels)) + 5)))
+    for text in figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def as_svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    write_atomically(path, templates.get_template(f"{template}.html.jinja").render(**values))

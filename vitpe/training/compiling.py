@@ -1,0 +1,43 @@
+"""When and how a run is compiled."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vitpe.console import note
+from vitpe.data.timetable import Timetable
+from vitpe.errors import first_line
+from vitpe.model.vit import ViT
+
+# A compile takes a minute or two, and saves some tens of milliseconds of each step.
+_STEPS_THAT_REPAY = 5_000
+
+
+def training_forward(
+    model: ViT, wanted: bool | str, timetable: Timetable, device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    """Several sizes share one graph with dynamic shapes. One size gets a static graph, and one for odd batches."""
+    if wanted == "auto":
+        wanted = device.type == "cuda" and timetable.steps >= _STEPS_THAT_REPAY and _compiler_works(device)
+    if not wanted:
+        return model.lean_forward
+    note("Compiling the model, so the first steps are slow. trainer.compile false turns that off.")
+    several = len(timetable.stages) > 1
+    compiled = torch.compile(model.lean_forward)
+    return lambda images: compiled(_with_any_shape(images) if several else images)
+
+
+def _with_any_shape(images: Tensor) -> Tensor:
+    for axis in (0, 2, 3):
+        torch._dynamo.maybe_mark_dynamic(images, axis)
+    return images
+
+
+def _compiler_works(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.zeros(2, device=device))
+    except Exception as error:  # No Triton, no C compiler, or a card that is too old: each fails in its own way.
+        note(f"Not compiling: {first_line(error)}")
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""`vitpe compare`: variants of one config, over seeds, in one report."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vitpe import ranks
+from vitpe.atomic import write_atomically
+from vitpe.checkpoints.files import read_json
+from vitpe.console import note
+from vitpe.data.catalogue import locate
+from vitpe.errors import UserError
+from vitpe.report.comparison import FILES, write_comparison
+from vitpe.transfer.comparison import Comparison, summarise
+from vitpe.workflows.config import RunConfig
+from vitpe.workflows.config_files import read_config
+from vitpe.workflows.finetune_config import finetune_config
+from vitpe.workflows.folders import free_folder, holding
+from vitpe.workflows.run import CONFIG
+from vitpe.workflows.settings import Settings, build, flattened, layered
+from vitpe.workflows.train import changes, check_new_model, resume, resume_config, train
+
+_ASKED = "variant.yaml"
+_SEEDS = [0, 1, 2]
+
+
+def compare(settings: Settings) -> tuple[Comparison, Path]:
+    """`settings` are a run's, with `variants` and `seeds`. A finished run is kept, and an unfinished one resumed."""
+    base = dict(settings)
+    variants, seeds, out = (
+        _variants(base.pop("variants", None)),
+        _seeds(base.pop("seeds", _SEEDS)),
+        base.pop("out", None),
+    )
+    if out is None:
+        raise UserError("Name the study's folder with --out. The same command then goes on where it stopped.")
+    configs = {name: _config(name, base, own) for name, own in variants.items()}
+    folder = Path(str(out)).expanduser()
+    homes = {name: folder / re.sub(r"[^\w.+-]|^\.", "_", name) for name in variants}
+    if len({str(home).lower() for home in (*homes.values(), *(folder / name for name in FILES))}) < len(homes) + len(
+        FILES
+    ):
+        raise UserError("Two variants would share a folder. Give them names that differ in their letters or digits.")
+    next(iter(configs.values())).trainer.start_hardware()
+    # The page of an earlier pass is replaced, but never that of a run or a sweep.
+    ranks.on_first(lambda: free_folder(folder, "", () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
+
+    with holding(folder, ()):
+        ranks.on_first(lambda: [_record(homes[name], config) for name, config in configs.items()])
+        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
+        # Seed by seed, so that a machine that slows down weighs on every variant alike.
+        for seed in seeds:
+            for name, config in configs.items():
+                runs[name].append(_results(name, replace(config, seed=seed, out=str(homes[name] / f"seed{seed}"))))
+        hardware = list(dict.fromkeys(run["hardware"] for own in runs.values() for run in own))
+        summaries = [summarise(name, dict(flattened(variants[name])), own) for name, own in runs.items()]
+        comparison = Comparison(seeds, hardware, summaries)
+        ranks.on_first(lambda: write_comparison(comparison, folder))
+    return comparison, folder
+
+
+def _variants(given: Any) -> dict[str, Settings]:
+    if not given or not isinstance(given, dict) or not all(isinstance(own or {}, dict) for own in given.values()):
+        raise UserError(
+            "The config needs variants, each a name with the keys that it changes:\n"
+            "  variants:\n    table: {}\n    rope: {model.position: none, model.relative: rope}"
+        )
+    return {name: own or {} for name, own in given.items()}
+
+
+def _seeds(given: Any) -> list[int]:
+    whole = isinstance(given, list) and all(type(seed) is int and 0 <= seed < 2**32 for seed in given)
+    if not whole or not given or len(set(given)) < len(given):
+        raise UserError(f"seeds is {given}, but must be a list of different whole numbers, such as [0, 1, 2].")
+    return given
+
+
+def _config(name: str, base: Settings, own: Settings) -> RunConfig:
+    """Checked in full, so that a mistake in the last variant does not wait for the others to train."""
+    try:
+        if shared := [
+            key for key, _ in flattened(own) if key in ("seed", "out", "trainer.devices", "trainer.num_nodes")
+        ]:
+            raise UserError(f"{shared[0]} is the study's to set. Leave it out of the variant.")
+        settings = layered(base, own)
+        if settings.get("source"):
+            return finetune_config(settings)[0]
+        config = build(RunConfig, layered({"sweep": {"methods": ["timm"]}}, settings))
+        check_new_model(config)
+        return replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
+    except UserError as error:
+        raise UserError(f"In the variant '{name}': {error}") from error
+
+
+def _record(home: Path, config: RunConfig) -> None:
+    if any(home.glob(f"seed*/{CONFIG}")) and (home / _ASKED).is_file():
+        for key, before, now in changes(build(RunConfig, read_config(home / _ASKED)), config, free=("seed",)):
+            raise UserError(
+                f"{home} was trained with {key} {before}, and the config now says {now}. "
+                "Give the variant another name, or choose another --out."
+            )
+    write_atomically(home / _ASKED, config.to_yaml())
+
+
+def _results(name: str, config: RunConfig) -> dict[str, Any]:
+    folder = Path(config.out or "")
+    if results := ranks.on_first(lambda: _finished(folder)):
+        note(f"{name}, seed {config.seed}: finished already.")
+        return results
+    note(f"\n{name}, seed {config.seed}:")
+    if ranks.on_first((folder / CONFIG).is_file):
+        outcome, _ = resume(folder, replace(resume_config(folder, {}), trainer=_with_length(config, folder)))
+    else:
+        outcome, _ = train(config)
+    if outcome.partial:
+        raise KeyboardInterrupt
+    if results := ranks.on_first(lambda: _finished(folder)):
+        return results
+    raise UserError(f"trainer.max_time ended {folder} early, so it cannot be compared. Run this again to go on.")
+
+
+def _with_length(config: RunConfig, folder: Path) -> Any:
+    """Today's device and limits, with the number of epochs that the run worked out when it began."""
+    return replace(config.trainer, max_epochs=read_config(folder / CONFIG)["trainer"]["max_epochs"])
+
+
+def _finished(folder: Path) -> dict[str, Any] | None:
+    results = read_json(folder / "results.json") if (folder / "results.json").is_file() else None
+    return results if results and not results["partial"] and results["training"]["finished"] else None

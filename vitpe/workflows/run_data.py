@@ -1,0 +1,54 @@
+"""A run's DataModule and timetable, from its config."""
+
+import math
+
+import torch
+
+from vitpe import ranks
+from vitpe.data.batches import View
+from vitpe.data.class_map import head_outputs
+from vitpe.data.memory import keep_in_memory
+from vitpe.data.module import ImageData
+from vitpe.data.split import Catalogue
+from vitpe.data.timetable import Stage, Timetable
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size
+from vitpe.workflows.config import RunConfig
+
+
+def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: torch.device) -> ImageData:
+    card, trainer = model.card, config.trainer
+    labelled = catalogue.relabelled(card.classes, head_outputs(catalogue, card.classes, card.descriptions)[0])
+    assert labelled.train is not None and labelled.val is not None
+    stages = [
+        Stage(size, share, _batch_size(config, card.size, size))
+        for size, share in config.resolution.training_sizes(card.size, model.patch)
+    ]
+    longest = max(max(stage.size) for stage in stages)
+    train = keep_in_memory(labelled.train, config.data.memory_gb, short_side=2 * longest)
+    limit = trainer.limit_train_batches
+    timetable = Timetable(
+        len(train),
+        stages,
+        config.seed,
+        max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
+        max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
+        progressive=config.resolution.order == "progressive",
+        parts=ranks.count() * trainer.accumulate_grad_batches,
+        limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
+    )
+    return ImageData(
+        train,
+        labelled.val,
+        timetable=timetable,
+        views=[View(size, card.preprocessing) for size in config.resolution.validation_sizes(card.size)],
+        config=config.data,
+        augmentation=config.augment,
+        device=device,
+        val_limit=trainer.limit_val_batches,
+    )
+
+
+def _batch_size(config: RunConfig, own: Size, size: Size) -> int:
+    factor = math.prod(own) / math.prod(size) if config.resolution.batch_follows else 1
+    return max(round(config.data.batch_size * factor), 1)
