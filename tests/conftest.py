@@ -66,6 +66,12 @@ def _cpu_unless_marked(request, monkeypatch):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def _no_training_plots(monkeypatch):
+    """They take longer than a tiny run does. The shared run, `trained`, is made first and has them."""
+    monkeypatch.setattr("vitpe.workflows.run.training_plots", lambda fit: [])
+
+
 @pytest.fixture(scope="session")
 def stripes(tmp_path_factory):
     return write_stripes(tmp_path_factory.mktemp("data") / "stripes")

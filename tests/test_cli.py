@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,11 @@ def test_the_top_level_help_does_not_import_torch():
     assert done.returncode == 0
     assert all(command in done.stdout for command in COMMANDS)
     assert "torch" not in done.stderr
+
+
+def test_the_version_is_the_packages(cli):
+    stated = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    assert cli("--version").out == f"vitpe {stated}\n"
 
 
 def test_train_py_reports_a_mistake_without_a_traceback():

@@ -26,5 +26,7 @@ def test_the_python_examples_run(cli):
         "[28]",
     )
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/position.md").read_text(), re.DOTALL)[1], names)
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/position.md").read_text(), re.DOTALL):
+        exec(example, names)
+    assert names["longer"].max_len == 2048
     assert (names["logits"].shape, names["wide"].shape) == ((1, 10), (1, 385, 64))

@@ -76,10 +76,10 @@ def test_the_clock_saves_within_an_epoch_and_a_cut_row_is_dropped(cli, train, mo
 
 
 def test_a_time_limit_ends_a_job_and_not_the_run(cli, train):
-    assert "--resume run" in train("--trainer.max_time", "00:00:00:00").out
+    assert "--resume run" in train("--trainer.max_time", "00:00:00:00", "--trainer.accumulate_grad_batches", 2).out
     assert not read_results("run")["training"]["finished"]
     cli("train", "--resume", "run", "--trainer.max_time", "00:01:00:00")
-    assert read_results("run")["training"]["steps"] == 6
+    assert read_results("run")["training"]["steps"] == 3
 
 
 def test_a_resumed_fine_tune_still_knows_its_start(cli, trained, monkeypatch):
@@ -131,6 +131,7 @@ def test_out_of_memory_names_the_batch_and_accumulation_to_try(train, monkeypatc
     at_batch(1, raising(torch.OutOfMemoryError("CUDA out of memory")), monkeypatch)
     notes = train("--trainer.accumulate_grad_batches", 3, status=2).err
     assert "--data.batch_size 8 --trainer.accumulate_grad_batches 6" in notes
+    train("--data.batch_size", 8, "--trainer.accumulate_grad_batches", 6)
 
 
 def test_a_real_run_survives_real_kills():

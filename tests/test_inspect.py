@@ -82,6 +82,7 @@ def test_a_run_of_our_own_agrees_with_its_log_and_its_page_stands_alone(cli, tra
 def test_a_sequence_is_resampled_to_a_length_and_its_name_stays_text(cli):
     MODELS["opt"][0]().save_pretrained("<b>opt")
     assert "one length" in cli.refusal("inspect", "<b>opt", "--size", "8x8")
+    assert "limit is 8,192" in cli.refusal("inspect", "<b>opt", "--size", 65536)
     assert inspected(cli, "<b>opt", "--size", 48)["resampled_grid"] == [48]
     assert not re.search("<b>", Path("report/report.html").read_text())
 
@@ -111,9 +112,12 @@ def test_the_blocks_are_counted_but_not_read(cli, trained, kind, no_page):
     assert inspected(cli, source)["model_parameters"] == sum(parameter.numel() for parameter in whole.parameters())
 
 
-@pytest.mark.parametrize(("position", "parameters"), [("learned_2d", 32 + 8 * 16), ("sincos", 0), ("none", None)])
-def test_only_what_is_learned_counts(cli, train, position, parameters, no_page):
-    train("--model.position", position, "--model.table_init", "sincos", "--trainer.max_steps", 1)
+@pytest.mark.parametrize(
+    ("position", "start", "parameters"),
+    [("learned_2d", "normal", 160), ("learned_2d", "sincos", 160), ("sincos", "normal", 0), ("none", "normal", None)],
+)
+def test_only_what_is_learned_counts(cli, train, position, start, parameters, no_page):
+    train("--model.position", position, "--model.table_init", start, "--trainer.max_steps", 1)
     if parameters is None:
         assert "no absolute position table" in cli.refusal("inspect", "run")
     else:

@@ -52,7 +52,7 @@ def without_key_biases(state):
 
 
 def test_two_ranks_stopped_and_resumed_equal_one_at_twice_the_batch(cli, train, stripes):
-    flags = [*UNEVEN, *SIZES, "--trainer.max_epochs", 10]
+    flags = [*UNEVEN, *SIZES, "--trainer.max_epochs", 10, "--optim.ema_decay", 0.9]
     train(*flags, "--data.batch_size", 94, out="one")
     flags = [*TINY_FLAGS, *flags, "--data.dataset", stripes, "--data.batch_size", 47, "--trainer.devices", 2]
     job = start(*VITPE, "train", *flags, "--out", "two")
@@ -88,6 +88,7 @@ def test_a_fine_tune_on_two_nodes_under_torchrun(cli, trained):
     assert [path.name for path in Path("runs").iterdir()] == ["trained_24"]
     assert_close(without_key_biases(weights("runs/trained_24")), without_key_biases(weights("one")), atol=2e-5, rtol=0)
     assert scores("runs/trained_24") == scores("one")
+    assert "torchrun or srun" in cli.refusal("train", "--resume", "runs/trained_24")
 
 
 def test_eval_on_two_ranks_equals_one(cli, trained, stripes):

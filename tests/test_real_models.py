@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -39,3 +42,10 @@ def test_dinov2_matches_transformers():
     for size in [(224, 224), (168, 224)]:
         images = torch.randn(1, 3, *size)
         assert_same_outputs(model(images), oracle(images).pooler_output)
+
+
+def test_whispers_two_tables(cli):
+    cli("inspect", require("openai/whisper-tiny"), "--out", "report")
+    table = json.loads(Path("report/table.json").read_text())
+    assert (table["shape"], table["other_tables"][0]["shape"]) == ([448, 384], [1500, 384])
+    assert table["neighbour_similarity"] > table["mean_similarity"]

@@ -144,6 +144,18 @@ def test_a_fused_optimiser_clips_under_mixed_precision(train):
     assert gradient.norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
+def test_a_limited_validation_samples_every_class(train, monkeypatch):
+    seen, original = [], Classifier.validation_step
+
+    def step(module, batch, index):
+        seen.extend(batch[1].tolist())
+        original(module, batch, index)
+
+    monkeypatch.setattr(Classifier, "validation_step", step)
+    train("--trainer.limit_val_batches", 1)
+    assert len(seen) == 16 and set(seen) == {0, 1, 2}
+
+
 def test_a_batch_larger_than_the_set_trains_with_mixup(train):
     train("--data.batch_size", 500, "--data.limit_train", 7, "--augment.mixup", 1)
     assert read_checkpoint("run/last.ckpt")["global_step"] == 1

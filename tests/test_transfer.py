@@ -13,6 +13,7 @@ import vitpe
 from tests.builders import NAME, assert_same_outputs, read_results, save_timm, tiny_timm, tiny_vit
 from vitpe.transfer import adapt
 from vitpe.transfer.auto import by_rule
+from vitpe.transfer.lessons import Lessons, on_grid
 from vitpe.transfer.methods import Move, apply_move, sampled_move
 
 
@@ -94,6 +95,20 @@ def test_adapting_brings_a_model_nearer_its_native_self(cli, stripes, size):
     images = torch.randn(2, 3, *adapted["size"])
     stock = timm.create_model("local-dir:adapted", pretrained=True).eval()
     assert_same_outputs(stock(images), vitpe.load("adapted")(images))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lessons_tokens_follow_its_crop_and_its_mirroring(seed):
+    def places(height, width):
+        axes = ((torch.arange(side) + 0.5) * 255 / side for side in (height, width))
+        return torch.stack(torch.meshgrid(*axes, indexing="ij")).expand(2, -1, -1, -1)
+
+    unused = torch.zeros(2)
+    lessons = Lessons(unused, places(16, 24), places(32, 48), unused, unused, places(8, 12)[:, None])
+    batch = lessons.cropped("bilinear", torch.Generator().manual_seed(seed)).mirrored(torch.tensor([True, False]))
+    assert batch.images.shape == lessons.images.shape and batch.tokens.numel() < lessons.tokens.numel()
+    assert (on_grid(batch.tokens, (2, 2)) - on_grid(batch.images[:, None], (2, 2))).abs().max() < 2
+    assert torch.equal(batch.images[0], batch.images[1].flip(-1))
 
 
 def test_a_step_budget_repeats_and_a_run_brings_its_own_images(cli, trained):

@@ -26,6 +26,8 @@ def launch(hardware: Hardware, devices: Devices = 1, nodes: int = 1) -> Hardware
         nodes = int(os.environ["WORLD_SIZE"]) // per_node
     if per_node * nodes == 1:
         return hardware
+    if nodes > 1 and not {"MASTER_ADDR", "SLURM_NTASKS"} & set(os.environ):
+        raise UserError(f"A job on {nodes} nodes would wait for the others. Start this command with torchrun or srun.")
     chosen = tuple(devices) if isinstance(devices, list) else per_node
     device = _join(hardware.device.type, chosen, nodes)
     return replace(hardware, device=device, devices=chosen, nodes=nodes)

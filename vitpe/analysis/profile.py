@@ -23,6 +23,7 @@ class StoredTable:
         parameters: Fewer than the values in `rows` for a factored table, and 0 for one that is computed.
         token_rms: The root mean square of the embeddings to which it is added, if they are of its width.
         initial: The cells that it started from or, for a random start, their standard deviation. None if it is fixed.
+        factors: The row table and column table that it is made of, if it is.
     """
 
     name: str
@@ -33,6 +34,7 @@ class StoredTable:
     model_parameters: int
     token_rms: float | None
     initial: Tensor | float | None
+    factors: tuple[Tensor, Tensor] | None = None
 
     @property
     def cells(self) -> Tensor:
@@ -112,7 +114,7 @@ def inspect_table(table: StoredTable, new_grid: Sequence[int] | None = None) -> 
         token_rms=table.token_rms,
         scale_against_tokens=rms / table.token_rms if table.token_rms else None,
         outlying_positions=_positions(rows.outlying_rows(cells)),
-        untrained_positions=_untrained(cells, table.initial),
+        untrained_positions=_untrained(table),
         prefix_norms=table.rows[: table.prefix].norm(dim=-1).tolist(),
         norms=cells.norm(dim=-1).flatten().tolist(),
         neighbour_similarity_by_position=similarity.neighbour_similarity_by_position(cells).flatten().tolist(),
@@ -127,12 +129,16 @@ def inspect_table(table: StoredTable, new_grid: Sequence[int] | None = None) -> 
     return Inspection(profile, anchors, maps, components.scores(cells, shown), after)
 
 
-def _untrained(cells: Tensor, initial: Tensor | float | None) -> list[int]:
-    if initial is None:
+def _untrained(table: StoredTable) -> list[int]:
+    if table.initial is None:
         return []
-    if isinstance(initial, Tensor):
-        return _positions(rows.unmoved_rows(cells, initial))
-    return _positions(rows.rows_like_noise(cells, initial))
+    if isinstance(table.initial, Tensor):
+        return _positions(rows.unmoved_rows(table.cells, table.initial))
+    if table.factors is None:
+        return _positions(rows.rows_like_noise(table.cells, table.initial))
+    # Neighbours share a factor from the start, so the cells never look like noise.
+    by_row, by_column = (rows.rows_like_noise(factor, table.initial) for factor in table.factors)
+    return _positions(by_row[:, None] & by_column)
 
 
 def _positions(chosen: Tensor) -> list[int]:

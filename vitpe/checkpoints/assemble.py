@@ -16,7 +16,8 @@ _SPARE = ("decoder", "mask_token", "head.", "head_dist.", "pooler.", "classifier
 
 def hollowed(state: Mapping[str, Tensor], without_blocks: bool) -> dict[str, Tensor]:
     """If asked, keep only the shapes of the blocks' tensors, which are nearly all of a file."""
-    return {key: value.to("meta") if without_blocks and "blocks." in key else value for key, value in state.items()}
+    unread = ("blocks.", "backbone.blocks.") if without_blocks else ()
+    return {key: value.to("meta") if key.startswith(unread) else value for key, value in state.items()}
 
 
 def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> Source:

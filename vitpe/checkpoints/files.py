@@ -35,17 +35,16 @@ def read_weights_file(path: Path) -> Any:
 
 
 def read_folder_tensors(home: Path | str) -> dict[str, Tensor]:
-    if whole := find_file(home, "model.safetensors"):
-        return read_weights_file(whole)
-    if index := find_file(home, "model.safetensors.index.json"):
-        state: dict[str, Tensor] = {}
-        for name in sorted(set(read_json(index)["weight_map"].values())):
-            if (shard := find_file(home, Path(name).name)) is None:
-                raise UserError(f"{home} lacks {name}, which its index names. Copy or download it again.")
-            state |= read_weights_file(shard)
-        return state
-    if pickled := find_file(home, "pytorch_model.bin"):
-        return read_weights_file(pickled)
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := find_file(home, name):
+            return read_weights_file(whole)
+        if index := find_file(home, f"{name}.index.json"):
+            state: dict[str, Tensor] = {}
+            for part in sorted(set(read_json(index)["weight_map"].values())):
+                if (shard := find_file(home, Path(part).name)) is None:
+                    raise UserError(f"{home} lacks {part}, which its index names. Copy or download it again.")
+                state |= read_weights_file(shard)
+            return state
     raise UserError(f"{home} has a config.json but no weights. It needs model.safetensors.")
 
 

@@ -8,7 +8,7 @@ from vitpe.checkpoints.transformers_reader import VISION_TYPES
 from vitpe.errors import UserError
 from vitpe.model.config import Architecture
 from vitpe.model.patch_scale import patch_rms
-from vitpe.position import LearnedTable1D
+from vitpe.position import LearnedTable1D, LearnedTable2D
 from vitpe.sizes import Size
 
 
@@ -47,4 +47,5 @@ def _vision_table(source: Source) -> StoredTable:
         model_parameters=sum(parameter.numel() for parameter in model.parameters()),
         token_rms=patch_rms(model),
         initial=initial if parameters else None,
+        factors=(table.rows.detach(), table.columns.detach()) if isinstance(table, LearnedTable2D) else None,
     )

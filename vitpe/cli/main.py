@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # torch's OutOfMemoryError, which cannot be named here without importing torch.
         if "out of memory" not in str(error):
             raise
-        warn("error: The GPU ran out of memory. Use a smaller size or --data.batch_size, or --device cpu.")
+        warn("error: The GPU ran out of memory. Use smaller sizes, or score with: vitpe eval SOURCE --device cpu")
         return 2
     except Stopped as stop:
         return _agreed(stop.status)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
@@ -50,7 +51,9 @@ class ImageData(LightningDataModule):
         return _Repeatable(loader.__iter__)
 
     def val_dataloader(self) -> Any:
-        batches = ViewBatches(self.val, self.views, self.config.batch_size)
+        # Shuffled, so that the first batches are a fair sample of the classes.
+        order = np.random.default_rng(0).permutation(len(self.val))
+        batches = ViewBatches(self.val, self.views, self.config.batch_size, order)
         count = len(batches)
         if self.val_limit is not None:
             count = min(count, self.val_limit if isinstance(self.val_limit, int) else math.ceil(count * self.val_limit))

@@ -1,5 +1,7 @@
 """How large a model's patch embeddings are, measured without data."""
 
+import copy
+
 import torch
 
 from vitpe.model.vit import ViT
@@ -20,5 +22,7 @@ def patch_rms(model: ViT) -> float:
     pink = torch.fft.irfft2(torch.fft.rfft2(white) / frequencies, (height, width))
     pixels = pink[:, :1] + _COLOUR * pink[:, 1:]
     pixels = 255 * (_BRIGHTNESS + _CONTRAST * pixels / pixels.std()).clamp(0, 1)
-    embeddings = model.backbone.patch_embed(model.card.preprocessing.normalise(pixels.to(model.device)))
+    # A copy, since a hybrid's stem in training mode would take the noise into its batch statistics.
+    layer = copy.deepcopy(model.backbone.patch_embed).eval()
+    embeddings = layer(model.card.preprocessing.normalise(pixels.to(model.device)))
     return embeddings.float().square().mean().sqrt().item()

@@ -23,6 +23,8 @@ def training_forward(
     if not wanted:
         return model.lean_forward
     note("Compiling the model, so the first steps are slow. trainer.compile false turns that off.")
+    # Earlier runs in this process would count against the limit on compiles.
+    torch.compiler.reset()
     several = len(timetable.stages) > 1
     compiled = torch.compile(model.lean_forward)
     return lambda images: compiled(_with_any_shape(images) if several else images)

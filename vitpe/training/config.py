@@ -119,6 +119,14 @@ class TrainerConfig:
         if listed and self.accelerator in ("cpu", "mps"):
             raise UserError(f"trainer.devices lists GPUs, but trainer.accelerator is {self.accelerator}. Give a count.")
 
+    @property
+    def max_seconds(self) -> int | None:
+        if self.max_time is None:
+            return None
+        return sum(
+            int(part) * unit for part, unit in zip(self.max_time.split(":"), (86_400, 3_600, 60, 1), strict=True)
+        )
+
     def start_hardware(self) -> Hardware:
         """With several devices, this starts the other processes, once."""
         device = f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator

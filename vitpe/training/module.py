@@ -32,6 +32,8 @@ class Classifier(LightningModule):
         self.training_forward: Callable[[Tensor], Tensor] = model.lean_forward
         # Without the warm-up, a short run's average would be mostly its random start.
         self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
+        if self.ema is not None:
+            self.ema.requires_grad_(False)  # DDP would wait for its gradients.
         classes = len(model.card.classes)
         self.top1_names = ["val_top1", *(f"val_top1_{format_size(size)}" for size in other_sizes)]
         self.accuracy: Any = nn.ModuleDict(
@@ -99,8 +101,6 @@ class Classifier(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Resume as if a short epoch were starting. The timetable knows where in the epoch the step is."""
         checkpoint.pop("loops")
-        # trainer.max_time bounds each job, so its clock starts again.
-        checkpoint["callbacks"].pop("Timer", None)
         loop: Any = self.trainer.fit_loop
         step = checkpoint["global_step"]
         loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.timetable.epoch_of(step)

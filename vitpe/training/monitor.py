@@ -22,7 +22,7 @@ _TABLE_MAPS = 5
 
 
 class Monitor(Callback):
-    """The progress bar, a line per validation, the rows of the logs, and the estimate of the run's length."""
+    """The progress bar, a line per validation, the rows of the logs, and the run's length in steps and time."""
 
     def __init__(self, config: TrainerConfig, timetable: Timetable) -> None:
         self.config, self.timetable, self.steps = config, timetable, timetable.steps
@@ -61,7 +61,7 @@ class Monitor(Callback):
         if trainer.global_step == self.step:
             return
         self.step = trainer.global_step
-        if ending := self.step >= self.steps or trainer.should_stop:
+        if ending := self.step >= self.steps or self._out_of_time():
             # Lightning validates a run that ends within an epoch only if it was asked to stop.
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
         milestone = trainer.is_last_batch or ending or self.step in self._map_steps
@@ -109,6 +109,11 @@ class Monitor(Callback):
     def _record_map(self, module: Any) -> None:
         if self.step in self._map_steps and (similarities := table_map(module.scored_model)) is not None:
             self.table_maps[self.step] = similarities
+
+    def _out_of_time(self) -> bool:
+        """Lightning's own timer can stop between the batches of a step, where a run cannot be saved."""
+        limit = self.config.max_seconds
+        return limit is not None and bool(ranks.largest(int(time.perf_counter() - self.started >= limit)))
 
     def _seconds_per_step(self) -> float:
         return (time.perf_counter() - self.started) / max(self.step - self.first_step, 1)

@@ -25,7 +25,10 @@ from vitpe.training.monitor import Monitor
 from vitpe.training.saving import SaveCheckpoints
 
 # Keys of the section that vitpe acts on, and does not pass to Lightning.
-_OURS = ("compile", "gradient_checkpointing", "checkpoint_minutes", "limit_train_batches", "limit_val_batches")
+_OURS = (
+    *("compile", "gradient_checkpointing", "checkpoint_minutes"),
+    *("max_time", "limit_train_batches", "limit_val_batches"),
+)
 
 
 @dataclass

@@ -55,7 +55,9 @@ def distil(
         for chosen in _batches(len(lessons), generator):
             done = (taken + 0.5) / steps
             if budget.deadline is not None:
-                done = max(done, (time.monotonic() - started) / max(budget.deadline - started, 1e-9))
+                # Counted to the end of this step, which at a large size can take a minute.
+                spent = (time.monotonic() - started) * (taken + 1) / max(taken, 1)
+                done = max(done, spent / max(budget.deadline - started, 1e-9))
             if done >= 1:
                 break
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):

@@ -15,11 +15,12 @@ from vitpe.report.comparison import FILES, write_comparison
 from vitpe.transfer.comparison import Comparison, summarise
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.config_files import read_config
+from vitpe.workflows.finetune import check_fine_tune
 from vitpe.workflows.finetune_config import finetune_config
 from vitpe.workflows.folders import free_folder, holding
 from vitpe.workflows.run import CONFIG
 from vitpe.workflows.settings import Settings, build, flattened, layered
-from vitpe.workflows.train import changes, check_new_model, resume, resume_config, train
+from vitpe.workflows.train import FREE_ON_RESUME, changes, check_new_model, resume, resume_config, train
 
 _ASKED = "variant.yaml"
 _SEEDS = [0, 1, 2]
@@ -47,7 +48,7 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
     ranks.on_first(lambda: free_folder(folder, "", () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
 
     with holding(folder, ()):
-        ranks.on_first(lambda: [_record(homes[name], config) for name, config in configs.items()])
+        ranks.on_first(lambda: [_record(homes[name], config, variants[name]) for name, config in configs.items()])
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
         # Seed by seed, so that a machine that slows down weighs on every variant alike.
         for seed in seeds:
@@ -85,7 +86,9 @@ def _config(name: str, base: Settings, own: Settings) -> RunConfig:
             raise UserError(f"{shared[0]} is the study's to set. Leave it out of the variant.")
         settings = layered(base, own)
         if settings.get("source"):
-            return finetune_config(settings)[0]
+            config, source = finetune_config(settings)
+            check_fine_tune(config, source)
+            return config
         config = build(RunConfig, layered({"sweep": {"methods": ["timm"]}}, settings))
         check_new_model(config)
         return replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
@@ -93,9 +96,11 @@ def _config(name: str, base: Settings, own: Settings) -> RunConfig:
         raise UserError(f"In the variant '{name}': {error}") from error
 
 
-def _record(home: Path, config: RunConfig) -> None:
+def _record(home: Path, config: RunConfig, own: Settings) -> None:
+    # What may change within a run may still be the very thing that a variant is about.
+    free = {*FREE_ON_RESUME, "seed"} - {key for key, _ in flattened(own)}
     if any(home.glob(f"seed*/{CONFIG}")) and (home / _ASKED).is_file():
-        for key, before, now in changes(build(RunConfig, read_config(home / _ASKED)), config, free=("seed",)):
+        for key, before, now in changes(build(RunConfig, read_config(home / _ASKED)), config, free):
             raise UserError(
                 f"{home} was trained with {key} {before}, and the config now says {now}. "
                 "Give the variant another name, or choose another --out."

@@ -13,7 +13,7 @@ from vitpe.data.class_map import names_every_class
 from vitpe.errors import UserError
 from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, ModelConfig
 from vitpe.model.vit import ViT
-from vitpe.sizes import format_grid, format_size, parse_size
+from vitpe.sizes import Size, format_grid, format_size, parse_size
 from vitpe.training.new_head import fit_head
 from vitpe.transfer.methods import apply_move
 from vitpe.transfer.patches import change_patch
@@ -27,18 +27,10 @@ from vitpe.workflows.run import Run, check_sizes
 def finetune(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> tuple[Results, Path]:
     assert config.source is not None
     source = source or read_source(config.source, config.model)
-    model = source.model
-    _check_same_architecture(config.model, model)
-    model.card = replace(model.card, preprocessing=config.data.preprocessing(model.card.preprocessing))
-    size = model.card.size if config.size is None else parse_size(config.size)
-    _follow_patch_size(source, config.model)
-    model.grid_at(size)
-    if config.method in ("patch", "rescale"):
-        raise UserError(f"A fine-tune cannot start by '{config.method}'. For a new patch, set model.args.patch_size.")
+    model, size = source.model, check_fine_tune(config, source)
     path = Path(source.name).expanduser()
     config = replace(config, source=str(path.resolve()) if path.exists() else source.name)
     run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming)
-    check_sizes(config, model)
     catalogue = run.read_data()
     assert catalogue.train is not None
 
@@ -66,6 +58,20 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     run.config = replace(run.config, new_head=new_head)
     freeze(start, run.config)
     return run.fit(start, catalogue, before), run.out
+
+
+def check_fine_tune(config: RunConfig, source: Source) -> Size:
+    """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
+    model = source.model
+    _check_same_architecture(config.model, model)
+    model.card = replace(model.card, preprocessing=config.data.preprocessing(model.card.preprocessing))
+    size = model.card.size if config.size is None else parse_size(config.size)
+    _follow_patch_size(source, config.model)
+    model.grid_at(size)
+    check_sizes(config, model, size)
+    if config.method in ("patch", "rescale"):
+        raise UserError(f"A fine-tune cannot start by '{config.method}'. For a new patch, set model.args.patch_size.")
+    return size
 
 
 def freeze(model: ViT, config: RunConfig) -> None:

@@ -8,9 +8,12 @@ from vitpe.checkpoints.stored_tables import read_tables
 from vitpe.errors import UserError
 from vitpe.model.config import Architecture
 from vitpe.report.table_files import FILES, write_inspection
-from vitpe.sizes import MAX_TOKENS, Size, SizeLike, parse_size, patch_grid
+from vitpe.sizes import Size, SizeLike, parse_size, patch_grid
 from vitpe.workflows.folders import free_folder, short_name
 from vitpe.workflows.settings import Settings, build
+
+# Resampling back from a new length takes a square matrix of it.
+_LONGEST_AXIS = 8_192
 
 
 def inspect(
@@ -28,8 +31,9 @@ def inspect(
 
 
 def _new_grid(size: SizeLike, patch: Size | None) -> tuple[int, ...]:
-    if patch is not None:
-        return patch_grid(parse_size(size), patch)
-    if not re.fullmatch(r"\s*[1-9]\d{0,8}\s*", str(size)) or int(str(size)) > MAX_TOKENS:
-        raise UserError(f"For a sequence, --size is one length from 1 to {MAX_TOKENS:,}, such as 2048, not '{size}'.")
-    return (int(str(size)),)
+    if patch is None and not re.fullmatch(r"\s*[1-9]\d{0,8}\s*", str(size)):
+        raise UserError(f"For a sequence, --size is one length, such as 2048, not '{size}'.")
+    grid = (int(str(size)),) if patch is None else patch_grid(parse_size(size), patch)
+    if max(grid) > _LONGEST_AXIS:
+        raise UserError(f"--size {size} gives {max(grid):,} rows along one axis, and the limit is {_LONGEST_AXIS:,}.")
+    return grid

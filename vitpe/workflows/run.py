@@ -72,7 +72,11 @@ class Run:
                 note(f"Stopped. {self._how_to_resume()}")
                 raise stop if isinstance(stop, Stopped) else KeyboardInterrupt from None
             except torch.OutOfMemoryError as error:
+                self._forget_if_unstarted()
                 raise _out_of_memory(config) from error
+            except UserError:
+                self._forget_if_unstarted()
+                raise
 
             methods = config.sweep.methods or [model.card.method, *(["crop"] if model.position else [])]
             results = self.score(str(self.out), trained, catalogue, _sweep_sizes(config, model), methods)
@@ -109,6 +113,12 @@ class Run:
         outcome = fit(module, data, config.trainer, self.hardware, self.out)
         return module.scored_model, outcome
 
+    def _forget_if_unstarted(self) -> None:
+        """A run that fails before its first step has nothing to keep, so the corrected command can use its folder."""
+        if ranks.rank() == 0 and not self.resuming and not metrics_file.MetricsFile(self.out).curves():
+            for name in (CONFIG, metrics_file.FILE):
+                (self.out / name).unlink(missing_ok=True)
+
     def _how_to_resume(self) -> str:
         return f"To go on: vitpe train --resume {shlex.quote(str(self.out))}"
 
@@ -120,6 +130,8 @@ class Run:
         height, width = model.card.size
         size = height if height == width else format_size(model.card.size)
         trainer = replace(self.config.trainer, max_epochs=self._epochs(len(catalogue.train or ())))
+        if ranks.count() > 1 and isinstance(self.hardware.devices, int):
+            trainer = replace(trainer, devices=self.hardware.devices, num_nodes=self.hardware.nodes)
         return replace(self.config, size=size, out=str(self.out), data=data, trainer=trainer)
 
     def _epochs(self, images: int) -> int:
@@ -129,10 +141,9 @@ class Run:
         return min(math.ceil(_FINE_TUNE_IMAGES / images), _EPOCHS) if self.config.source else _EPOCHS
 
 
-def check_sizes(config: RunConfig, model: ViT) -> None:
-    own = model.card.size
+def check_sizes(config: RunConfig, model: ViT, own: Size) -> None:
     trained = [size for size, _ in config.resolution.training_sizes(own, model.patch)]
-    for size in (*trained, *config.resolution.validation_sizes(own), *_sweep_sizes(config, model)):
+    for size in (*trained, *config.resolution.validation_sizes(own), *map(parse_size, config.sweep.sizes or ())):
         model.grid_at(size)
 
 
@@ -149,6 +160,6 @@ def _out_of_memory(config: RunConfig) -> UserError:
     )
     cures += ["--trainer.gradient_checkpointing true"] * (not config.trainer.gradient_checkpointing)
     return UserError(
-        f"The device ran out of memory with batches of {batch}. Start again, with another --out, and add "
+        f"The device ran out of memory with batches of {batch}. Start again with "
         f"{', or '.join(cures) or 'a smaller size or model'}."
     )

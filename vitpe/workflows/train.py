@@ -1,6 +1,6 @@
 """`vitpe train`: a new model, or an interrupted run."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from vitpe.workflows.run import CONFIG, Run, check_sizes
 from vitpe.workflows.settings import Settings, build, flattened, layered
 
 # Where and how fast a run computes may change when it resumes. What it computes may not.
-_FREE_ON_RESUME = (
+FREE_ON_RESUME = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
     *("trainer.enable_progress_bar", "trainer.compile", "trainer.gradient_checkpointing", "trainer.checkpoint_minutes"),
     *("data.workers", "data.root"),
@@ -58,7 +58,7 @@ def check_new_model(config: RunConfig) -> ModelCard:
         **{key: getattr(config.model, key) for key in SCHEME_KEYS},
     )
     with torch.device("meta"):
-        check_sizes(config, ViT(card, weight_init="skip"))
+        check_sizes(config, ViT(card, weight_init="skip"), card.size)
     return card
 
 
@@ -67,7 +67,7 @@ def resume_config(folder: Path, given: Settings) -> RunConfig:
         raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. Give the folder that a run wrote.")
     stored = read_config(folder / CONFIG)
     config = build(RunConfig, layered(stored, given))
-    for key, before, now in changes(build(RunConfig, stored), config):
+    for key, before, now in changes(build(RunConfig, stored), config, FREE_ON_RESUME):
         raise UserError(
             f"--resume goes on with a run unchanged, and its {key} is {before}, not {now}. "
             f"To start from its weights with other settings, use: vitpe finetune {folder} --{key} {now}"
@@ -79,7 +79,8 @@ def resume(folder: Path, config: RunConfig) -> tuple[Results, Path]:
     if not (folder / LAST).is_file():
         return train(config, resuming=folder)
     source = read_source(folder)
-    for key, before, now in changes(build(RunConfig, source.recipe or {}), config, free=("out", "data.dataset")):
+    trained = build(RunConfig, source.recipe or {})
+    for key, before, now in changes(trained, config, (*FREE_ON_RESUME, "out", "data.dataset")):
         raise UserError(
             f"{folder / CONFIG} was edited: its {key} is {now}, and the run had {before}. "
             f"Put it back, or start from the weights with: vitpe finetune {folder}"
@@ -90,11 +91,11 @@ def resume(folder: Path, config: RunConfig) -> tuple[Results, Path]:
     return run.fit(source.model, run.read_data(), before, source.trained_on), run.out
 
 
-def changes(old: RunConfig, new: RunConfig, free: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    """Each key that changes what a run computes, with its old and new values."""
+def changes(old: RunConfig, new: RunConfig, free: Collection[str]) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that differs and is not `free`, with its old and new values."""
     before, now = (dict(flattened(config.to_settings())) for config in (old, new))
     for key in before | now:
-        if before.get(key) != now.get(key) and key not in (*_FREE_ON_RESUME, *free):
+        if before.get(key) != now.get(key) and key not in free:
             yield key, before.get(key), now.get(key)
 
 
