@@ -9,17 +9,19 @@ from vitpe.model.vit import ViT
 _IMAGES, _LONGEST_SIDE = 16, 224
 # Photographs have about this brightness and contrast, and their three channels vary mostly together.
 _BRIGHTNESS, _CONTRAST, _COLOUR = 0.45, 0.25, 0.3
+# Their amplitude falls as this power of the frequency.
+_FALL = 1.2
 
 
 @torch.no_grad()
 def patch_rms(model: ViT) -> float:
-    """The root mean square of the embeddings of seeded noise whose amplitude falls as 1/f, as photographs' does."""
+    """The root mean square of the embeddings of seeded noise with the spectrum of photographs."""
     height, width = (
         min(side, _LONGEST_SIDE // step * step or step) for side, step in zip(model.card.size, model.patch, strict=True)
     )
     white = torch.randn(_IMAGES, 4, height, width, generator=torch.Generator().manual_seed(0))
     frequencies = torch.fft.fftfreq(height)[:, None].hypot(torch.fft.rfftfreq(width)).clamp_min(1 / max(height, width))
-    pink = torch.fft.irfft2(torch.fft.rfft2(white) / frequencies, (height, width))
+    pink = torch.fft.irfft2(torch.fft.rfft2(white) / frequencies**_FALL, (height, width))
     pixels = pink[:, :1] + _COLOUR * pink[:, 1:]
     pixels = 255 * (_BRIGHTNESS + _CONTRAST * pixels / pixels.std()).clamp(0, 1)
     # A copy, since a hybrid's stem in training mode would take the noise into its batch statistics.

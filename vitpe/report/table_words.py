@@ -11,7 +11,7 @@ RESAMPLING_COLUMNS = ("method", "norm kept", "neighbours", "there and back")
 
 
 def findings(profile: Profile) -> dict[str, str]:
-    layout = f"a {format_grid(profile.grid)} grid" if len(profile.grid) == 2 else f"{profile.grid[0]:,} positions"
+    layout = f"{format_grid(profile.grid)} patches" if len(profile.grid) == 2 else f"{profile.grid[0]:,} positions"
     prefix = f"{profile.prefix_rows} prefix row{'' if profile.prefix_rows == 1 else 's'}"
     share = f"{profile.parameters:,}, which is {profile.parameter_fraction:.2%} of {profile.model_parameters:,}"
     scale = f", {profile.scale_against_tokens:.2f} times the embeddings'" if profile.scale_against_tokens else ""

@@ -45,7 +45,7 @@ def training_plots(fit: Fit) -> list[Plot]:
     ]
     if fit.table_maps:
         maps = small_multiples({f"step {step:,}": cosines for step, cosines in fit.table_maps.items()}, limit=1)
-        caption = "Each map is the central row's similarity to every row; red around the centre is a sense of place."
+        caption = "Each map is the central row's similarity to every row, less their mean; a red centre is order."
         plots.append(Plot("Table: structure", maps, caption))
     return plots
 

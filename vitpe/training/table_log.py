@@ -22,7 +22,8 @@ def table_statistics(model: ViT) -> dict[str, float]:
 
 
 def table_map(model: ViT) -> Tensor | None:
-    return None if (cells := _cells(model)) is None else centre_map(cells)
+    """With the mean row taken out, since a sine-cosine start shares most of every row."""
+    return None if (cells := _cells(model)) is None else centre_map(cells - cells.mean((0, 1)))
 
 
 @torch.no_grad()

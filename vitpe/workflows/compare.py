@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
     ranks.on_first(lambda: free_folder(folder, "", () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
 
     with holding(folder, ()):
-        ranks.on_first(lambda: [_record(homes[name], config, variants[name]) for name, config in configs.items()])
+        for name, config in configs.items():
+            ranks.on_first(partial(_record, homes[name], config, variants[name]))
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
         # Seed by seed, so that a machine that slows down weighs on every variant alike.
         for seed in seeds:
