@@ -9,6 +9,7 @@ from typing import Any
 from vitpe.atomic import write_atomically
 from vitpe.console import format_duration, show
 from vitpe.report.files import write_csv
+from vitpe.report.layout import by_area
 from vitpe.report.page import Plot, add_legend, new_chart, write_page
 from vitpe.report.plots import label_sizes, legend_label, line_styles
 from vitpe.sizes import Size, format_size
@@ -41,8 +42,7 @@ def _heading(comparison: Comparison) -> str:
 
 
 def _sizes(comparison: Comparison) -> list[Size]:
-    sizes = {row.size for variant in comparison.variants for row in variant.rows}
-    return sorted(sizes, key=lambda size: (size[0] * size[1], size))
+    return by_area(row.size for variant in comparison.variants for row in variant.rows)
 
 
 def _series(comparison: Comparison) -> list[tuple[str, Variant, dict[Size, Spread]]]:

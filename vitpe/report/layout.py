@@ -1,5 +1,7 @@
 """How rows are grouped and worded, the same in the terminal, the plots and the page."""
 
+from collections.abc import Iterable
+
 from vitpe.sizes import Size, format_grid
 from vitpe.transfer.results import Difference, Results, Row
 
@@ -14,7 +16,12 @@ def series(results: Results) -> dict[str, dict[Size, Row]]:
 
 
 def sizes(results: Results) -> list[Size]:
-    return sorted({row.size for row in results.rows}, key=lambda size: (size[0] * size[1], size))
+    return by_area(row.size for row in results.rows)
+
+
+def by_area(sizes: Iterable[Size]) -> list[Size]:
+    """Each size once, smallest first."""
+    return sorted(set(sizes), key=lambda size: (size[0] * size[1], size))
 
 
 def measure(results: Results) -> str:

@@ -102,8 +102,6 @@ class Sweep:
                 self._score(passes, images, batch.labels.to(self.hardware.device) if split.labelled else None)
         except KeyboardInterrupt:
             whole = min(len(item.tally.batches) for item in passes)
-            if not whole and ranks.count() == 1:
-                raise
             for item in passes:
                 del item.tally.batches[whole:], item.tally.seconds[whole:]
             partial = True

@@ -117,7 +117,10 @@ def _results(name: str, config: RunConfig) -> dict[str, Any]:
         return results
     note(f"\n{name}, seed {config.seed}:")
     if ranks.on_first((folder / CONFIG).is_file):
-        outcome, _ = resume(folder, replace(resume_config(folder, {}), trainer=_with_length(config, folder)))
+        stored = resume_config(folder, {})
+        # Today's device and limits, with the number of epochs that the run worked out when it began.
+        trainer = replace(config.trainer, max_epochs=stored.trainer.max_epochs)
+        outcome, _ = resume(folder, replace(stored, trainer=trainer))
     else:
         outcome, _ = train(config)
     if outcome.partial:
@@ -125,11 +128,6 @@ def _results(name: str, config: RunConfig) -> dict[str, Any]:
     if results := ranks.on_first(lambda: _finished(folder)):
         return results
     raise UserError(f"trainer.max_time ended {folder} early, so it cannot be compared. Run this again to go on.")
-
-
-def _with_length(config: RunConfig, folder: Path) -> Any:
-    """Today's device and limits, with the number of epochs that the run worked out when it began."""
-    return replace(config.trainer, max_epochs=read_config(folder / CONFIG)["trainer"]["max_epochs"])
 
 
 def _finished(folder: Path) -> dict[str, Any] | None:
