@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import vitpe
-from tests.builders import assert_same_outputs, read_checkpoint, read_csv, read_results, tiny_vit
+from tests.builders import assert_same_outputs, column, read_checkpoint, read_csv, read_results, tiny_vit
 from tests.test_augment import RAW, noise
 from vitpe.data.augment import augment
 from vitpe.data.batches import TrainBatches
@@ -52,6 +52,13 @@ def test_streaming_through_workers_with_every_augmentation(train):
     augmentation = ("--augment.policy", "rand", "--augment.mixup", 1, "--augment.cutmix", 1, "--augment.erase", 0.2)
     train("--data.memory_gb", 0, "--data.workers", 2, *augmentation)
     assert float(read_csv("run/metrics.csv")[-1]["val_top1"]) > 50
+
+
+def test_a_cache_that_is_cropped_on_the_device_trains_as_on_the_cpu(train):
+    flags = ("--data.memory_gb", 0, "--data.cache", "cache", "--data.workers", 2, "--trainer.precision", "32-true")
+    train(*flags, "--trainer.max_epochs", 2)
+    train(*flags, "--trainer.max_epochs", 2, "--trainer.accelerator", "cpu", out="cpu")
+    assert column("run", "train_loss") == pytest.approx(column("cpu", "train_loss"), rel=0.02)
 
 
 def test_every_other_command_runs_on_the_gpu(cli, trained, stripes):

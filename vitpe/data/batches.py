@@ -1,23 +1,21 @@
 """Batches of uint8 images. A worker makes a whole batch, from nothing but its plan."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from vitpe import ranks
 from vitpe.console import progress_bar, warn
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import draw_boxes
-from vitpe.data.decode import UnreadableImage
+from vitpe.data.loader import batch_loader
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan
 from vitpe.errors import UserError
@@ -62,7 +60,7 @@ class TrainBatches(Dataset[RawBatch]):
         shape = None if self.preprocessing.crop_mode == "squash" else plan.size
         if self.split.stacked and len(plan.indices):
             pixels = self.split.images[plan.indices]
-            boxes = torch.tensor(draw_boxes(np.tile(pixels.shape[1:3], (len(pixels), 1)), shape, self.config, rng))
+            boxes = torch.tensor(draw_boxes(self.split.shapes_of(plan.indices), shape, self.config, rng))
             labels = torch.from_numpy(self.split.labels[plan.indices])
             return RawBatch(torch.from_numpy(pixels), labels, boxes.float(), plan.size, plan.seed, plan.weight, [])
 
@@ -70,7 +68,7 @@ class TrainBatches(Dataset[RawBatch]):
         pixels = np.empty((len(plan.indices), *plan.size, 3), np.uint8)
         kept: list[int] = []
         unreadable: list[str] = []
-        for index, image in _readable(self.split, plan.indices, unreadable):
+        for index, image in self.split.readable(plan.indices, unreadable):
             box = draw_boxes(np.array([image.size[::-1]]), shape, self.config, rng)[0].reshape(2, 2)
             left, top, right, bottom = (box.cumsum(0).clip(0, 1) * image.size).flat
             pixels[len(kept)] = image.resize(plan.size[::-1], kernel, box=(left, top, right, bottom))
@@ -101,7 +99,7 @@ class ViewBatches(Dataset[ViewBatch]):
         views = [torch.empty(len(indices), 3, *view.size, dtype=torch.uint8) for view in self.views]
         kept: list[int] = []
         unreadable: list[str] = []
-        for index, image in _readable(self.split, indices, unreadable):
+        for index, image in self.split.readable(indices, unreadable):
             for view, transform in zip(views, self.transforms, strict=True):
                 view[len(kept)] = transform(image)
             kept.append(index)
@@ -145,41 +143,3 @@ def read_view(split: Split, view: View) -> Tensor:
     """All of a small split, as NCHW."""
     batches = read_batches(ViewBatches(split, [view], len(split)), "Reading", 0, torch.device("cpu"))
     return torch.cat([batch.views[0] for batch in batches])
-
-
-def _readable(split: Split, indices: np.ndarray, unreadable: list[str]) -> Iterator[tuple[int, Image.Image]]:
-    for index in indices.tolist():
-        try:
-            yield index, split.image(index)
-        except UnreadableImage as error:
-            unreadable.append(str(error))
-
-
-def batch_loader(batches: Any, workers: int | None, device: torch.device, count: int, sampler: Any) -> DataLoader[Any]:
-    """For about `count` batches. With `workers` unset: none on a CPU, whose cores the model needs, else most cores."""
-    if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        share = cores // min(ranks.count(), max(torch.cuda.device_count(), 1))
-        workers = 0 if device.type == "cpu" else max(min(share - 1, 16, count // 4), 0)
-    return DataLoader(
-        batches,
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=device.type == "cuda",
-        # A loader without a generator of its own draws from the global one, and so shifts dropout's draws.
-        generator=torch.Generator(),
-        sampler=sampler,
-        worker_init_fn=_leave_process_group,
-    )
-
-
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C reaches a terminal's whole group, and the run needs its workers until it has saved."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -49,6 +49,7 @@ class DataConfig(PreprocessingConfig):
         batch_size: Images in a batch.
         workers: Processes that decode images. Unset: chosen from the cores and the device.
         memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
+        cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.
     """
 
     dataset: str | None = None
@@ -61,6 +62,7 @@ class DataConfig(PreprocessingConfig):
     batch_size: int = 128
     workers: int | None = None
     memory_gb: float = 2.0
+    cache: str | None = None
 
     def __post_init__(self) -> None:
         require_range("data.holdout", self.holdout, 0, 0.9)

@@ -8,6 +8,9 @@ from torch import Tensor
 from vitpe.data.config import AugmentConfig
 from vitpe.sizes import Size
 
+# Sampling at points does not antialias, so an image that is more than this times the size is first shrunk to that.
+HEADROOM = 1.25
+
 
 def draw_boxes(shapes: np.ndarray, size: Size | None, config: AugmentConfig, rng: np.random.Generator) -> np.ndarray:
     """One box (left, top, width, height) per image, as shares of its sides.
@@ -30,8 +33,7 @@ def draw_boxes(shapes: np.ndarray, size: Size | None, config: AugmentConfig, rng
 def crop_batch(images: Tensor, boxes: Tensor, size: Size, interpolation: str) -> Tensor:
     """Cut each image's box and resize it. Takes and gives float pixels from 0 to 255."""
     mode = "bilinear" if interpolation == "bilinear" else "bicubic"
-    # Sampling at points does not antialias, so a larger image is first shrunk to near the size.
-    near = [min(side, round(1.25 * wanted)) for side, wanted in zip(images.shape[-2:], size, strict=True)]
+    near = [min(side, round(HEADROOM * wanted)) for side, wanted in zip(images.shape[-2:], size, strict=True)]
     if near != list(images.shape[-2:]):
         images = F.interpolate(images, near, mode=mode, antialias=True)
 

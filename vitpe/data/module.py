@@ -12,8 +12,9 @@ from torch import Tensor
 from vitpe import ranks
 from vitpe.console import warn
 from vitpe.data.augment import TrainBatch, augment
-from vitpe.data.batches import RawBatch, TrainBatches, View, ViewBatch, ViewBatches, batch_loader
+from vitpe.data.batches import RawBatch, TrainBatches, View, ViewBatch, ViewBatches
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.loader import batch_loader
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan, Timetable
 
@@ -41,10 +42,12 @@ class ImageData(LightningDataModule):
         self.config, self.augmentation, self.device, self.val_limit = config, augmentation, device, val_limit
         self.preprocessing = views[0].preprocessing
         self._named: set[str] = set()
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def train_dataloader(self) -> Any:
         batches = TrainBatches(self.train, self.augmentation, self.preprocessing)
-        workers = 0 if self.config.workers is None and self.train.stacked else self.config.workers
+        in_memory = self.train.stacked and not isinstance(self.train.images, np.memmap)
+        workers = 0 if self.config.workers is None and in_memory else self.config.workers
         per_epoch = math.ceil(len(self.train) / self.config.batch_size)
         loader = batch_loader(batches, workers, self.device, per_epoch, sampler=_Repeatable(self._rest_of_epoch))
         # With no length, Lightning lets epochs differ in their number of batches.
@@ -65,6 +68,15 @@ class ImageData(LightningDataModule):
         loader = batch_loader(batches, self.config.workers, self.device, len(numbers), sampler=numbers)
         pixels = len(numbers) * self.config.batch_size * sum(3 * math.prod(view.size) for view in self.views)
         return _Repeatable(list(loader).__iter__) if pixels <= self.config.memory_gb * 2**30 else loader
+
+    def transfer_batch_to_device(self, batch: RawBatch | ViewBatch, device: torch.device, dataloader_idx: int) -> Any:
+        """On a GPU, the pixels are copied on a stream of their own, while the step before is still computed."""
+        if self._copies is not None and isinstance(batch, RawBatch):
+            with torch.cuda.stream(self._copies):
+                batch = batch._replace(images=batch.images.to(device, non_blocking=True))
+            torch.cuda.current_stream(device).wait_stream(self._copies)
+            batch.images.record_stream(torch.cuda.current_stream(device))
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_after_batch_transfer(self, batch: RawBatch | ViewBatch, dataloader_idx: int) -> Any:
         for problem in batch.unreadable:

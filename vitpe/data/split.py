@@ -2,14 +2,14 @@
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from vitpe.data.decode import decode
+from vitpe.data.decode import UnreadableImage, decode
 
 UNLABELLED = -1
 
@@ -23,12 +23,19 @@ class Split:
         images: One of three arrays: uint8 `[N, H, W, 3]`; N uint8 arrays of differing shapes; or N file paths, as
             bytes and relative to `folder`. A list of paths would be copied into every worker, page by page.
         labels: Indices into the catalogue's classes, or `UNLABELLED`.
+        shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
     """
 
     name: str
     images: np.ndarray
     labels: np.ndarray
     folder: str = ""
+    shapes: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is spawned maps a cache for itself. Pickled, the array would be copied whole."""
+        images = _Mapped(self.images) if getattr(self.images, "filename", None) else self.images
+        return type(self), (self.name, images, self.labels, self.folder, self.shapes)
 
     @classmethod
     def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
@@ -60,8 +67,21 @@ class Split:
         """Raises `UnreadableImage` for a bad file."""
         return decode(self.path(index)) if self.on_disk else Image.fromarray(self.images[index])
 
+    def readable(self, indices: np.ndarray, unreadable: list[str]) -> Iterator[tuple[int, Image.Image]]:
+        """Each image that can be read, with its index. What is wrong with the others is added to `unreadable`."""
+        for index in indices.tolist():
+            try:
+                yield index, self.image(index)
+            except UnreadableImage as error:
+                unreadable.append(str(error))
+
+    def shapes_of(self, indices: np.ndarray) -> np.ndarray:
+        """For a stacked split."""
+        return np.tile(self.images.shape[1:3], (len(indices), 1)) if self.shapes is None else self.shapes[indices]
+
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, images=self.images[indices], labels=self.labels[indices])
+        shapes = None if self.shapes is None else self.shapes[indices]
+        return replace(self, images=self.images[indices], labels=self.labels[indices], shapes=shapes)
 
     def balanced_subset(self, count: int | None, seed: int) -> Self:
         """`count` images, as evenly spread over the classes as their sizes allow."""
@@ -85,6 +105,14 @@ class Split:
         ranks = np.empty(len(self), np.int64)
         ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_labels, sorted_labels)
         return shuffled, ranks
+
+
+@dataclass
+class _Mapped:
+    array: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, (self.array.filename, self.array.dtype, "r", 0, self.array.shape)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.launch import cluster
 from vitpe.training import table_log
+from vitpe.training.allocator import keep_freed_memory
 from vitpe.training.compiling import training_forward
 from vitpe.training.config import TrainerConfig
 from vitpe.training.metrics_file import Curves, MetricsFile
@@ -55,6 +56,8 @@ def check_logger(config: TrainerConfig) -> None:
 def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
     """Goes on from the folder's last checkpoint, if it has one."""
     timetable = module.timetable
+    if hardware.device.type == "cpu":
+        keep_freed_memory()
     module.model.backbone.grad_checkpointing = config.gradient_checkpointing
     module.training_forward = training_forward(module.model, config.compile, timetable, hardware.device)
     metrics = MetricsFile(out, [*module.top1_names[1:], *(table_log.COLUMNS if module.model.position else ())])

@@ -1,15 +1,19 @@
 """A run's DataModule and timetable, from its config."""
 
 import math
+from pathlib import Path
 
 import torch
 
 from vitpe import ranks
 from vitpe.data.batches import View
+from vitpe.data.cache import cached
 from vitpe.data.class_map import head_outputs
+from vitpe.data.config import DataConfig
+from vitpe.data.crops import HEADROOM
 from vitpe.data.memory import keep_in_memory
 from vitpe.data.module import ImageData
-from vitpe.data.split import Catalogue
+from vitpe.data.split import Catalogue, Split
 from vitpe.data.timetable import Stage, Timetable
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
@@ -24,8 +28,7 @@ def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: t
         Stage(size, share, _batch_size(config, card.size, size))
         for size, share in config.resolution.training_sizes(card.size, model.patch)
     ]
-    longest = max(max(stage.size) for stage in stages)
-    train = keep_in_memory(labelled.train, config.data.memory_gb, short_side=2 * longest)
+    train = _ready_to_serve(labelled.train, config.data, max(max(stage.size) for stage in stages))
     limit = trainer.limit_train_batches
     timetable = Timetable(
         len(train),
@@ -47,6 +50,14 @@ def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: t
         device=device,
         val_limit=trainer.limit_val_batches,
     )
+
+
+def _ready_to_serve(split: Split, config: DataConfig, longest_side: int) -> Split:
+    split = keep_in_memory(split, config.memory_gb, 2 * longest_side, config.workers)
+    if config.cache is None:
+        return split
+    folder = Path(config.cache).expanduser()
+    return ranks.first_then_rest(lambda: cached(split, folder, round(HEADROOM * longest_side), config.workers))
 
 
 def _batch_size(config: RunConfig, own: Size, size: Size) -> int:

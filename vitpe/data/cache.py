@@ -1,0 +1,81 @@
+"""A resized, uncompressed copy of a large split on disk, so that no epoch has to decode it.
+
+Each image is squashed whole into a square, and its own shape is kept, so a crop is the one that the file would give.
+"""
+
+import hashlib
+import io
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from operator import methodcaller
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+
+from vitpe.atomic import cannot_write, write_atomically, writing_atomically
+from vitpe.console import note
+from vitpe.data.decode_split import decode_split
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+
+
+def cached(split: Split, folder: Path, side: int, workers: int | None = None) -> Split:
+    """The split as pixels that are mapped from a file in `folder`. The file is made if it is not there."""
+    if not split.on_disk:
+        return split
+    stem = folder / f"{side}px-{_fingerprint(split)}"
+    pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(stem.with_suffix(".lock")):
+            if not (reused := _is_whole(pixels, index, side)):
+                _write(split, side, workers, pixels, index)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    with np.load(index) as stored:
+        kept, shapes = stored["kept"], stored["shapes"]
+        for problem in stored["unreadable"] if reused else ():
+            note(f"Left out {problem}")
+    images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
+    return replace(split, images=images, labels=split.labels[kept], shapes=shapes)
+
+
+def _fingerprint(split: Split) -> str:
+    """It changes when a file is added, removed, moved or saved again."""
+    digest = hashlib.sha256(os.fsencode(Path(split.folder).resolve()) + split.images.tobytes())
+    for index in range(len(split)):
+        with suppress(OSError):
+            status = Path(split.path(index)).stat()
+            digest.update(f"{index} {status.st_size} {status.st_mtime_ns};".encode())
+    return digest.hexdigest()[:16]
+
+
+def _is_whole(pixels: Path, index: Path, side: int) -> bool:
+    if not (pixels.is_file() and index.is_file()):
+        return False
+    with np.load(index) as stored:
+        return pixels.stat().st_size == len(stored["kept"]) * side * side * 3
+
+
+def _write(split: Split, side: int, workers: int | None, pixels: Path, index: Path) -> None:
+    needed, free = len(split) * side * side * 3 / 1e9, shutil.disk_usage(pixels.parent).free / 1e9
+    if needed > free:
+        raise UserError(
+            f"A copy of the training images needs {needed:,.1f} GB, and {pixels.parent} has {free:,.1f} GB free. "
+            "Give data.cache another folder, or null to read the files themselves."
+        )
+    note(f"Writing a {needed:,.1f} GB copy of the training images to {pixels}. Later runs at this size reuse it.")
+    kept, shapes, unreadable = [], [], list[str]()
+    squash = methodcaller("resize", (side, side), Image.Resampling.BICUBIC)
+    with writing_atomically(pixels) as file:
+        for image in decode_split(split, squash, workers, unreadable):
+            file.write(image.pixels.tobytes())
+            kept.append(image.place)
+            shapes.append(image.shape)
+    buffer = io.BytesIO()
+    np.savez(buffer, kept=kept, shapes=shapes, unreadable=np.array(unreadable, str))
+    write_atomically(index, buffer.getbuffer())

@@ -1,0 +1,61 @@
+"""Decoding every image of a split once, on all the cores."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vitpe.console import note, progress_bar
+from vitpe.data.loader import batch_loader, cores
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+
+_CHUNK = 128
+# Starting a worker takes about as long as decoding this many chunks of small images.
+_CHUNKS_PER_WORKER = 16
+
+
+class Decoded(NamedTuple):
+    """`shape` is the height and width before resizing."""
+
+    place: int
+    pixels: np.ndarray
+    shape: tuple[int, int]
+
+
+@dataclass
+class _Chunks:
+    split: Split
+    resize: Callable[[Image.Image], Image.Image]
+
+    def __getitem__(self, number: int) -> tuple[list[Decoded], list[str]]:
+        indices, unreadable = np.arange(number * _CHUNK, min((number + 1) * _CHUNK, len(self.split))), list[str]()
+        images = self.split.readable(indices, unreadable)
+        return [Decoded(at, np.asarray(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
+
+
+def decode_split(
+    split: Split, resize: Callable[[Image.Image], Image.Image], workers: int | None, unreadable: list[str] | None = None
+) -> Iterator[Decoded]:
+    """In the split's order. Bad files are named, left out, and added to `unreadable`. `resize` must pickle."""
+    count, found = math.ceil(len(split) / _CHUNK), False
+    if workers is None:
+        workers = min(cores(), count // _CHUNKS_PER_WORKER)
+        workers *= workers > 1
+    chunks = iter(batch_loader(_Chunks(split, resize), workers, torch.device("cpu"), count, sampler=range(count)))
+    with progress_bar() as bar:
+        task = bar.add_task(f"Decoding {split.name}", total=len(split), detail="")
+        for images, problems in chunks:
+            for problem in problems:
+                note(f"Left out {problem}")
+            if unreadable is not None:
+                unreadable += problems
+            found |= bool(images)
+            yield from images
+            bar.advance(task, len(images) + len(problems))
+    if not found:
+        raise UserError(f"No image in {split.folder} can be read. vitpe check lists the causes.")

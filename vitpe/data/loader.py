@@ -1,0 +1,45 @@
+"""torch's DataLoader, for data sets whose items are whole batches."""
+
+import os
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from vitpe import ranks
+
+_MOST_WORKERS = 16
+
+
+def cores() -> int:
+    """This process's share of the machine's cores."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable // min(ranks.count(), max(torch.cuda.device_count(), 1)), _MOST_WORKERS + 1)
+
+
+def batch_loader(batches: Any, workers: int | None, device: torch.device, count: int, sampler: Any) -> DataLoader[Any]:
+    """For about `count` batches. With `workers` unset: none on a CPU, whose cores the model needs, else most cores."""
+    if workers is None:
+        workers = 0 if device.type == "cpu" else max(min(cores() - 1, count // 4), 0)
+    return DataLoader(
+        batches,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+        # A loader without a generator of its own draws from the global one, and so shifts dropout's draws.
+        generator=torch.Generator(),
+        sampler=sampler,
+        worker_init_fn=_leave_process_group,
+    )
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C reaches a terminal's whole group, and the run needs its workers until it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
