@@ -1,4 +1,4 @@
-# A 0.3M-parameter ViT on CIFAR-10, for a CPU. docs/results.md has its time and accuracy.
+# A 0.3M-parameter ViT on CIFAR-10, in about a minute on two cores. docs/performance.md has its time and accuracy.
 #   vitpe train --config cifar10_small_cpu.yaml
 size: 32
 out: runs/cifar10_small_cpu
@@ -7,17 +7,22 @@ model:
   args: {patch_size: 4, embed_dim: 96, depth: 4, num_heads: 3, mlp_ratio: 2}
   position: learned_1d
   table_init: sincos
-  attention_init: mimetic
+  mlp_init: fan_in
 data:
   dataset: cifar10
-  batch_size: 128
+  batch_size: 96
   crop_mode: squash
 augment:
   crop_scale: 0.85
   crop_ratio: 1.1
+  patch_drop: 0.25
+resolution:
+  grow_from: 0.5
 optim:
   name: muon
-  lr: 5e-3
+  lr: 1e-2
+  muon_momentum: 0.8
+  weight_decay: 0.15
   schedule: linear
 trainer:
   max_epochs: 1

@@ -7,7 +7,7 @@ model:
   args: {patch_size: 4, embed_dim: 64, depth: 4, num_heads: 4, mlp_ratio: 2}
   position: learned_1d
   table_init: sincos
-  attention_init: mimetic
+  mlp_init: fan_in
 data:
   dataset: fashion_sample
   batch_size: 64

@@ -15,7 +15,7 @@ model:
   name: vit_tiny_patch16_224
   args: {patch_size: 4, embed_dim: 64, depth: 4, num_heads: 4, mlp_ratio: 2}
   table_init: sincos
-  attention_init: mimetic
+  mlp_init: fan_in
 data:
   dataset: fashion_sample
   batch_size: 64

@@ -8,7 +8,7 @@ model:
   args: {patch_size: 4}
   position: learned_1d
   table_init: sincos
-  attention_init: mimetic
+  mlp_init: fan_in
   drop_path: 0.1
 data:
   dataset: cifar10

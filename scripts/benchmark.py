@@ -2,14 +2,19 @@
 
     python scripts/benchmark.py --data cifar10                # speed and memory
     python scripts/benchmark.py --data cifar10 --accuracy     # and time to accuracy
+    python scripts/benchmark.py --data cifar10 --accuracy --recipe cifar10_cpu.yaml    # and a whole command's
     python scripts/benchmark.py --config imagenet_subset.yaml --steps 150    # on JPEG files that it makes
 
 --data holds class folders under train/, and under val/ or test/. Run nothing else meanwhile.
 """
 
 import argparse
+import json
 import math
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -24,14 +29,15 @@ import torch
 from PIL import Image
 
 from vitpe.hardware import Hardware
+from vitpe.sizes import parse_size
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.config_files import read_config
 from vitpe.workflows.settings import build, layered
 
 # The same work for every loop: one size, AdamW, and crops and flips alone.
 SAME_WORK = {
-    "resolution": {"sizes": None, "shares": None, "range": None, "aspect": 1},
-    "augment": {"policy": "none", "erase": 0, "mixup": 0, "cutmix": 0},
+    "resolution": {"grow_from": 1, "sizes": None, "shares": None, "range": None, "aspect": 1, "max_patches": None},
+    "augment": {"policy": "none", "erase": 0, "mixup": 0, "cutmix": 0, "patch_drop": 0},
     "optim": {"name": "adamw", "ema_decay": 0},
     "data": {"limit_val": 10},
 }
@@ -72,6 +78,11 @@ def configure(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig
     return replace(config, sweep=replace(config.sweep, sizes=[str(config.size)], methods=["timm"]))
 
 
+def same_work(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig:
+    batch = {"data": {"batch_size": options.batch_size}} if options.batch_size else {}
+    return configure(options, SAME_WORK, batch, *layers)
+
+
 def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
     from vitpe.model.cost import forward_flops
     from vitpe.model.vit import ViT
@@ -79,22 +90,27 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
 
     def config(steps: int, **data: Any) -> RunConfig:
         trainer = {"max_epochs": -1, "max_steps": steps, "compile": hardware.device.type == "cuda"}
-        return configure(options, SAME_WORK, {"trainer": trainer, "data": data})
+        return same_work(options, {"trainer": trainer, "data": data})
 
     steps, card = options.steps, check_new_model(config(1))
-    outcomes = {
-        "(a) timm, AdamW": alone(
-            loops.stock_timm, config(steps), "adamw", options.adamw_lr, steps, options.workers, False
-        ),
-        "(b) timm, Muon": alone(
-            loops.stock_timm, config(steps), "muon", options.muon_lr, steps, options.workers, False
-        ),
-        "(c) bare loop": alone(loops.bare, config(steps), steps),
-        "vitpe": alone(loops.ours, config(steps)),
-        "vitpe, from the files": alone(loops.ours, config(steps, memory_gb=0)),
+    jobs: dict[str, tuple[Any, ...]] = {
+        "(a) timm, AdamW": (loops.stock_timm, config(steps), "adamw", options.adamw_lr, steps, options.workers, False),
+        "(b) timm, Muon": (loops.stock_timm, config(steps), "muon", options.muon_lr, steps, options.workers, False),
+        "(c) bare loop": (loops.bare, config(steps), steps),
+        "vitpe": (loops.ours, config(steps)),
+        "vitpe, from the files": (loops.ours, config(steps, memory_gb=0)),
+        "vitpe, from a cache": (loops.ours, config(steps, memory_gb=0, cache=options.cache)),
     }
     if options.long:
-        outcomes["vitpe, ten times the steps"] = alone(loops.ours, config(10 * steps))
+        jobs["vitpe, ten times the steps"] = (loops.ours, config(10 * steps))
+    rounds = {name: [alone(*job)] for name, job in jobs.items()}
+    # These two differ by less than a shared machine drifts, so they take turns.
+    for name in ("(c) bare loop", "vitpe") * (options.rounds - 1):
+        rounds[name].append(alone(*jobs[name]))
+    outcomes = {
+        name: replace(own[0], images_per_second=statistics.median(each.images_per_second for each in own))
+        for name, own in rounds.items()
+    }
     peak, flops = matrix_rate(hardware), 3 * forward_flops(ViT(card), card.size)
     first, ceiling = (outcomes[name].images_per_second for name in ("(a) timm, AdamW", "(c) bare loop"))
     print(f"\n{hardware}; a large product reaches {peak / 1e9:,.0f} GFLOP/s; an image is {flops / 1e9:.3g} GFLOP.")
@@ -107,40 +123,60 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
 
 def report_accuracy(options: argparse.Namespace) -> None:
     """Every run has a whole schedule of its own length, and is scored once, with its final weights."""
-    config = configure(options, SAME_WORK)
+    config = same_work(options)
     epoch_steps = sum(1 for _ in Path(options.data, "train").glob("*/*")) // config.data.batch_size
     baseline = alone(loops.stock_timm, config, "adamw", options.adamw_lr, 5 * epoch_steps, options.workers, True)
-    outcomes = {"(a) timm, AdamW, 5 epochs": baseline}
-    for epochs in (1, 1.5, 2, 3, 5):
+    print("\n| Run | Top-1 | Seconds | In epochs of (a) |\n|---|---|---|---|")
+
+    def show(name: str, top1: float | None, seconds: float) -> None:
+        print(f"| {name} | {top1:.1f} | {seconds:.0f} | {5 * seconds / baseline.seconds:.2f} |", flush=True)
+
+    show("(a) timm, AdamW, 5 epochs", baseline.top1, baseline.seconds)
+    for seed in range(3):
+        outcome = alone(loops.ours, configure(options, {"seed": seed}))
+        show(f"vitpe, seed {seed}", outcome.top1, outcome.seconds)
+    for epochs in options.muon_epochs:
         steps = math.ceil(epochs * epoch_steps)
         outcome = alone(loops.stock_timm, config, "muon", options.muon_lr, steps, options.workers, True)
-        outcomes[f"(b) timm, Muon, {epochs} epochs"] = outcome
+        show(f"(b) timm, Muon, {epochs:g} epochs", outcome.top1, outcome.seconds)
         if (outcome.top1 or 0) >= (baseline.top1 or 0):
             break
-    for seed in range(3):
-        outcomes[f"vitpe, seed {seed}"] = alone(loops.ours, configure(options, {"seed": seed}))
-    print("\n| Run | Top-1 | Seconds | In epochs of (a) |\n|---|---|---|---|")
-    for name, each in outcomes.items():
-        print(f"| {name} | {each.top1:.1f} | {each.seconds:.0f} | {5 * each.seconds / baseline.seconds:.2f} |")
+    if options.recipe:
+        show(f"{options.recipe}, the whole command", *whole_command(options.recipe, options.data))
+
+
+def whole_command(config: str, data: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as out:
+        flags, started = ["--config", config, "--data.dataset", data, "--out", out], time.perf_counter()
+        subprocess.run([sys.executable, "-m", "vitpe", "train", *flags], check=True, stdout=sys.stderr)
+        return json.loads(Path(out, "results.json").read_text())["native"]["top1"], time.perf_counter() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", default="cifar10_small_cpu.yaml", help="the architecture, and vitpe's recipe")
-    parser.add_argument("--data")
+    parser.add_argument("--data", type=os.path.abspath)
     parser.add_argument("--steps", type=int, default=60, help="of each loop, for its speed")
+    parser.add_argument("--batch_size", type=int, help="of every loop but vitpe's own recipe; by default the config's")
+    parser.add_argument("--rounds", type=int, default=1, help="of (c) and vitpe, whose median speeds are given")
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--recipe", help="with --accuracy, a config whose whole command is timed too")
     parser.add_argument("--long", action="store_true", help="also see whether memory grows with the steps")
     parser.add_argument("--adamw_lr", type=float, default=2e-3, help="for (a)")
     parser.add_argument("--muon_lr", type=float, default=5e-3, help="for (b)")
+    parser.add_argument(
+        "--muon_epochs", type=float, nargs="+", default=[1, 1.5, 2, 3, 5], help="tried until (a) is met"
+    )
+    parser.add_argument("--cache", help="the folder for the cache; by default, a temporary one")
     parser.add_argument("--workers", type=int, default=max(min((os.cpu_count() or 2) - 1, 16), 1), help="for timm")
     options = parser.parse_args()
     if options.steps < 2 * loops.WARM_STEPS or (options.accuracy and not options.data):
         parser.error(f"--steps must be {2 * loops.WARM_STEPS} or more, and --accuracy needs --data.")
     with tempfile.TemporaryDirectory() as scratch:
+        options.cache = options.cache or f"{scratch}/cache"
         if options.data is None:
-            options.data = scratch
-            make_jpegs(Path(scratch), int(str(configure(options).size).partition("x")[0]))
+            options.data = f"{scratch}/images"
+            make_jpegs(Path(options.data), parse_size(configure(options).size or 0)[0])
         report_speed(options, configure(options).trainer.start_hardware())
         if options.accuracy:
             report_accuracy(options)

@@ -79,10 +79,13 @@ def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, 
 def bare(config: RunConfig, steps: int) -> Outcome:
     """vitpe's model and optimiser on a batch that is on the device already: the ceiling for all around them."""
     from vitpe.model.vit import ViT
+    from vitpe.training.allocator import keep_freed_memory
     from vitpe.training.optimiser import create_optimiser
     from vitpe.workflows.train import check_new_model
 
     hardware, card = config.trainer.start_hardware(), check_new_model(config)
+    if hardware.device.type == "cpu":
+        keep_freed_memory()
     classes = tuple(path.name for path in Path(config.data.dataset or "", "train").iterdir())
     model = ViT(replace(card, classes=classes)).to(hardware.device)
     forward = torch.compile(model.lean_forward) if config.trainer.compile is True else model.lean_forward

@@ -10,7 +10,6 @@ from tests.builders import TINY, assert_same_outputs, shake, tiny_vit
 from vitpe.errors import UserError
 from vitpe.model.card import ModelCard
 from vitpe.model.cost import forward_flops
-from vitpe.model.mimetic import init_mimetic
 from vitpe.model.vit import ViT
 
 LAYOUTS = [
@@ -94,15 +93,6 @@ def test_flops_match_torchs_counter():
     with FlopCounterMode(display=False) as counter:
         model(torch.randn(1, 3, 16, 16))
     assert forward_flops(model, (16, 16)) == counter.get_total_flops()
-
-
-def test_mimetic_products_start_near_plus_and_minus_identity():
-    model = tiny_vit(embed_dim=64)
-    init_mimetic(model.backbone)
-    attention = model.backbone.blocks[0].attn
-    query, key, value = attention.qkv.weight.chunk(3)
-    assert (query[:32].T @ key[:32]).diag().mean() > 0.3
-    assert (attention.proj.weight @ value).diag().mean().item() == pytest.approx(-0.4, abs=0.05)
 
 
 @pytest.mark.parametrize(

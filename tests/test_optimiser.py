@@ -53,11 +53,12 @@ def test_orthogonalising_approaches_the_polar_factor(shape):
 def test_muon_follows_timms():
     ours, theirs = (torch.nn.Parameter(torch.zeros(16, 48)) for _ in range(2))
     optimisers = (
-        MuonAdamW([{"params": [ours], "muon": True}], lr=0.01, weight_decay=0.1),
+        MuonAdamW([{"params": [ours], "muon": 1, "momentum": 0.8}], lr=0.01, weight_decay=0.1),
         Muon(
             [theirs],
             lr=0.01,
             weight_decay=0.1,
+            momentum=0.8,
             nesterov=True,
             ns_coefficients="original",
             adjust_lr_fn="match_rms_adamw",
@@ -69,3 +70,17 @@ def test_muon_follows_timms():
         for optimiser in optimisers:
             optimiser.step()
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_queries_keys_values_and_the_patch_kernel_are_each_one_matrix_to_muon():
+    model = tiny_vit(depth=1)
+    before = copy.deepcopy(model).backbone
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    qkv, kernel = model.backbone.blocks[0].attn.qkv.weight, model.backbone.patch_embed.proj.weight
+    qkv.grad[:32] *= 1e-3
+    gradients = [*qkv.grad.clone().chunk(3), kernel.grad.clone().flatten(1)]
+    create_optimiser(model, OptimConfig(name="muon", lr=1.0, weight_decay=0)).step()
+    steps = [*(before.blocks[0].attn.qkv.weight - qkv).chunk(3), (before.patch_embed.proj.weight - kernel).flatten(1)]
+    for step, gradient in zip(steps, gradients, strict=True):
+        assert_close(step, 0.2 * max(step.shape) ** 0.5 * orthogonalise(gradient[None])[0], atol=1e-3, rtol=0)

@@ -107,3 +107,15 @@ def test_a_run_trains_and_validates_at_several_sizes(train, monkeypatch):
 )
 def test_impossible_schedules_are_refused(train, flags, words):
     assert words in train(*flags, status=2).err
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 16), st.floats(0.01, 1))
+def test_growing_ends_at_the_size_with_equal_compute_on_the_way(rows, columns, patch, start):
+    own = (rows * patch, columns * patch)
+    stages = ResolutionConfig(grow_from=start).training_sizes(own, (patch, patch))
+    longest = [max(size) for size, _ in stages]
+    assert stages[-1][0] == own and longest == list(range(longest[0], max(own) + 1, patch))
+    assert abs(longest[0] - start * max(own)) <= patch
+    assert [size[0] * size[1] * share for size, share in stages] == pytest.approx(
+        [own[0] * own[1] * stages[-1][1]] * len(stages)
+    )

@@ -206,11 +206,12 @@ def test_a_compiled_run_at_many_sizes_matches_eager_with_few_graphs(train, monke
 
     monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=counting, fullgraph=True))
     flags = ("--resolution.range", "[8,28]", "--resolution.aspect", 1.5, "--resolution.batch_follows", "true")
+    flags += ("--resolution.max_patches", 20)
     train(*flags, "--trainer.max_epochs", 2, out="eager")
     train(*flags, "--trainer.max_epochs", 2, "--trainer.compile", "true")
     assert weights("run").keys() == weights("eager").keys()
     assert column("run", "train_loss") == pytest.approx(column("eager", "train_loss"), rel=1e-3)
-    assert 1 <= len(graphs) <= 4
+    assert 1 <= len(graphs) <= 6
 
 
 def test_tensorboard_by_name(train):
@@ -219,3 +220,11 @@ def test_tensorboard_by_name(train):
     train("--trainer.logger", "tensorboard")
     events = EventAccumulator("run/tensorboard").Reload()
     assert events.Scalars("val_top1")[-1].value == pytest.approx(column("run", "val_top1")[-1], abs=1e-3)
+
+
+def test_fan_in_starts_the_first_mlp_matrix_at_unit_gain(train):
+    train("--model.mlp_init", "fan_in", "--optim.lr", 0, "--trainer.max_steps", 1)
+    mlp = vitpe.load("run").backbone.blocks[1].mlp
+    assert_close(
+        torch.stack([mlp.fc1.weight.std(), mlp.fc2.weight.std()]), torch.tensor([32**-0.5, 0.02]), rtol=0.05, atol=0
+    )

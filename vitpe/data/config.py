@@ -88,6 +88,7 @@ class AugmentConfig:
         mixup: Mixup's alpha. 0 turns it off.
         cutmix: CutMix's alpha. 0 turns it off. With both on, an image gets one of the two.
         mix_prob: Probability that an image is mixed at all.
+        patch_drop: The share of each image's patches that a training step leaves out, and so does not pay for.
     """
 
     crop_scale: float = 0.7
@@ -100,12 +101,14 @@ class AugmentConfig:
     mixup: float = 0.0
     cutmix: float = 0.0
     mix_prob: float = 1.0
+    patch_drop: float = 0.0
 
     def __post_init__(self) -> None:
         require_range("augment.crop_scale", self.crop_scale, 0.01, 1)
         require_range("augment.crop_ratio", self.crop_ratio, 1, 10)
         require_range("augment.magnitude", self.magnitude, 0, 30)
         require_range("augment.operations", self.operations, 1, 10)
+        require_range("augment.patch_drop", self.patch_drop, 0, 0.99)
         for key in ("flip", "erase", "mix_prob"):
             require_range(f"augment.{key}", getattr(self, key), 0, 1)
         for key in ("mixup", "cutmix"):

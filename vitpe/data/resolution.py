@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vitpe.errors import UserError, require_range
-from vitpe.sizes import Size, parse_size, patch_grid
+from vitpe.sizes import Size, parse_size, patch_grid, scaled_sizes
 
 
 @dataclass
@@ -13,27 +13,33 @@ class ResolutionConfig:
     """The sizes at which a run trains. The table stays on the grid of `size`, and is resampled for the others.
 
     Args:
-        sizes: The training sizes, each 224 or HEIGHTxWIDTH. Unset, and with no range: `size` alone.
+        grow_from: Start at this share of `size`, and grow to it a patch at a time, with equal compute at each size.
+        sizes: In place of that, the training sizes, each 224 or HEIGHTxWIDTH.
         shares: Each size's share of the steps. Unset: equal.
         range: In place of sizes, the smallest and largest side. Every multiple of the patch between them is used.
         aspect: With a range, the most that one side may be times the other.
-        order: random draws a size for each step. progressive takes them in turn, as listed or from small to large.
+        order: For sizes or a range, random draws one each step. progressive takes them as listed, or smallest first.
         batch_follows: Keep the pixels per batch constant. data.batch_size is then the batch at `size`.
+        max_patches: Train on at most this many of an image's patches, so that a large size costs as a small one does.
         val_sizes: Validate at these sizes as well as at `size`.
     """
 
+    grow_from: float = 1.0
     sizes: list[int | str] | None = None
     shares: list[float] | None = None
     range: tuple[int, int] | None = None
     aspect: float = 1.0
     order: Literal["random", "progressive"] = "random"
     batch_follows: bool = False
+    max_patches: int | None = None
     val_sizes: list[int | str] | None = None
 
     def __post_init__(self) -> None:
         for size in (*(self.sizes or ()), *(self.val_sizes or ()), *(self.range or ())):
             parse_size(size)
+        require_range("resolution.grow_from", self.grow_from, 0.01, 1)
         require_range("resolution.aspect", self.aspect, 1, 16)
+        require_range("resolution.max_patches", self.max_patches, 1)
         if self.sizes and self.range:
             raise UserError("resolution.sizes and resolution.range are both set. Set one of them to null.")
         if self.aspect != 1 and not self.range:
@@ -43,13 +49,20 @@ class ResolutionConfig:
         ):
             raise UserError("resolution.shares needs one number above 0 for each of resolution.sizes.")
 
+    @property
+    def progressive(self) -> bool:
+        return self.order == "progressive" or not (self.sizes or self.range)
+
     def training_sizes(self, own: Size, patch: Size) -> list[tuple[Size, float]]:
         """Each size with its share of the steps. The shares sum to one."""
         if self.range:
             weighted = self._in_range(*self.range, patch)
+        elif self.sizes:
+            weighted = list(zip(map(parse_size, self.sizes), self.shares or [1.0] * len(self.sizes), strict=True))
         else:
-            sizes = [parse_size(size) for size in self.sizes or ()] or [own]
-            weighted = list(zip(sizes, self.shares or [1.0] * len(sizes), strict=True))
+            longest = max(patch_grid(own, patch))
+            factors = [side / longest for side in range(max(round(self.grow_from * longest), 1), longest + 1)]
+            weighted = [(size, 1 / math.prod(size)) for size in scaled_sizes(own, patch, factors)]
         for size, _ in weighted:
             patch_grid(size, patch)
         total = sum(weight for _, weight in weighted)

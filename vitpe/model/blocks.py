@@ -1,5 +1,6 @@
 """Two other ways through a timm block: with a relative scheme, and for the prefix tokens alone."""
 
+import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
 from timm.layers import Attention
@@ -14,17 +15,33 @@ def is_standard(block: nn.Module) -> bool:
     return type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
 
 
-def run_relative(block: Block, tokens: Tensor, scheme: RelativeScheme, grid: Size, layer: int) -> Tensor:
+def keep_tokens(values: Tensor, kept: Tensor, prefix: int, axis: int) -> Tensor:
+    """Along `axis`, the prefix tokens and then each image's `kept` patches. The first axis is the images'."""
+    places = torch.cat([torch.arange(prefix, device=kept.device).expand(kept.shape[0], -1), kept + prefix], dim=1)
+    values = values.movedim(axis, 1)
+    places = places[(..., *[None] * (values.ndim - 2))].expand(-1, -1, *values.shape[2:])
+    return values.gather(1, places).movedim(1, axis)
+
+
+def run_relative(
+    block: Block, tokens: Tensor, scheme: RelativeScheme, grid: Size, layer: int, kept: Tensor | None, prefix_only: bool
+) -> Tensor:
     attn = block.attn
     projected = attn.qkv(block.norm1(tokens))
     queries, keys, values = rearrange(projected, "n t (part h d) -> part n h t d", part=3, h=attn.num_heads)
-    bias = scheme.bias(grid, layer)
+    queries, keys = attn.q_norm(queries), scheme.rotate(attn.k_norm(keys), grid, layer, kept)
+    bias = None if prefix_only else scheme.bias(grid, layer)
+    if prefix_only:  # Prefix tokens have no place, so they are not rotated and get no bias.
+        tokens, queries = tokens[:, : scheme.prefix], queries[:, :, : scheme.prefix]
+    else:
+        queries = scheme.rotate(queries, grid, layer, kept)
+    if bias is not None:
+        bias = bias[None].to(values.dtype)
+    if bias is not None and kept is not None:
+        for axis in (2, 3):
+            bias = keep_tokens(bias.expand(tokens.shape[0], -1, -1, -1), kept, scheme.prefix, axis)
     mixed = F.scaled_dot_product_attention(
-        scheme.rotate(attn.q_norm(queries), grid, layer).to(values.dtype),
-        scheme.rotate(attn.k_norm(keys), grid, layer).to(values.dtype),
-        values,
-        attn_mask=None if bias is None else bias[None].to(values.dtype),
-        dropout_p=attn.attn_drop.p * attn.training,
+        queries.to(values.dtype), keys.to(values.dtype), values, bias, attn.attn_drop.p * attn.training
     )
     return _finish(block, tokens, mixed)
 

@@ -46,7 +46,7 @@ class ModelConfig(Architecture):
         combine: How learned_2d joins its row table and column table.
         table_init: How a new table starts: N(0, table_scale), or sines and cosines.
         table_scale: Standard deviation or amplitude of a new table. Unset: 0.02 for normal, 0.5 for sincos.
-        attention_init: How new attention weights start. mimetic learns faster from little data.
+        mlp_init: How each MLP's first matrix starts: as in timm, or with variance 1 / width, which suits muon.
         drop_path: Stochastic depth rate of the last block. Unset: drop_path_rate in args, else 0.
     """
 
@@ -58,7 +58,7 @@ class ModelConfig(Architecture):
     combine: Combine = "concat"
     table_init: TableInit = "normal"
     table_scale: float | None = None
-    attention_init: Literal["timm", "mimetic"] = "timm"
+    mlp_init: Literal["timm", "fan_in"] = "timm"
     drop_path: float | None = None
 
     def __post_init__(self) -> None:

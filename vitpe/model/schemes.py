@@ -37,7 +37,7 @@ def create_relative(card: ModelCard, backbone: Any, scale: float) -> RelativeSch
     if not all(is_standard(block) for block in backbone.blocks):
         raise UserError(f"model.relative needs timm's standard blocks, which {card.name} does not have.")
     if not isinstance(backbone.patch_drop, nn.Identity):
-        raise UserError("model.relative needs every patch in its place. Leave out model.args.patch_drop_rate.")
+        raise UserError("model.args.patch_drop_rate loses the patches' places. Use augment.patch_drop instead.")
     assert card.relative_grid is not None
     attn, depth = backbone.blocks[0].attn, len(backbone.blocks)
     options = {"heads": attn.num_heads, "prefix": backbone.num_prefix_tokens, "offsets": card.offsets, "scale": scale}

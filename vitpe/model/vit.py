@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
-from vitpe.model.blocks import can_run_prefix_only, run_prefix_only, run_relative
+from vitpe.model.blocks import can_run_prefix_only, keep_tokens, run_prefix_only, run_relative
 from vitpe.model.card import ModelCard
 from vitpe.model.schemes import create_relative, create_table
 from vitpe.position.tables import TableInit
@@ -90,29 +90,35 @@ class ViT(nn.Module):
         """Every token after the last block, prefix tokens first."""
         return self._through_blocks(images, lean=False)
 
-    def lean_forward(self, images: Tensor) -> Tensor:
-        """As `forward`, within rounding. Its last block computes only the tokens that the head reads."""
-        return self.backbone.forward_head(self._through_blocks(images, lean=True))
+    def lean_forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
+        """As `forward`, within rounding. Its last block computes only the tokens that the head reads.
 
-    def run_block(self, layer: int, tokens: Tensor, grid: Size, lean: bool = False) -> Tensor:
+        With `kept`, `[N, K]` places in raster order, each image is shown as those patches alone.
+        """
+        return self.backbone.forward_head(self._through_blocks(images, lean=True, kept=kept))
+
+    def run_block(
+        self, layer: int, tokens: Tensor, grid: Size, lean: bool = False, kept: Tensor | None = None
+    ) -> Tensor:
         backbone, block = self.backbone, self.backbone.blocks[layer]
-        if self.relative is not None:
-            return run_relative(block, tokens, self.relative, grid, layer)
         reads_prefix = backbone.global_pool == "token" and backbone.attn_pool is None
-        if lean and reads_prefix and layer == len(backbone.blocks) - 1 and can_run_prefix_only(block):
+        prefix_only = lean and reads_prefix and layer == len(backbone.blocks) - 1
+        if self.relative is not None:
+            return run_relative(block, tokens, self.relative, grid, layer, kept, prefix_only)
+        if prefix_only and can_run_prefix_only(block):
             return run_prefix_only(block, tokens, backbone.num_prefix_tokens)
         return block(tokens)
 
-    def _through_blocks(self, images: Tensor, lean: bool) -> Tensor:
-        tokens, grid = self.embed(images), self.grid_at((images.shape[2], images.shape[3]))
+    def _through_blocks(self, images: Tensor, lean: bool, kept: Tensor | None = None) -> Tensor:
+        tokens, grid = self.embed(images, kept), self.grid_at((images.shape[2], images.shape[3]))
         for layer in range(len(self.backbone.blocks)):
             if self.backbone.grad_checkpointing and torch.is_grad_enabled():
-                tokens = checkpoint(self.run_block, layer, tokens, grid, lean, use_reentrant=False)
+                tokens = checkpoint(self.run_block, layer, tokens, grid, lean, kept, use_reentrant=False)
             else:
-                tokens = self.run_block(layer, tokens, grid, lean)
+                tokens = self.run_block(layer, tokens, grid, lean, kept)
         return self.backbone.norm(tokens)
 
-    def embed(self, images: Tensor) -> Tensor:
+    def embed(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
         """The first block's input."""
         if images.ndim != 4 or images.shape[1] != 3:
             raise UserError(f"The model takes images of shape [N, 3, H, W], not {list(images.shape)}.")
@@ -126,6 +132,8 @@ class ViT(nn.Module):
         tokens = torch.cat([*(token.expand(patches.shape[0], -1, -1) for token in prefix), patches], dim=1)
         if self.position is not None and self.prefix_rows:
             tokens = tokens + self.position(grid)
+        if kept is not None:
+            tokens = keep_tokens(tokens, kept, self.backbone.num_prefix_tokens, axis=1)
         return self.backbone.norm_pre(self.backbone.patch_drop(self.backbone.pos_drop(tokens)))
 
     def sharing_weights(self) -> Self:

@@ -21,8 +21,11 @@ class RelativeScheme(nn.Module):
         super().__init__()
         self.grid, self.prefix, self.offsets = (grid[0], grid[1]), prefix, offsets
 
-    def rotate(self, vectors: Tensor, grid: Sequence[int], layer: int) -> Tensor:
-        """`[N, heads, tokens, head_dim]` queries or keys, as they are to be multiplied."""
+    def rotate(self, vectors: Tensor, grid: Sequence[int], layer: int, kept: Tensor | None = None) -> Tensor:
+        """`[N, heads, tokens, head_dim]` queries or keys, as they are to be multiplied.
+
+        If an image's patches are not all there, `kept` is `[N, K]`: their places in raster order.
+        """
         return vectors
 
     def bias(self, grid: Sequence[int], layer: int) -> Tensor | None:

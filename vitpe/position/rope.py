@@ -44,10 +44,12 @@ class Rope(RelativeScheme):
         else:
             self.register_buffer("frequencies", frequencies)
 
-    def rotate(self, vectors: Tensor, grid: Sequence[int], layer: int) -> Tensor:
-        # A sum of products, since autocast would take a matrix product down to half precision.
-        angles = (self.frequencies[layer, :, None].float() * self.places(grid, vectors.device)[:, None]).sum(-1)
-        angles = F.pad(angles, (0, 0, self.prefix, 0))
+    def rotate(self, vectors: Tensor, grid: Sequence[int], layer: int, kept: Tensor | None = None) -> Tensor:
+        places = self.places(grid, vectors.device)
+        rows, columns = (places if kept is None else places[kept][:, None]).unsqueeze(-2).unbind(-1)
+        down, across = self.frequencies[layer, :, None].float().unbind(-1)
+        # Not a matrix product, which autocast would take down to half precision.
+        angles = F.pad(rows * down + columns * across, (0, 0, self.prefix, 0))
+        cos, sin = angles.cos(), angles.sin()
         even, odd = rearrange(vectors.float(), "... (f pair) -> pair ... f", pair=2)
-        turned = [even * angles.cos() - odd * angles.sin(), odd * angles.cos() + even * angles.sin()]
-        return torch.stack(turned, dim=-1).flatten(-2).to(vectors.dtype)
+        return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(vectors.dtype)

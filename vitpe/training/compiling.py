@@ -16,7 +16,7 @@ _STEPS_THAT_REPAY = 5_000
 
 def training_forward(
     model: ViT, wanted: bool | str, timetable: Timetable, device: torch.device
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[[Tensor, Tensor | None], Tensor]:
     """Several sizes share one graph with dynamic shapes. One size gets a static graph, and one for odd batches."""
     if wanted == "auto":
         wanted = device.type == "cuda" and timetable.steps >= _STEPS_THAT_REPAY and _compiler_works(device)
@@ -25,15 +25,16 @@ def training_forward(
     note("Compiling the model, so the first steps are slow. trainer.compile false turns that off.")
     # Earlier runs in this process would count against the limit on compiles.
     torch.compiler.reset()
-    several = len(timetable.stages) > 1
     compiled = torch.compile(model.lean_forward)
-    return lambda images: compiled(_with_any_shape(images) if several else images)
+    if len(timetable.stages) == 1:
+        return compiled
+    return lambda images, kept: compiled(_varying(images, 0, 2, 3), None if kept is None else _varying(kept, 0, 1))
 
 
-def _with_any_shape(images: Tensor) -> Tensor:
-    for axis in (0, 2, 3):
-        torch._dynamo.maybe_mark_dynamic(images, axis)
-    return images
+def _varying(tensor: Tensor, *axes: int) -> Tensor:
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return tensor
 
 
 def _compiler_works(device: torch.device) -> bool:

@@ -14,10 +14,11 @@ class OptimConfig:
     """The optimiser and the loss.
 
     Args:
-        name: adamw, or muon for the blocks' matrices with AdamW for the rest.
+        name: adamw, or muon for the blocks' matrices and the patch kernel with AdamW for the rest.
         lr: The peak learning rate.
         weight_decay: Never applied to tables, prefix tokens, norms or biases.
         betas: AdamW's two decay rates.
+        muon_momentum: Muon's. A run of a few thousand steps or fewer learns much more at 0.8.
         warmup: The share of the run over which the rate rises.
         schedule: How the rate then falls.
         layer_decay: Each level, from the head down to the embeddings, has this times the rate of the one above.
@@ -29,6 +30,7 @@ class OptimConfig:
     lr: float = 1e-3
     weight_decay: float = 0.05
     betas: tuple[float, float] = (0.9, 0.99)
+    muon_momentum: float = 0.95
     warmup: float = 0.05
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     layer_decay: float = 1.0
@@ -40,6 +42,7 @@ class OptimConfig:
             require_range(f"optim.{key}", getattr(self, key), 0, 100)
         for key in ("warmup", "layer_decay", "label_smoothing", "ema_decay"):
             require_range(f"optim.{key}", getattr(self, key), 0, 1)
+        require_range("optim.muon_momentum", self.muon_momentum, 0, 0.999)
         for beta in self.betas:
             require_range("optim.betas", beta, 0, 0.99999)
 

@@ -18,18 +18,26 @@ from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
 from vitpe.training.config import OptimConfig
 from vitpe.training.optimiser import create_optimiser, create_schedule
+from vitpe.training.patch_drop import PatchDrop
 
 
 class Classifier(LightningModule):
     """`history` is stored in every checkpoint, and holds the recipe. `other_sizes` are validated too."""
 
     def __init__(
-        self, model: ViT, config: OptimConfig, timetable: Timetable, history: dict[str, Any], other_sizes: list[Size]
+        self,
+        model: ViT,
+        config: OptimConfig,
+        timetable: Timetable,
+        patch_drop: PatchDrop,
+        history: dict[str, Any],
+        other_sizes: list[Size],
     ) -> None:
         super().__init__()
         self.model, self.config, self.timetable, self.history = model.train(), config, timetable, history
+        self.patch_drop = patch_drop
         # A function and not a submodule, so that compiling it leaves the checkpoint's keys alone.
-        self.training_forward: Callable[[Tensor], Tensor] = model.lean_forward
+        self.training_forward: Callable[[Tensor, Tensor | None], Tensor] = model.lean_forward
         # Without the warm-up, a short run's average would be mostly its random start.
         self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
         if self.ema is not None:
@@ -51,7 +59,9 @@ class Classifier(LightningModule):
         return self.model if self.ema is None else self.ema.module
 
     def training_step(self, batch: TrainBatch, batch_idx: int) -> Tensor:
-        logits = self.training_forward(batch.images).float()
+        count, _, height, width = batch.images.shape
+        kept = self.patch_drop.draw(count, self.model.grid_at((height, width)), self.device)
+        logits = self.training_forward(batch.images, kept).float()
         own, other = (
             F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.config.label_smoothing)
             for labels in (batch.labels, batch.other_labels)

@@ -24,14 +24,22 @@ def create_optimiser(model: ViT, config: OptimConfig, fused: bool = False) -> to
         part, *rest = name.removeprefix("backbone.").split(".")
         levels_down = depth - int(rest[0]) if part == "blocks" else depth + 1 if part in _EMBEDDINGS else 0
         decays = parameter.ndim > 1 and part not in _PLACES and not name.endswith("latent")
-        muon = config.name == "muon" and part == "blocks" and parameter.ndim == 2
+        muon = _matrices_for_muon(name, parameter) if config.name == "muon" else 0
         members[config.layer_decay**levels_down, decays, muon].append(parameter)
     groups = [
         {"params": parameters, "lr": config.lr * scale, "weight_decay": config.weight_decay * decays, "muon": muon}
+        | ({"momentum": config.muon_momentum} if muon else {})
         for (scale, decays, muon), parameters in sorted(members.items(), reverse=True)
     ]
     kind = MuonAdamW if config.name == "muon" else torch.optim.AdamW
     return kind(groups, betas=config.betas, fused=fused or None)
+
+
+def _matrices_for_muon(name: str, parameter: torch.Tensor) -> int:
+    """Queries, keys and values learn faster apart. So does the patch kernel, whose inputs are strongly correlated."""
+    if name.startswith("backbone.blocks.") and parameter.ndim == 2:
+        return 3 if name.endswith("qkv.weight") and len(parameter) % 3 == 0 else 1
+    return int(name == "backbone.patch_embed.proj.weight")
 
 
 def create_schedule(optimiser: torch.optim.Optimizer, config: OptimConfig, steps: int) -> LambdaLR:

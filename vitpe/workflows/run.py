@@ -20,6 +20,7 @@ from vitpe.report.training_plots import training_plots
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import metrics_file
 from vitpe.training.module import Classifier
+from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Results, Row, Training
 from vitpe.workflows.config import RunConfig
@@ -109,7 +110,10 @@ class Run:
             f"Writing to {self.out}."
         )
         history = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
-        module = Classifier(model, config.optim, data.timetable, history, [view.size for view in data.views[1:]])
+        patch_drop = PatchDrop(config.augment.patch_drop, config.resolution.max_patches)
+        module = Classifier(
+            model, config.optim, data.timetable, patch_drop, history, [view.size for view in data.views[1:]]
+        )
         outcome = fit(module, data, config.trainer, self.hardware, self.out)
         return module.scored_model, outcome
 

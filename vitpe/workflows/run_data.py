@@ -36,7 +36,7 @@ def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: t
         config.seed,
         max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
         max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
-        progressive=config.resolution.order == "progressive",
+        progressive=config.resolution.progressive,
         parts=ranks.count() * trainer.accumulate_grad_batches,
         limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
     )

@@ -12,7 +12,6 @@ from vitpe.checkpoints.source import read_source
 from vitpe.errors import UserError
 from vitpe.model.card import ModelCard
 from vitpe.model.config import SCHEME_KEYS, ModelConfig
-from vitpe.model.mimetic import init_mimetic
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
@@ -103,6 +102,7 @@ def _new_model(card: ModelCard, config: ModelConfig) -> ViT:
     model = ViT(
         card, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
     )
-    if config.attention_init == "mimetic":
-        init_mimetic(model.backbone)
+    for name, weight in model.backbone.blocks.named_parameters() if config.mlp_init == "fan_in" else ():
+        if name.endswith("mlp.fc1.weight"):
+            torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
     return model
