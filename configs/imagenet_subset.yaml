@@ -1,6 +1,7 @@
 # ViT-S/16 at 224 on 100 of ImageNet's classes, for one GPU.
 #   python train.py --config imagenet_subset.yaml --data.dataset /path/to/imagenet
 # For a published subset, add --data.classes with a file of its WordNet ids.
+# If decoding holds the GPU back, add --data.cache with a folder on a fast disk that has 31 GB free.
 size: 224
 seed: 0
 out: runs/imagenet_subset
@@ -23,9 +24,14 @@ augment:
   mixup: 0.8
   cutmix: 1.0
   mix_prob: 0.5
+  patch_drop: 0.25
+resolution:
+  grow_from: 0.6
+  batch_follows: true
 optim:
   name: muon
   lr: 1e-3
+  muon_momentum: 0.9
   weight_decay: 0.1
   schedule: linear
 trainer:

@@ -15,9 +15,14 @@ data:
 augment:
   crop_scale: 0.85
   crop_ratio: 1.1
+  patch_drop: 0.25
+resolution:
+  grow_from: 0.6
 optim:
   name: muon
-  lr: 5e-3
+  lr: 8e-3
+  muon_momentum: 0.8
+  weight_decay: 0.15
   schedule: linear
 trainer:
   max_epochs: 10

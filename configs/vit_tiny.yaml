@@ -21,9 +21,14 @@ augment:
   mixup: 0.8
   cutmix: 1.0
   mix_prob: 0.5
+  patch_drop: 0.25
+resolution:
+  grow_from: 0.75
+  batch_follows: true
 optim:
   name: muon
   lr: 2e-3
+  muon_momentum: 0.9
   weight_decay: 0.1
   schedule: linear
 trainer:

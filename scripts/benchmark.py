@@ -37,7 +37,7 @@ from vitpe.workflows.settings import build, layered
 # The same work for every loop: one size, AdamW, and crops and flips alone.
 SAME_WORK = {
     "resolution": {"grow_from": 1, "sizes": None, "shares": None, "range": None, "aspect": 1, "max_patches": None},
-    "augment": {"policy": "none", "erase": 0, "mixup": 0, "cutmix": 0, "patch_drop": 0},
+    "augment": {"policy": "none", "blur": 0, "erase": 0, "mixup": 0, "cutmix": 0, "patch_drop": 0},
     "optim": {"name": "adamw", "ema_decay": 0},
     "data": {"limit_val": 10},
 }

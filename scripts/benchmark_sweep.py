@@ -13,7 +13,7 @@ from vitpe.data.catalogue import choose_splits, read_catalogue
 from vitpe.data.config import DataConfig
 from vitpe.hardware import choose_hardware
 from vitpe.sizes import scaled_sizes
-from vitpe.workflows.evaluate import score
+from vitpe.workflows.scoring import score
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ TINY_FLAGS = [
 EVERYTHING = [
     *("--augment.policy", "rand", "--augment.mixup", 0.8, "--augment.cutmix", 1, "--augment.erase", 0.3),
     *("--model.drop_path", 0.2, "--optim.ema_decay", 0.99, "--data.batch_size", 19),
-    *("--augment.patch_drop", 0.2),
+    *("--augment.patch_drop", 0.2, "--augment.blur", 0.3),
 ]
 NO_AUGMENTATION = ["--augment.crop_scale", 1, "--augment.crop_ratio", 1, "--data.crop_mode", "squash"]
 

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from torch.testing import assert_close
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
@@ -73,12 +74,15 @@ def test_boxes_lie_inside_the_image_and_have_the_shape_asked_for(shape, size, sc
     assert (np.abs(np.log(stretch)) <= np.log(ratio) + 1e-9).all()
 
 
-def test_a_batched_crop_matches_pillows():
-    pixels = noise(1)[0]
-    expected = Image.fromarray(pixels).resize((24, 16), Image.Resampling.BILINEAR, box=(2, 4, 14, 12))
-    images, boxes = torch.from_numpy(pixels).permute(2, 0, 1)[None].float(), torch.tensor([[2, 4, 12, 8]]) / 16
-    ours = crop_batch(images, boxes, (16, 24), "bilinear")[0].permute(1, 2, 0)
-    assert np.abs(ours.numpy() - np.array(expected)).max() <= 1
+@given(shapes, shapes, st.sampled_from(["bilinear", "bicubic"]), st.integers(0, 99))
+def test_a_batched_crop_matches_pillows(shape, size, interpolation, seed):
+    rng = np.random.default_rng(seed)
+    pixels = rng.uniform(80, 180, (2, 3, *shape)).astype(np.float32)
+    boxes = draw_boxes(np.array([shape] * 2), size, AugmentConfig(crop_scale=0.08), rng)
+    ours = crop_batch(torch.from_numpy(pixels), torch.tensor(boxes).float(), size, interpolation)
+    corners = (boxes[1].reshape(2, 2).cumsum(0).clip(0, 1) * shape[::-1]).flatten().tolist()
+    expected = Image.fromarray(pixels[1, 2]).resize(size[::-1], Image.Resampling[interpolation.upper()], box=corners)
+    assert np.abs(ours[1, 2].numpy() - np.array(expected)).max() < 0.05
 
 
 def test_files_of_many_shapes_are_cropped_to_the_size():
@@ -95,7 +99,8 @@ def test_with_everything_off_pixels_are_unchanged():
 
 
 @pytest.mark.parametrize(
-    "options", [{"crop_scale": 0.3}, {"flip": 0.5}, {"policy": "rand"}, {"policy": "trivial"}, {"erase": 0.5}]
+    "options",
+    [{"crop_scale": 0.3}, {"flip": 0.5}, {"policy": "rand"}, {"policy": "trivial"}, {"erase": 0.5}, {"blur": 1}],
 )
 def test_copies_of_one_image_get_different_draws_that_the_seed_repeats(options):
     copies = noise(1).repeat(16, 0)
@@ -115,3 +120,13 @@ def test_a_mixed_target_has_the_shares_of_its_pixels(options, count):
     expected = batch.shares * batch.labels + (1 - batch.shares) * batch.other_labels
     assert_close(255 * batch.images.mean((1, 2, 3)), expected, atol=1e-2, rtol=0)
     assert count == 1 or batch.shares.min() < 1
+
+
+def test_blur_goes_part_of_the_way_to_a_gaussian_of_one_pixel():
+    pixels = noise(64)
+    sharp = pixels.transpose(0, 3, 1, 2) / 255
+    full = gaussian_filter(sharp, 1, axes=(2, 3), radius=2, mode="mirror") - sharp
+    change = augmented(pixels, blur=0.5).images.numpy() - sharp
+    strengths = (change * full).sum((1, 2, 3), keepdims=True) / (full * full).sum((1, 2, 3), keepdims=True)
+    assert np.abs(change - strengths * full).max() < 1e-3
+    assert 20 < (strengths < 1e-3).sum() < 44 and 0.8 < strengths.max() <= 1

@@ -90,9 +90,12 @@ def test_a_cache_that_would_fill_the_disk_is_refused(monkeypatch):
     assert not list(Path("cache").glob("*.p*"))
 
 
-def test_a_run_learns_from_a_cache_whether_it_makes_or_finds_it(train):
+def test_a_run_learns_from_a_cache_whether_it_makes_or_finds_it(cli, train):
     flags = ("--data.memory_gb", 0, "--data.cache", "cache", "--trainer.max_epochs", 8, "--optim.lr", "4e-3")
     train(*flags)
     train(*flags, "--data.workers", 1, out="again")
     assert read_results("run")["rows"][0]["top1"] > 80
     assert_close(weights("again"), weights("run"), rtol=0, atol=0)
+    cli("train", "--resume", "run", "--data.cache", "elsewhere")
+    assert "data.cache" in cli.refusal("train", "--resume", "run", "--data.cache", "null")
+    assert "cache: null" in cli("finetune", "run", "--print_config").out

@@ -1,7 +1,11 @@
 import re
+import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -30,3 +34,34 @@ def test_the_python_examples_run(cli):
         exec(example, names)
     assert names["longer"].max_len == 2048
     assert (names["logits"].shape, names["wide"].shape) == ((1, 10), (1, 385, 64))
+
+
+def test_the_config_reference_is_current():
+    page = runpy.run_path(str(ROOT / "scripts/config_reference.py"))["page"]()
+    assert page == (ROOT / "docs/config.md").read_text(), "Run: python scripts/config_reference.py"
+
+
+def test_the_readmes_examples_run_in_small_form(cli, trained, stripes):
+    readme = (ROOT / "README.md").read_text()
+    shutil.copytree(stripes, "photos")
+    shutil.copy(stripes / "val/down/0.png", "cat.jpg")
+    # A folder of the same name stands in for each model on the Hub.
+    for name in set(re.findall(r"^vitpe \w+ ((?!runs/)[\w-]+/[\w-]+)", readme, re.MULTILINE)):
+        cli("export", trained, "--out", name)
+    few = ["--data.limit_val", 6]
+    brief = [*few, "--data.limit_train", 6, "--trainer.max_steps", 1, "--sweep.sizes", "[16]"]
+    small = {
+        "train": [*brief, "--data.dataset", stripes],
+        "finetune": [*brief, "--method", "timm"],
+        "eval": few,
+        "adapt": ["--steps", 1, "--size", 8],
+    }
+
+    lines = re.findall(r"^(scripts/quickstart|python train\.py .*|vitpe \w+ .*)", readme, re.MULTILINE)
+    for line in lines:
+        line = line.replace("scripts/quickstart", "vitpe train --config quickstart.yaml")
+        _, command, *flags = shlex.split(line.replace("python train.py", "vitpe train"), comments=True)
+        cli(command, *flags, *small.get(command, []))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+    assert len(lines) >= 8 and names["model"](torch.zeros(1, 3, 48, 48)).shape == (1, 3)

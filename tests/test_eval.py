@@ -1,5 +1,6 @@
 import html.parser
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from vitpe.data import split as splits
 from vitpe.transfer import sweep
 from vitpe.transfer.methods import ALL_METHODS
 from vitpe.transfer.scores import paired_difference, wilson_interval
+from vitpe.workflows.evaluate import evaluate as evaluate_sources
 
 
 @pytest.fixture
@@ -188,6 +190,38 @@ def test_a_run_on_one_folder_is_never_scored_on_its_training_images(cli, evaluat
         results = evaluate("run", "--sizes", 16, *flags)
         assert (results["split"], results["images"]) == ("holdout", 9)
         assert results["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
+
+
+def test_a_moved_copy_of_a_one_folder_set_gets_a_warning_and_its_cure(cli, evaluate, stripes):
+    cli("train", *TINY_FLAGS, "--data.dataset", stripes / "train", "--trainer.max_steps", 1, "--out", "run")
+    flags = ("--sizes", 16, "--data.dataset", shutil.copytree(stripes / "train", "copy"))
+    assert "add --data.holdout 0.1" in " ".join(evaluate("run", *flags)["notes"])
+    cured = evaluate("run", *flags, "--data.holdout", 0.1)
+    assert cured["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
+
+
+def test_the_advice_gives_the_export_flags_of_what_auto_chose(trained):
+    results, _ = evaluate_sources([str(trained)], sizes=[8], methods=["auto"])
+    words = re.search(r"export with (.*?)\)", results.recommendation[1])[1].split()
+    chosen = results.rows[0].settings
+    assert words[1::2] == ["x".join(map(str, chosen["span"])), f"{chosen['temperature']:g}", chosen["method"]]
+
+
+def test_classes_stay_text_and_are_stored_in_order(cli):
+    classes = ("1", "10", "2", "<script>", "=1+1")
+    write_stripes(Path("set"), classes, counts=(("train", 2), ("val", 1)))
+    cli("train", *TINY_FLAGS, "--data.dataset", "set", "--trainer.max_steps", 1, "--out", "run")
+    assert vitpe.load("run").card.classes == classes
+    printed = cli("predict", "run", "set/val/1", "--top", 5).out
+    assert all(f" {name} " in printed for name in classes)
+    assert "<script>" not in Path("run/report.html").read_text()
+    assert not any(cell.startswith("=") for row in read_csv("run/results.csv") for cell in row.values())
+
+
+def test_a_size_between_patches_is_refused_before_the_data_is_read(cli, trained, monkeypatch):
+    monkeypatch.setattr("vitpe.data.catalogue.read_path", lambda folder: pytest.fail("read the data"))
+    for command, flag in (("eval", "--sizes"), ("finetune", "--size"), ("adapt", "--size")):
+        assert "28 or 32" in cli.refusal(command, trained, flag, 30)
 
 
 def test_rescale_is_never_the_baseline(evaluate, trained):

@@ -1,9 +1,11 @@
 import errno
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from torch.testing import assert_close
 
 from tests.builders import EVERYTHING, column, read_checkpoint, read_csv, read_results, weights
 from vitpe.training.module import Classifier
+from vitpe.transfer.sweep import Sweep
 
 SIZES = ("--resolution.sizes", "[8,16,16x24]", "--resolution.batch_follows", "true")
 
@@ -60,6 +63,34 @@ def test_a_signal_saves_and_the_resumed_run_is_the_same(cli, train, monkeypatch,
     cli("train", "--resume", "run")
     assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
     assert rows("run") == rows("whole")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
+def test_a_scheduler_that_signals_the_workers_too_loses_nothing(train, monkeypatch):
+    others = set(multiprocessing.active_children())
+
+    def signal_all():
+        (worker,) = set(multiprocessing.active_children()) - others
+        subprocess.run(["sh", "-c", f"kill -TERM {worker.pid} {os.getpid()}"], check=True)
+        time.sleep(0.3)
+        assert worker.is_alive()
+
+    at_batch(2, signal_all, monkeypatch)
+    train("--data.memory_gb", 0, "--data.workers", 1, status=143)
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 2
+
+
+def test_sigterm_ends_a_sweep_with_what_it_has(cli, trained, monkeypatch):
+    calls, original = [], Sweep._score
+
+    def score(*args):
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        calls.append(original(*args))
+
+    monkeypatch.setattr(Sweep, "_score", score)
+    assert cli.attempt("eval", trained, "--sizes", 16, "--methods", "timm", "--out", "report").status == 143
+    assert read_results("report")["partial"] and read_results("report")["native"]["n"] == 32
 
 
 def test_the_clock_saves_within_an_epoch_and_a_cut_row_is_dropped(cli, train, monkeypatch):

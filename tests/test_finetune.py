@@ -43,7 +43,8 @@ def test_train_finetune_export_and_open_in_stock_timm(cli, stripes, position, si
     preprocessing = ("--data.mean", "[0.5,0.5,0.5]", "--data.crop_pct", 0.875)
     flags = ("--data.dataset", stripes, "--model.position", position, "--trainer.max_epochs", 2, *preprocessing)
     cli("train", *TINY_FLAGS, *flags, "--out", "first")
-    assert "before fine-tuning" in cli("finetune", "first", "--size", size, *SHORT).out
+    outcome = cli("finetune", "first", "--size", size, *SHORT)
+    assert "before fine-tuning" in outcome.out and "resized the table (4x4 to " in outcome.err
     cli("export", "tuned", "--out", "exported")
     cli("eval", "tuned", "--sizes", size, "--methods", "timm", "--out", "report")
     subprocess.run([sys.executable, "-c", STOCK_TIMM, stripes / "val"], check=True)
@@ -56,6 +57,7 @@ def test_train_finetune_export_and_open_in_stock_timm(cli, stripes, position, si
     assert row["top1"] == pytest.approx(100 * (logits.argmax(1) == labels).float().mean().item())
     assert row["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-5)
     assert (names, row["preprocessing"]["crop_pct"]) == (["across", "down", "plain"], 0.875)
+    assert row["preprocessing"]["mean"] == [0.5, 0.5, 0.5]
 
 
 def test_the_users_size_and_rate_hold_from_the_first_step(cli, trained):

@@ -188,3 +188,17 @@ def test_a_head_that_was_trained_on_numbers_is_matched_only_by_name(classes, hea
 def test_an_unnamed_head_is_matched_in_order_and_says_so():
     outputs, notes = head_outputs(Catalogue(None, None, ("cat", "dog")), *name_outputs(2))
     assert outputs == [0, 1] and "in order" in notes[0]
+
+
+@given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
+def test_a_holdout_stays_put_when_classes_or_a_few_files_go(seed, removed):
+    whole = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
+    trained_on = set(whole.carve(0.25, seed, "holdout")[0].images)
+    assert not trained_on & set(whole.take(np.flatnonzero(whole.labels)).carve(0.25, seed, "holdout")[1].images)
+    fewer = whole.take(np.delete(np.arange(120), list(removed)))
+    assert len(trained_on & set(fewer.carve(0.25, seed, "holdout")[1].images)) <= len(removed)
+
+
+def test_training_on_a_flat_validation_folder_without_labels_is_refused(cli):
+    write_tree("set", "train/a/1.png", "train/b/1.png", "val/1.png", "val/2.png")
+    assert "val.txt" in cli.refusal("train", "--config", "quickstart.yaml", "--data.dataset", "set")

@@ -82,7 +82,7 @@ def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
 
 @pytest.mark.parametrize("policy", ["rand", "trivial"])
 def test_augmentation_matches_the_cpus(policy):
-    config = AugmentConfig(policy=policy, erase=0.5, mixup=1, cutmix=1)
+    config = AugmentConfig(policy=policy, blur=0.5, erase=0.5, mixup=1, cutmix=1)
     split = Split("train", noise(64), torch.arange(64).numpy())
     raw = TrainBatches(split, config, RAW)[Plan(split.labels, (24, 32), 0)]
     moved = raw._replace(images=raw.images.cuda(), labels=raw.labels.cuda(), boxes=raw.boxes.cuda())

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from torch.testing import assert_close
 
-from tests.builders import NO_AUGMENTATION, TINY_FLAGS, column, read_checkpoint, read_results, weights
+from tests.builders import NO_AUGMENTATION, TINY_FLAGS, column, read_checkpoint, read_results, weights, write_tree
 
 VITPE = [sys.executable, "-m", "vitpe"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
@@ -72,8 +72,9 @@ def test_two_ranks_stopped_and_resumed_equal_one_at_twice_the_batch(cli, train, 
     assert scores("two") == scores("one") and scores("two")[0]["n"] == 5
 
 
-def test_a_fine_tune_on_two_nodes_under_torchrun(cli, trained):
+def test_a_fine_tune_on_two_nodes_under_torchrun_with_a_split_carved_from_one_folder(cli, trained, stripes):
     flags = ["finetune", trained, "--size", 24, *NO_AUGMENTATION, "--trainer.max_steps", 3, "--sweep.sizes", "[16]"]
+    flags += ["--data.dataset", stripes / "train"]
     cli(*flags, "--data.batch_size", 16, "--out", "one")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -87,7 +88,7 @@ def test_a_fine_tune_on_two_nodes_under_torchrun(cli, trained):
     assert "after." in first and "Training" not in second
     assert [path.name for path in Path("runs").iterdir()] == ["trained_24"]
     assert_close(without_key_biases(weights("runs/trained_24")), without_key_biases(weights("one")), atol=2e-5, rtol=0)
-    assert scores("runs/trained_24") == scores("one")
+    assert scores("runs/trained_24") == scores("one") and read_results("one")["split"] == "holdout"
     assert "torchrun or srun" in cli.refusal("train", "--resume", "runs/trained_24")
 
 
@@ -99,3 +100,12 @@ def test_eval_on_two_ranks_equals_one(cli, trained, stripes):
     finish(start(*VITPE, *flags, "--devices", 2, "--out", "two"))
     assert scores("two") == [pytest.approx(row, abs=1e-4) for row in scores("one")]
     assert len(read_results("two")["unreadable"]) == 1 and scores("two")[0]["n"] == 60
+
+
+def test_five_validation_images_of_which_one_is_right_score_a_fifth():
+    # The images are identical, so the model can only learn to say a.
+    write_tree("set", *(f"train/a/{index}.png" for index in range(15)), "train/b/0.png", "val/a/0.png")
+    write_tree("set", *(f"val/b/{index}.png" for index in range(4)))
+    flags = ["--data.dataset", "set", "--data.batch_size", 2, "--trainer.max_epochs", 2, "--optim.lr", 0.01]
+    finish(start(*VITPE, "train", *TINY_FLAGS, *flags, "--trainer.devices", 2, "--out", "two"))
+    assert (column("two", "val_top1")[-1], scores("two")[0]["top1"], scores("two")[0]["n"]) == (20, 20, 5)

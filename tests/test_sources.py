@@ -17,8 +17,8 @@ import vitpe
 from tests.builders import NAME, TINY, assert_same_outputs, read_checkpoint, save_timm, shake, tiny_timm
 from vitpe.checkpoints import files
 from vitpe.checkpoints.source import read_source
-from vitpe.data.batches import View, read_view
 from vitpe.data.split import Split
+from vitpe.data.views import View, read_view
 from vitpe.errors import UserError
 
 TIMM_FAMILIES = [

@@ -119,3 +119,8 @@ def test_growing_ends_at_the_size_with_equal_compute_on_the_way(rows, columns, p
     assert [size[0] * size[1] * share for size, share in stages] == pytest.approx(
         [own[0] * own[1] * stages[-1][1]] * len(stages)
     )
+
+
+def test_a_size_that_the_training_sizes_do_not_span_gets_a_warning(train):
+    assert "size is 16, but" in train("--resolution.sizes", "[8,12]").err
+    assert "Warning" not in train("--resolution.sizes", "[8,20]", out="spanned").err

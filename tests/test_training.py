@@ -156,6 +156,12 @@ def test_a_limited_validation_samples_every_class(train, monkeypatch):
     assert len(seen) == 16 and set(seen) == {0, 1, 2}
 
 
+def test_validation_is_not_augmented_and_may_come_before_a_step_at_its_size(train):
+    sizes = ("--resolution.sizes", "[12,20]", "--resolution.val_sizes", "[12,20]")
+    train(*EVERYTHING, *sizes, "--trainer.num_sanity_val_steps", 1, "--augment.flip", 0.5)
+    assert column("run", "val_loss") == [pytest.approx(read_results("run")["native"]["loss"], rel=1e-4)]
+
+
 def test_a_batch_larger_than_the_set_trains_with_mixup(train):
     train("--data.batch_size", 500, "--data.limit_train", 7, "--augment.mixup", 1)
     assert read_checkpoint("run/last.ckpt")["global_step"] == 1

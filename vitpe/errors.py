@@ -38,3 +38,10 @@ def require_range(key: str, value: float | None, low: float, high: float = float
     if value is not None and not low <= value <= high:
         allowed = f"{low:g} or more" if high == float("inf") else f"between {low:g} and {high:g}"
         raise UserError(f"{key} is {value}, but must be {allowed}.")
+
+
+def check_format(stored: object, known: int, origin: object) -> None:
+    """Refuse stored content whose `format` is not the one that this release reads."""
+    found = stored.get("format") if isinstance(stored, dict) else None
+    if found != known:
+        raise UserError(f"{origin} has format {found}, and this vitpe reads format {known}. Upgrade vitpe.")

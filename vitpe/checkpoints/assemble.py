@@ -23,7 +23,8 @@ def hollowed(state: Mapping[str, Tensor], without_blocks: bool) -> dict[str, Ten
 def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> Source:
     """`state` has vitpe's own keys."""
     hollow = any(value.is_meta for value in state.values())
-    with torch.device("meta" if hollow else "cpu"):
+    # With no memory until the shapes are known to fit, so that a small file cannot ask for a huge model.
+    with torch.device("meta"):
         model = ViT(card, weight_init="skip")
     wanted = model.state_dict()
 
@@ -41,6 +42,7 @@ def assemble(card: ModelCard, state: Mapping[str, Tensor], origin: object) -> So
     refuse("lacks", [_timm_key(key) for key in wanted if key not in state])
     refuse("has another shape for", [shape(key) for key in wanted if state[key].shape != wanted[key].shape])
     refuse("also holds", [key for key in extra if not key.startswith(_SPARE)])
+    model = model if hollow else ViT(card, weight_init="skip")
     model.load_state_dict({key: state[key].to(wanted[key].dtype) for key in wanted}, assign=hollow)
     return Source(model.eval(), dropped=extra)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from vitpe.checkpoints.assemble import assemble, hollowed
 from vitpe.checkpoints.loaded import Source
-from vitpe.errors import UserError
+from vitpe.errors import check_format
 from vitpe.model.card import ModelCard
 from vitpe.model.vit import ViT
 
@@ -25,15 +25,9 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
     }
 
 
-def check_format(description: Any, origin: object) -> None:
-    found = description.get("format") if isinstance(description, dict) else None
-    if found != FORMAT:
-        raise UserError(f"{origin} has format {found}, and this vitpe reads format {FORMAT}. Upgrade vitpe.")
-
-
 def read_native(content: dict[str, Any], path: Path, without_blocks: bool) -> Source:
     description = content[KEY]
-    check_format(description, path)
+    check_format(description, FORMAT, path)
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
     source = assemble(ModelCard.from_dict(description["model"]), hollowed(state, without_blocks), path)

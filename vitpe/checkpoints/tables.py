@@ -17,7 +17,7 @@ from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
 from vitpe.checkpoints.source import locate_source, read_source
 from vitpe.console import note
-from vitpe.errors import UserError
+from vitpe.errors import UserError, check_format
 from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Architecture
 from vitpe.model.vit import PREFIX_TOKENS, ViT
@@ -105,7 +105,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
         with safe_open(path, "pt") as stored:
             description = json.loads((stored.metadata() or {}).get(native.KEY, "null"))
         if description is not None:
-            native.check_format(description, path)
+            check_format(description, native.FORMAT, path)
             return Table(rows, parse_size(description["grid"]), description["prefix"], description["method"])
 
     # The file's tokens may or may not own rows, and a table saved alone may begin with the class token's.

@@ -17,7 +17,7 @@ from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import read_folder_tensors
 from vitpe.checkpoints.loaded import Source
-from vitpe.errors import UserError, first_line
+from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import RESERVED_ARGS, check_architecture
 from vitpe.model.card import ModelCard
 from vitpe.preprocessing import Preprocessing
@@ -44,7 +44,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
     check_architecture(name, args)
     ours = config.get(native.KEY)
     if ours is not None:
-        native.check_format(ours, locator)
+        check_format(ours, native.FORMAT, locator)
     try:
         with torch.device("meta" if state else "cpu"):
             stock = timm.create_model(locator, pretrained=not state)

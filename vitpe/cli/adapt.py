@@ -8,7 +8,7 @@ example:
 
 from vitpe.cli.parser import NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
-from vitpe.data.config import DataConfig
+from vitpe.data.config import CACHE_KEYS, DataConfig
 from vitpe.sizes import format_size
 from vitpe.workflows.adapt import DEFAULT_MINUTES, adapt
 
@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> None:
     parser.add("--no_flip", "Never mirror the images. For text, digits and the like.", action="store_true")
     parser.add("--native_size", NATIVE_SIZE_HELP)
     parser.add_model_options()
-    parser.add_section(DataConfig, "data", skip=("batch_size", "limit_val"))
+    parser.add_section(DataConfig, "data", skip=("batch_size", "limit_val", *CACHE_KEYS))
     record, folder = adapt(**parser.parse(arguments))
     show(
         f"Agreement (%) at {format_size(record.size)} with the model at {format_size(record.native_size)}, "

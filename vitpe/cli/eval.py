@@ -8,7 +8,7 @@ examples:
 
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
-from vitpe.data.config import DataConfig
+from vitpe.data.config import CACHE_KEYS, DataConfig
 from vitpe.report.terminal import print_results
 from vitpe.workflows.evaluate import evaluate
 
@@ -26,7 +26,7 @@ def run(arguments: list[str]) -> int:
     parser.add("--devices", "Share the images among this many devices on each node.", type=int)
     parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int)
     parser.add_model_options()
-    parser.add_section(DataConfig, "data")
+    parser.add_section(DataConfig, "data", skip=CACHE_KEYS)
     results, folder = evaluate(**parser.parse(arguments))
     print_results(results)
     show(f"\nWrote results.json, results.csv and report.html to {folder}.")

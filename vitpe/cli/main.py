@@ -1,9 +1,12 @@
 """The `vitpe` command. It imports a command, and so torch, only once it knows which is wanted."""
 
 import logging
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 
@@ -46,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
         module = import_module(f"vitpe.cli.{command}")
         _quieten_lightning()
-        return _agreed(module.run(rest) or 0)
+        with _stopping_alike_on_sigterm():
+            return _agreed(module.run(rest) or 0)
     except UserError as error:
         (note if error.on_every_rank else warn)(f"error: {error}")
         return _agreed(2) if error.on_every_rank else 2
@@ -60,6 +64,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _agreed(stop.status)
     except KeyboardInterrupt:
         return _agreed(130)
+
+
+@contextmanager
+def _stopping_alike_on_sigterm() -> Iterator[None]:
+    """Every command keeps what it has on Ctrl-C. A scheduler's signal gets the same, with its own status."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if received:
+            raise Stopped(signal.SIGTERM) from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _agreed(status: int) -> int:

@@ -5,12 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision.transforms.v2 import functional as TF
 
 from vitpe.data.batches import RawBatch
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import crop_batch
 from vitpe.data.policies import apply_policy, to_device
 from vitpe.preprocessing import Preprocessing
+
+_BLUR_KERNEL = 5
 
 
 class TrainBatch(NamedTuple):
@@ -35,6 +38,9 @@ def augment(batch: RawBatch, config: AugmentConfig, preprocessing: Preprocessing
         images = torch.where(to_device(rng.random((count, 1, 1, 1)) < config.flip, images), images.flip(3), images)
     if config.policy != "none":
         images = apply_policy(images, config, rng)
+    if config.blur and min(batch.size) > _BLUR_KERNEL // 2:
+        strengths = rng.random((count, 1, 1, 1)) * (rng.random((count, 1, 1, 1)) < config.blur)
+        images = images.lerp(TF.gaussian_blur(images, [_BLUR_KERNEL] * 2, [1.0] * 2), to_device(strengths, images))
     images = preprocessing.normalise(images)
     if config.erase:
         areas = rng.uniform(0.02, 1 / 3, count) * (rng.random(count) < config.erase)

@@ -1,24 +1,17 @@
-"""Batches of uint8 images. A worker makes a whole batch, from nothing but its plan."""
+"""Batches of uint8 training images. A worker makes a whole batch, from nothing but its plan."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from vitpe.console import progress_bar, warn
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import draw_boxes
-from vitpe.data.loader import batch_loader
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan
-from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
@@ -32,22 +25,6 @@ class RawBatch(NamedTuple):
     size: Size
     seed: int
     weight: float
-    unreadable: list[str]
-
-
-class View(NamedTuple):
-    """One way to show an image to a model."""
-
-    size: Size
-    preprocessing: Preprocessing
-
-
-class ViewBatch(NamedTuple):
-    """The same images, as NCHW, in each view."""
-
-    views: list[Tensor]
-    labels: Tensor
-    indices: Tensor
     unreadable: list[str]
 
 
@@ -79,67 +56,3 @@ class TrainBatches(Dataset[RawBatch]):
             return RawBatch(blank, torch.zeros(1, dtype=torch.long), None, plan.size, plan.seed, 0.0, unreadable)
         images, labels = torch.from_numpy(pixels[: len(kept)]), torch.from_numpy(self.split.labels[kept])
         return RawBatch(images, labels, None, plan.size, plan.seed, plan.weight, unreadable)
-
-
-class ViewBatches(Dataset[ViewBatch]):
-    """Each image is decoded once, and goes through timm's own evaluation transform for every view."""
-
-    def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
-        self.split, self.views, self.batch_size = split, views, batch_size
-        self.order = np.arange(len(split)) if order is None else order
-        self.transforms = [
-            transforms_imagenet_eval(size, normalize=False, **asdict(preprocessing)) for size, preprocessing in views
-        ]
-
-    def __len__(self) -> int:
-        return math.ceil(len(self.order) / self.batch_size)
-
-    def __getitem__(self, number: int) -> ViewBatch:
-        indices = self.order[number * self.batch_size : (number + 1) * self.batch_size]
-        views = [torch.empty(len(indices), 3, *view.size, dtype=torch.uint8) for view in self.views]
-        kept: list[int] = []
-        unreadable: list[str] = []
-        for index, image in self.split.readable(indices, unreadable):
-            for view, transform in zip(views, self.transforms, strict=True):
-                view[len(kept)] = transform(image)
-            kept.append(index)
-        labels = torch.from_numpy(self.split.labels[kept])
-        return ViewBatch([view[: len(kept)] for view in views], labels, torch.tensor(kept).long(), unreadable)
-
-
-def read_batches(
-    batches: ViewBatches,
-    title: str,
-    workers: int | None,
-    device: torch.device,
-    unreadable: list[str] | None = None,
-    numbers: range | None = None,
-) -> Iterator[ViewBatch]:
-    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`.
-
-    With `numbers`, only those batches are read, and it is no error if they hold nothing.
-    """
-    found, wanted = False, range(len(batches)) if numbers is None else numbers
-    with progress_bar() as bar:
-        task = bar.add_task(title, total=len(batches.order), detail="images")
-        for batch in batch_loader(batches, workers, device, len(wanted), sampler=wanted):
-            for problem in batch.unreadable:
-                warn(f"Left out {problem}")
-            if unreadable is not None:
-                unreadable += batch.unreadable
-            if len(batch.indices):
-                found = True
-                yield batch
-            bar.advance(task, (len(batch.indices) + len(batch.unreadable)) * wanted.step)
-    if not found and numbers is None:
-        raise nothing_readable(batches.split)
-
-
-def nothing_readable(split: Split) -> UserError:
-    return UserError(f"No image of '{split.name}' can be read. They are named above.")
-
-
-def read_view(split: Split, view: View) -> Tensor:
-    """All of a small split, as NCHW."""
-    batches = read_batches(ViewBatches(split, [view], len(split)), "Reading", 0, torch.device("cpu"))
-    return torch.cat([batch.views[0] for batch in batches])

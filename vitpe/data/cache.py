@@ -1,6 +1,6 @@
 """A resized, uncompressed copy of a large split on disk, so that no epoch has to decode it.
 
-Each image is squashed whole into a square, and its own shape is kept, so a crop is the one that the file would give.
+Each image is squashed whole into a square, and its own shape is kept, so a crop has the box that the file would give.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from PIL import Image
 
 from vitpe.atomic import cannot_write, write_atomically, writing_atomically
 from vitpe.console import note
-from vitpe.data.decode_split import decode_split
+from vitpe.data.decode_split import decode_split, leave_out
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 
@@ -29,28 +29,29 @@ def cached(split: Split, folder: Path, side: int, workers: int | None = None) ->
         return split
     stem = folder / f"{side}px-{_fingerprint(split)}"
     pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(stem.with_suffix(".lock")):
-            if not (reused := _is_whole(pixels, index, side)):
-                _write(split, side, workers, pixels, index)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
+    if not (reused := _is_whole(pixels, index, side)):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(stem.with_suffix(".lock")):
+                if not (reused := _is_whole(pixels, index, side)):  # Another job may have made it meanwhile.
+                    _write(split, side, workers, pixels, index)
+        except OSError as error:
+            raise cannot_write(folder, error) from error
     with np.load(index) as stored:
         kept, shapes = stored["kept"], stored["shapes"]
         for problem in stored["unreadable"] if reused else ():
-            note(f"Left out {problem}")
+            leave_out(problem)
     images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
     return replace(split, images=images, labels=split.labels[kept], shapes=shapes)
 
 
 def _fingerprint(split: Split) -> str:
-    """It changes when a file is added, removed, moved or saved again."""
+    """It changes when a file is added, removed, moved, saved again or made readable."""
     digest = hashlib.sha256(os.fsencode(Path(split.folder).resolve()) + split.images.tobytes())
     for index in range(len(split)):
         with suppress(OSError):
             status = Path(split.path(index)).stat()
-            digest.update(f"{index} {status.st_size} {status.st_mtime_ns};".encode())
+            digest.update(f"{index} {status.st_size} {status.st_mtime_ns} {status.st_mode};".encode())
     return digest.hexdigest()[:16]
 
 
@@ -72,10 +73,14 @@ def _write(split: Split, side: int, workers: int | None, pixels: Path, index: Pa
     kept, shapes, unreadable = [], [], list[str]()
     squash = methodcaller("resize", (side, side), Image.Resampling.BICUBIC)
     with writing_atomically(pixels) as file:
-        for image in decode_split(split, squash, workers, unreadable):
+        for image in decode_split(split, squash, workers, unreadable.append):
             file.write(image.pixels.tobytes())
             kept.append(image.place)
             shapes.append(image.shape)
+        for problem in unreadable:
+            leave_out(problem)
+        if not kept:
+            raise split.nothing_readable()
     buffer = io.BytesIO()
     np.savez(buffer, kept=kept, shapes=shapes, unreadable=np.array(unreadable, str))
     write_atomically(index, buffer.getbuffer())

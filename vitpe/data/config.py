@@ -8,6 +8,7 @@ from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
 
 # What describes one data set, and so is forgotten when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val")
+CACHE_KEYS = ("cache", "cache_side")
 PREPROCESSING_KEYS = tuple(field.name for field in fields(Preprocessing))
 
 
@@ -50,6 +51,7 @@ class DataConfig(PreprocessingConfig):
         workers: Processes that decode images. Unset: chosen from the cores and the device.
         memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
         cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.
+        cache_side: The side of each image in that copy. Unset: 1.25 times the longest training side.
     """
 
     dataset: str | None = None
@@ -63,11 +65,13 @@ class DataConfig(PreprocessingConfig):
     workers: int | None = None
     memory_gb: float = 2.0
     cache: str | None = None
+    cache_side: int | None = None
 
     def __post_init__(self) -> None:
         require_range("data.holdout", self.holdout, 0, 0.9)
         for key in ("limit_train", "limit_val", "batch_size"):
             require_range(f"data.{key}", getattr(self, key), 1)
+        require_range("data.cache_side", self.cache_side, 1, 8192)
         for key in ("seed", "workers", "memory_gb"):
             require_range(f"data.{key}", getattr(self, key), 0)
         self.preprocessing(Preprocessing())
@@ -84,6 +88,7 @@ class AugmentConfig:
         policy: RandAugment, TrivialAugment or neither.
         magnitude: RandAugment's strength, from 0 to 30.
         operations: How many operations RandAugment applies to an image.
+        blur: Probability of a blur of random strength, up to a pixel wide, as an enlarged image has.
         erase: Probability of erasing a rectangle.
         mixup: Mixup's alpha. 0 turns it off.
         cutmix: CutMix's alpha. 0 turns it off. With both on, an image gets one of the two.
@@ -97,6 +102,7 @@ class AugmentConfig:
     policy: Literal["none", "rand", "trivial"] = "none"
     magnitude: float = 9
     operations: int = 2
+    blur: float = 0.0
     erase: float = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
@@ -109,7 +115,7 @@ class AugmentConfig:
         require_range("augment.magnitude", self.magnitude, 0, 30)
         require_range("augment.operations", self.operations, 1, 10)
         require_range("augment.patch_drop", self.patch_drop, 0, 0.99)
-        for key in ("flip", "erase", "mix_prob"):
+        for key in ("flip", "blur", "erase", "mix_prob"):
             require_range(f"augment.{key}", getattr(self, key), 0, 1)
         for key in ("mixup", "cutmix"):
             require_range(f"augment.{key}", getattr(self, key), 0)

@@ -2,14 +2,11 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from einops import einsum
 from torch import Tensor
 
 from vitpe.data.config import AugmentConfig
 from vitpe.sizes import Size
-
-# Sampling at points does not antialias, so an image that is more than this times the size is first shrunk to that.
-HEADROOM = 1.25
 
 
 def draw_boxes(shapes: np.ndarray, size: Size | None, config: AugmentConfig, rng: np.random.Generator) -> np.ndarray:
@@ -31,17 +28,24 @@ def draw_boxes(shapes: np.ndarray, size: Size | None, config: AugmentConfig, rng
 
 
 def crop_batch(images: Tensor, boxes: Tensor, size: Size, interpolation: str) -> Tensor:
-    """Cut each image's box and resize it. Takes and gives float pixels from 0 to 255."""
-    mode = "bilinear" if interpolation == "bilinear" else "bicubic"
-    near = [min(side, round(HEADROOM * wanted)) for side, wanted in zip(images.shape[-2:], size, strict=True)]
-    if near != list(images.shape[-2:]):
-        images = F.interpolate(images, near, mode=mode, antialias=True)
+    """Cut each image's box and resize it, as Pillow does. Takes and gives float pixels from 0 to 255.
 
-    def centres(start: Tensor, extent: Tensor, count: int) -> Tensor:
-        steps = (torch.arange(count, device=images.device) + 0.5) / count
-        return 2 * (start[:, None] + extent[:, None] * steps) - 1
-
+    torch's `grid_sample` does not antialias, and its `interpolate` has one box for a whole batch.
+    """
     left, top, width, height = boxes.unbind(1)
-    across, down = centres(left, width, size[1])[:, None, :], centres(top, height, size[0])[:, :, None]
-    grid = torch.stack(torch.broadcast_tensors(across, down), dim=-1)
-    return F.grid_sample(images, grid, mode=mode, padding_mode="border", align_corners=False).clamp_(0, 255)
+    down = _axis_weights(top, height, images.shape[2], size[0], interpolation)
+    across = _axis_weights(left, width, images.shape[3], size[1], interpolation)
+    return einsum(einsum(down, images, "n i h, n c h w -> n c i w"), across, "n c i w, n j w -> n c i j").clamp_(0, 255)
+
+
+def _axis_weights(start: Tensor, extent: Tensor, old: int, new: int, interpolation: str) -> Tensor:
+    """`[N, new, old]`. The kernel widens where the box shrinks."""
+    step = (extent * old / new)[:, None, None]
+    centres = old * start[:, None, None] + step * (torch.arange(new, device=start.device)[:, None] + 0.5)
+    far = (torch.arange(old, device=start.device) + 0.5 - centres).abs() / step.clamp_min(1)
+    if interpolation == "bilinear":
+        weights = (1 - far).clamp_min(0)
+    else:
+        far = far.clamp_max(2)
+        weights = torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, ((2.5 - 0.5 * far) * far - 4) * far + 2)
+    return weights / weights.sum(-1, keepdim=True)

@@ -12,7 +12,6 @@ from PIL import Image
 from vitpe.console import note, progress_bar
 from vitpe.data.loader import batch_loader, cores
 from vitpe.data.split import Split
-from vitpe.errors import UserError
 
 _CHUNK = 128
 # Starting a worker takes about as long as decoding this many chunks of small images.
@@ -38,24 +37,27 @@ class _Chunks:
         return [Decoded(at, np.asarray(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
 
 
+def leave_out(problem: str) -> None:
+    note(f"Left out {problem}")
+
+
 def decode_split(
-    split: Split, resize: Callable[[Image.Image], Image.Image], workers: int | None, unreadable: list[str] | None = None
+    split: Split,
+    resize: Callable[[Image.Image], Image.Image],
+    workers: int | None,
+    on_unreadable: Callable[[str], None] = leave_out,
 ) -> Iterator[Decoded]:
-    """In the split's order. Bad files are named, left out, and added to `unreadable`. `resize` must pickle."""
-    count, found = math.ceil(len(split) / _CHUNK), False
+    """The images that can be read, in the split's order. `resize` must pickle."""
+    count = math.ceil(len(split) / _CHUNK)
     if workers is None:
-        workers = min(cores(), count // _CHUNKS_PER_WORKER)
-        workers *= workers > 1
+        worthwhile = min(cores(), count // _CHUNKS_PER_WORKER)
+        workers = worthwhile if worthwhile > 1 else 0
+    # The workers are forked before the bar starts its thread.
     chunks = iter(batch_loader(_Chunks(split, resize), workers, torch.device("cpu"), count, sampler=range(count)))
     with progress_bar() as bar:
         task = bar.add_task(f"Decoding {split.name}", total=len(split), detail="")
         for images, problems in chunks:
             for problem in problems:
-                note(f"Left out {problem}")
-            if unreadable is not None:
-                unreadable += problems
-            found |= bool(images)
+                on_unreadable(problem)
             yield from images
             bar.advance(task, len(images) + len(problems))
-    if not found:
-        raise UserError(f"No image in {split.folder} can be read. vitpe check lists the causes.")

@@ -1,6 +1,8 @@
 """torch's DataLoader, for data sets whose items are whole batches."""
 
 import os
+import signal
+import threading
 from typing import Any
 
 import torch
@@ -31,14 +33,23 @@ def batch_loader(batches: Any, workers: int | None, device: torch.device, count:
         # A loader without a generator of its own draws from the global one, and so shifts dropout's draws.
         generator=torch.Generator(),
         sampler=sampler,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_outlast_signals,
     )
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C reaches a terminal's whole group, and the run needs its workers until it has saved."""
+def _outlast_signals(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process, and the run needs its workers until it has saved."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_when_the_parent_asks, daemon=True).start()
+
+
+def _end_when_the_parent_asks() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        continue
+    os._exit(0)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -37,6 +37,8 @@ def keep_in_memory(split: Split, gigabytes: float, short_side: int | None = None
             images = np.fromiter(itertools.chain(images[: len(kept)], itertools.repeat(None)), object, len(split))
         images[len(kept)] = pixels
         kept.append(place)
+    if not kept:
+        raise split.nothing_readable()
     return replace(split, images=images[: len(kept)], labels=split.labels[kept])
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from vitpe import ranks
 from vitpe.console import warn
 from vitpe.data.augment import TrainBatch, augment
-from vitpe.data.batches import RawBatch, TrainBatches, View, ViewBatch, ViewBatches
+from vitpe.data.batches import RawBatch, TrainBatches
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.loader import batch_loader
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan, Timetable
+from vitpe.data.views import View, ViewBatch, ViewBatches
 
 
 class ImageData(LightningDataModule):

@@ -13,7 +13,7 @@ class ResolutionConfig:
     """The sizes at which a run trains. The table stays on the grid of `size`, and is resampled for the others.
 
     Args:
-        grow_from: Start at this share of `size`, and grow to it a patch at a time, with equal compute at each size.
+        grow_from: Start at this share of `size`, and grow to it a patch at a time, with as many pixels at each size.
         sizes: In place of that, the training sizes, each 224 or HEIGHTxWIDTH.
         shares: Each size's share of the steps. Unset: equal.
         range: In place of sizes, the smallest and largest side. Every multiple of the patch between them is used.
@@ -62,7 +62,8 @@ class ResolutionConfig:
         else:
             longest = max(patch_grid(own, patch))
             factors = [side / longest for side in range(max(round(self.grow_from * longest), 1), longest + 1)]
-            weighted = [(size, 1 / math.prod(size)) for size in scaled_sizes(own, patch, factors)]
+            sizes = scaled_sizes(own, patch, factors)
+            weighted = [(size, 1.0 if self.batch_follows else 1 / math.prod(size)) for size in sizes]
         for size, _ in weighted:
             patch_grid(size, patch)
         total = sum(weight for _, weight in weighted)

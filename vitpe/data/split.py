@@ -1,5 +1,6 @@
 """Images with their labels, and seeded ways to take part of them."""
 
+import hashlib
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vitpe.data.decode import UnreadableImage, decode
+from vitpe.errors import UserError
 
 UNLABELLED = -1
 
@@ -75,6 +77,9 @@ class Split:
             except UnreadableImage as error:
                 unreadable.append(str(error))
 
+    def nothing_readable(self) -> UserError:
+        return UserError(f"No image of '{self.name}' can be read. They are named above.")
+
     def shapes_of(self, indices: np.ndarray) -> np.ndarray:
         """For a stacked split."""
         return np.tile(self.images.shape[1:3], (len(indices), 1)) if self.shapes is None else self.shapes[indices]
@@ -87,24 +92,30 @@ class Split:
         """`count` images, as evenly spread over the classes as their sizes allow."""
         if count is None or count >= len(self):
             return self
-        shuffled, ranks = self._ranks_within_class(seed)
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        ranks = self._ranks_within_class(shuffled)
         return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
 
     def carve(self, share: float, seed: int, name: str) -> tuple[Self, Self]:
-        """The rest, and `share` of every class. A class of two or more images is in both; one of one, in the rest."""
-        shuffled, ranks = self._ranks_within_class(seed)
+        """The rest, and `share` of every class. A class of two or more images is in both; one of one, in the rest.
+
+        An image's turn follows from its own name or pixels. So fewer classes, or a few more files, do not deal
+        the images afresh, which would put a run's training images in its holdout.
+        """
+        salt = f"{seed}/".encode()
+        shuffled = np.argsort([hashlib.sha256(salt + image.tobytes()).digest() for image in self.images], kind="stable")
+        ranks = self._ranks_within_class(shuffled)
         _, classes, counts = np.unique(self.labels[shuffled], return_inverse=True, return_counts=True)
         held = ranks < np.minimum(np.maximum((counts * share).round(), 1), counts - 1)[classes]
         return self.take(np.sort(shuffled[~held])), replace(self.take(np.sort(shuffled[held])), name=name)
 
-    def _ranks_within_class(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """A shuffled order, and for each place in it, how many images of the same class came before."""
-        shuffled = np.random.default_rng(seed).permutation(len(self))
+    def _ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
+        """For each place in a shuffled order, how many images of the same class came before."""
         by_class = np.argsort(self.labels[shuffled], kind="stable")
         sorted_labels = self.labels[shuffled][by_class]
         ranks = np.empty(len(self), np.int64)
         ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_labels, sorted_labels)
-        return shuffled, ranks
+        return ranks
 
 
 @dataclass

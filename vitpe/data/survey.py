@@ -1,17 +1,12 @@
 """Decoding every image of a data set, to count what is there and find what is broken."""
 
-import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from operator import methodcaller
 
-from vitpe.console import progress_bar
-from vitpe.data.decode import UnreadableImage
+from vitpe.data.decode_split import decode_split
 from vitpe.data.split import UNLABELLED, Catalogue, Split
 from vitpe.sizes import Size
-
-_CHUNK = 1024
 
 
 @dataclass
@@ -38,25 +33,9 @@ def survey(catalogue: Catalogue) -> Survey:
 
 def _survey_split(split: Split, classes: tuple[str, ...]) -> SplitSurvey:
     found = SplitSurvey(split.name)
-    # Pillow releases the interpreter lock while it decodes, so threads use every core.
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar() as bar:
-        task = bar.add_task(f"Reading {split.name}", total=len(split), detail="images")
-        for start in range(0, len(split), _CHUNK):
-            indices = range(start, min(start + _CHUNK, len(split)))
-            for index, outcome in zip(indices, pool.map(partial(_size_or_problem, split), indices), strict=True):
-                if isinstance(outcome, str):
-                    found.unreadable.append(outcome)
-                    continue
-                found.sizes[outcome] += 1
-                if split.labels[index] != UNLABELLED:
-                    found.per_class[classes[split.labels[index]]] += 1
-            bar.advance(task, len(indices))
+    one_pixel = methodcaller("crop", (0, 0, 1, 1))
+    for image in decode_split(split, one_pixel, None, found.unreadable.append):
+        found.sizes[image.shape] += 1
+        if split.labels[image.place] != UNLABELLED:
+            found.per_class[classes[split.labels[image.place]]] += 1
     return found
-
-
-def _size_or_problem(split: Split, index: int) -> Size | str:
-    try:
-        width, height = split.image(index).size
-    except UnreadableImage as error:
-        return str(error)
-    return height, width

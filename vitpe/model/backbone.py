@@ -7,11 +7,12 @@ from typing import Any
 import timm
 from timm.models import VisionTransformer, split_model_name_tag
 
-from vitpe.errors import UserError, did_you_mean, first_line
+from vitpe.errors import UserError, did_you_mean, first_line, require_range
 from vitpe.sizes import Size
 
 _FAMILIES = ["vision_transformer", "vision_transformer_hybrid", "deit", "vitamin"]
 _WINDOWED = ("swin", "sam", "hiera", "win", "maxvit", "maxxvit", "davit", "gcvit", "cswin", "tiny_vit")
+MAX_DEPTH = 1_024
 # Arguments of timm's that vitpe sets itself, each with the cure.
 RESERVED_ARGS = {
     "img_size": "Set size instead.",
@@ -48,6 +49,8 @@ def check_architecture(name: str, args: Mapping[str, Any]) -> None:
             )
         refuse_windowed(architecture)
         raise UserError(f"{name} is not a timm VisionTransformer. Choose one, such as vit_small_patch16_224.")
+    if isinstance(depth := args.get("depth"), int):
+        require_range("model.args.depth", depth, 1, MAX_DEPTH)
     accepted = inspect.signature(VisionTransformer).parameters
     for key in args:
         if key in RESERVED_ARGS:

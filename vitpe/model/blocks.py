@@ -20,7 +20,7 @@ def keep_tokens(values: Tensor, kept: Tensor, prefix: int, axis: int) -> Tensor:
     places = torch.cat([torch.arange(prefix, device=kept.device).expand(kept.shape[0], -1), kept + prefix], dim=1)
     values = values.movedim(axis, 1)
     places = places[(..., *[None] * (values.ndim - 2))].expand(-1, -1, *values.shape[2:])
-    return values.gather(1, places).movedim(1, axis)
+    return values.gather(1, places).movedim(1, axis).contiguous()
 
 
 def run_relative(

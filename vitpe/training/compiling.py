@@ -20,6 +20,8 @@ def training_forward(
     """Several sizes share one graph with dynamic shapes. One size gets a static graph, and one for odd batches."""
     if wanted == "auto":
         wanted = device.type == "cuda" and timetable.steps >= _STEPS_THAT_REPAY and _compiler_works(device)
+        # Nobody asked for it, so a graph that does not compile runs as it is.
+        torch._dynamo.config.suppress_errors |= wanted
     if not wanted:
         return model.lean_forward
     note("Compiling the model, so the first steps are slow. trainer.compile false turns that off.")

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.split import Split
+from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.transfer.inference import infer, pooled_features

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from vitpe.console import note
-from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
+from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops

@@ -1,6 +1,6 @@
 """A sweep's answer in plain words: which size, by which method, and whether to train."""
 
-from vitpe.sizes import Size, format_size
+from vitpe.sizes import Size, format_grid, format_size
 from vitpe.transfer.results import NATIVE_COST_METHODS, Results, Row
 
 # Losing no more than this many points counts as holding the native score.
@@ -31,6 +31,10 @@ def recommend(results: Results) -> list[str]:
         line = f"At {format_size(size)}, use {named(best)}: {best.score:.1f}% {unit}"
         if ahead and best.versus_baseline:
             line += f", {best.versus_baseline.points:.1f} points above {named(rows[0])}"
+        if best.method == "auto" and best.settings:
+            # Without images, export's own auto follows the rule, and may choose otherwise.
+            span, temperature, kernel = (best.settings[key] for key in ("span", "temperature", "method"))
+            line += f" (export with --span {format_grid(span)} --temperature {temperature:g} --method {kernel})"
         if lost <= TOLERANCE:
             holding.append(best)
             lines.append(f"{line}. No training is needed.")

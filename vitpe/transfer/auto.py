@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vitpe.data.batches import View, read_view
 from vitpe.data.split import Split
+from vitpe.data.views import View, read_view
 from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitpe import ranks
-from vitpe.data.batches import View, ViewBatch, ViewBatches, nothing_readable, read_batches
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
+from vitpe.data.views import View, ViewBatch, ViewBatches, read_batches
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
@@ -112,7 +112,7 @@ class Sweep:
             item.tally = Tally(batches, times)
         partial = any(ranks.gather(partial))
         if not scored[0]:
-            raise KeyboardInterrupt if partial else nothing_readable(split)
+            raise KeyboardInterrupt if partial else split.nothing_readable()
 
         baselines: dict[Size, _Pass] = {}
         for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
@@ -167,7 +167,7 @@ class Sweep:
                 column.append(part)
         labels, *banks = _from_all_ranks(firsts, columns)
         if not labels:
-            raise nothing_readable(bank)
+            raise bank.nothing_readable()
         self._bank_labels = torch.cat(labels).to(self.hardware.device)
         for item, parts in zip(passes, banks, strict=True):
             item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))

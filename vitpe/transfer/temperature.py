@@ -14,17 +14,17 @@ def fold_temperature(model: ViT, factor: float) -> None:
     for layer in layers:
         # A norm on the queries cancels any scale before it.
         if not isinstance(layer.q_norm, nn.Identity):
-            _scale_rows(layer.q_norm, ("weight", "bias"), slice(None), factor)
+            _scale_rows(layer.q_norm, slice(None), factor)
         elif hasattr(layer, "qkv"):
-            _scale_rows(layer.qkv, ("weight", "bias"), slice(layer.qkv.out_features // 3), factor)
+            _scale_rows(layer.qkv, slice(layer.qkv.out_features // 3), factor)
         else:
             # A parallel block computes the MLP's input, then the queries, keys and values, in one layer.
             queries = slice(layer.in_split[0], layer.in_split[0] + layer.in_split[1])
-            _scale_rows(layer.in_proj, ("weight", "bias"), queries, factor)
+            _scale_rows(layer.in_proj, queries, factor)
 
 
-def _scale_rows(module: nn.Module, names: tuple[str, ...], rows: slice, factor: float) -> None:
-    for name in names:
+def _scale_rows(module: nn.Module, rows: slice, factor: float) -> None:
+    for name in ("weight", "bias"):
         if (parameter := getattr(module, name, None)) is not None:
             scaled = parameter.detach().clone()
             scaled[rows] *= factor

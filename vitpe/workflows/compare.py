@@ -11,9 +11,10 @@ from vitpe.atomic import write_atomically
 from vitpe.checkpoints.files import read_json
 from vitpe.console import note
 from vitpe.data.catalogue import locate
-from vitpe.errors import UserError
+from vitpe.errors import UserError, check_format
 from vitpe.report.comparison import FILES, write_comparison
 from vitpe.transfer.comparison import Comparison, summarise
+from vitpe.transfer.results import FORMAT
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.config_files import read_config
 from vitpe.workflows.finetune import check_fine_tune
@@ -40,9 +41,8 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
     configs = {name: _config(name, base, own) for name, own in variants.items()}
     folder = Path(str(out)).expanduser()
     homes = {name: folder / re.sub(r"[^\w.+-]|^\.", "_", name) for name in variants}
-    if len({str(home).lower() for home in (*homes.values(), *(folder / name for name in FILES))}) < len(homes) + len(
-        FILES
-    ):
+    names = [name.lower() for name in (*(home.name for home in homes.values()), *FILES)]
+    if len(set(names)) < len(names):
         raise UserError("Two variants would share a folder. Give them names that differ in their letters or digits.")
     next(iter(configs.values())).trainer.start_hardware()
     # The page of an earlier pass is replaced, but never that of a run or a sweep.
@@ -131,5 +131,8 @@ def _results(name: str, config: RunConfig) -> dict[str, Any]:
 
 
 def _finished(folder: Path) -> dict[str, Any] | None:
-    results = read_json(folder / "results.json") if (folder / "results.json").is_file() else None
-    return results if results and not results["partial"] and results["training"]["finished"] else None
+    if not (path := folder / "results.json").is_file():
+        return None
+    results = read_json(path)
+    check_format(results, FORMAT, path)
+    return results if not results["partial"] and results["training"]["finished"] else None

@@ -6,28 +6,24 @@ from functools import partial
 from pathlib import Path
 
 from vitpe import ranks
+from vitpe.checkpoints.loaded import Source
 from vitpe.console import note
-from vitpe.data.catalogue import choose_splits, locate, read_catalogue, require_labels
-from vitpe.data.class_map import head_outputs
+from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Catalogue, Split
 from vitpe.errors import UserError
-from vitpe.hardware import Hardware, choose_hardware
+from vitpe.hardware import choose_hardware
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
 from vitpe.report.files import FILES, write_results
 from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
-from vitpe.transfer.advice import recommend
-from vitpe.transfer.methods import ALL_METHODS, NotApplicable, check_methods
+from vitpe.transfer.methods import ALL_METHODS, check_methods
 from vitpe.transfer.results import Results
-from vitpe.transfer.scores import NEIGHBOURS
-from vitpe.transfer.sweep import Subject, Sweep
 from vitpe.workflows.folders import free_folder, short_name
-from vitpe.workflows.moves import Mover, calibration_images
+from vitpe.workflows.moves import calibration_images
+from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import data_for, open_source
-
-HALF_TO_TWICE = (0.5, 0.75, 1.0, 1.5, 2.0)
 
 
 def evaluate(
@@ -71,6 +67,7 @@ def evaluate(
     catalogue = read_catalogue(config)
     by_neighbours = bool(catalogue.classes) and (knn or any(not model.card.classes for model in models.values()))
     catalogue = choose_splits(catalogue, config, need_both=by_neighbours)
+    catalogue = replace(catalogue, notes=(*catalogue.notes, *_overlap_warnings(loaded, catalogue, config)))
     images = _calibration(calibration, catalogue, config)
     methods = methods or [first.card.method, "crop", "auto", "rescale"]
     note(f"Running on {hardware}.")
@@ -79,68 +76,23 @@ def evaluate(
     return results, folder
 
 
-def score(
-    models: dict[str, ViT],
-    catalogue: Catalogue,
-    config: DataConfig,
-    hardware: Hardware,
-    sizes: Sequence[Size],
-    methods: Sequence[str],
-    calibration: Split | None = None,
-    *,
-    knn: bool = False,
-    mask_logits: bool = False,
-) -> Results:
-    """Sweep the catalogue's validation split. Methods that cannot reach a size leave its cell empty."""
-    assert catalogue.val is not None
-    notes = list(catalogue.notes)
-    outputs: dict[str, list[int] | None] = dict.fromkeys(models)
-    for name, model in models.items():
-        if catalogue.val.labelled and model.card.classes and not knn:
-            outputs[name], assumptions = head_outputs(catalogue, model.card.classes, model.card.descriptions)
-            notes += assumptions
-            if len(catalogue.classes) < len(model.card.classes):
-                rest = "are masked" if mask_logits else "are not masked (--mask_logits rules them out)"
-                notes.append(
-                    f"The data has {len(catalogue.classes)} of the {len(model.card.classes)} classes of {name}, "
-                    f"under their original indices. The other logits {rest}."
-                )
-    if not catalogue.val.labelled:
-        notes.append(
-            "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
-            f"{Path(catalogue.val.folder).name}.txt beside their folder, with a file name and a class on each line."
-        )
-    elif None in outputs.values() and catalogue.train:
-        require_labels(catalogue.train)
-        notes.append(
-            f"k-NN: the {NEIGHBOURS} nearest of {len(catalogue.train):,} images of '{catalogue.train.name}', "
-            "at the same size and by the same method."
-        )
-    if "auto" in methods:
-        notes.append(f"auto calibrated on '{calibration.name}'." if calibration else "auto followed its rule.")
-
-    subjects = []
-    for name, model in models.items():
-        mover, cells, refusal = Mover(model.to(hardware.device).eval(), hardware, calibration), {}, None
-        for size in dict.fromkeys(sizes):
-            for method in methods:
-                try:
-                    cells[size, method] = mover.plan(size, method)
-                except NotApplicable as error:
-                    refusal = error
-        if refusal and not cells:
-            raise refusal
-        subjects.append(Subject(name, model, cells, outputs[name], bool(model.card.classes) and not knn))
-    results = Sweep(subjects, config, hardware, mask_logits).run(catalogue.val, catalogue.train)
-    results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, catalogue))
-    return replace(results, recommendation=recommend(results))
-
-
 def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -> None:
     if not methods or set(methods) - {"patch", "rescale"}:
         for model in models:
             for size in sizes:
                 model.grid_at(size)
+
+
+def _overlap_warnings(sources: list[Source], catalogue: Catalogue, config: DataConfig) -> list[str]:
+    """A run on one folder keeps no list of its images, so a moved copy cannot be told from new data."""
+    if catalogue.train or config.holdout:
+        return []
+    return [
+        f"Warning: {source.name} was trained on part of {source.recipe['data']['dataset']}. If this folder is a copy "
+        f"of that, add --data.holdout {source.recipe['data']['holdout']} to score only the images that it held out."
+        for source in sources
+        if source.recipe and source.recipe["data"]["holdout"] and source.model.card.classes == catalogue.classes
+    ]
 
 
 def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) -> Split | None:
@@ -153,13 +105,3 @@ def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) 
         if any(scored.path(index) in own for index in range(len(scored))):
             raise UserError(f"{dataset} holds images that are being scored. Calibrate on others, or leave it out.")
     return images
-
-
-def _chance_warning(results: Results, catalogue: Catalogue) -> list[str]:
-    native = results.native
-    if not catalogue.indexed or native.scored_by != "head" or (native.top1 or 0) > 100 / len(catalogue.classes) + 5:
-        return []
-    return [
-        "Warning: the native score is near chance. The label file's numbers are taken as the model's output indices, "
-        "from 0. ImageNet's development kit numbers its classes differently."
-    ]

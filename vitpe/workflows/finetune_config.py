@@ -5,7 +5,7 @@ from functools import partial
 from vitpe import ranks
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
-from vitpe.data.config import PREPROCESSING_KEYS
+from vitpe.data.config import CACHE_KEYS, PREPROCESSING_KEYS
 from vitpe.errors import UserError
 from vitpe.model.config import SCHEME_KEYS
 from vitpe.workflows.config import RunConfig
@@ -44,8 +44,8 @@ def _inherited(recipe: Settings, given_data: Settings) -> Settings:
         optim = optim | {"lr": float(f"{optim['lr'] * _RATE_OF_THE_SOURCE:.3g}")}
     elif recipe["tune"] != "all":
         optim = optim | _PRETRAINED_DEFAULTS["optim"]
-    # The preprocessing comes from the model, since an export may have changed it.
-    data = {key: value for key, value in recipe["data"].items() if key not in PREPROCESSING_KEYS}
+    # The preprocessing comes from the model, since an export may have changed it. A cache is for one size.
+    data = {key: value for key, value in recipe["data"].items() if key not in (*PREPROCESSING_KEYS, *CACHE_KEYS)}
     return {
         "seed": recipe["seed"],
         "data": remembered_data(data, given_data),

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitpe.console import note
-from vitpe.data.batches import View, ViewBatches, read_batches
 from vitpe.data.listing import list_images
 from vitpe.data.split import Split
+from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import choose_hardware
 from vitpe.sizes import SizeLike, parse_size

@@ -24,9 +24,9 @@ from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Results, Row, Training
 from vitpe.workflows.config import RunConfig
-from vitpe.workflows.evaluate import HALF_TO_TWICE, score
 from vitpe.workflows.folders import free_folder, holding
 from vitpe.workflows.run_data import training_data
+from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.settings import plain
 
 CONFIG = "config.yaml"
@@ -109,6 +109,9 @@ class Run:
             f"{len(catalogue.classes)} classes, validated on {len(data.val):,} of '{data.val.name}'. "
             f"Writing to {self.out}."
         )
+        areas = [math.prod(stage.size) for stage in data.timetable.stages]
+        if not min(areas) <= math.prod(model.card.size) <= max(areas):
+            note(f"Warning: size is {format_size(model.card.size)}, but the resolution section trains only at {at}.")
         history = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
         patch_drop = PatchDrop(config.augment.patch_drop, config.resolution.max_patches)
         module = Classifier(

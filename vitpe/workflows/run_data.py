@@ -6,15 +6,14 @@ from pathlib import Path
 import torch
 
 from vitpe import ranks
-from vitpe.data.batches import View
 from vitpe.data.cache import cached
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.crops import HEADROOM
 from vitpe.data.memory import keep_in_memory
 from vitpe.data.module import ImageData
 from vitpe.data.split import Catalogue, Split
 from vitpe.data.timetable import Stage, Timetable
+from vitpe.data.views import View
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.workflows.config import RunConfig
@@ -56,8 +55,8 @@ def _ready_to_serve(split: Split, config: DataConfig, longest_side: int) -> Spli
     split = keep_in_memory(split, config.memory_gb, 2 * longest_side, config.workers)
     if config.cache is None:
         return split
-    folder = Path(config.cache).expanduser()
-    return ranks.first_then_rest(lambda: cached(split, folder, round(HEADROOM * longest_side), config.workers))
+    folder, side = Path(config.cache).expanduser(), config.cache_side or round(1.25 * longest_side)
+    return ranks.first_then_rest(lambda: cached(split, folder, side, config.workers))
 
 
 def _batch_size(config: RunConfig, own: Size, size: Size) -> int:

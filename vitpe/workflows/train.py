@@ -94,7 +94,9 @@ def changes(old: RunConfig, new: RunConfig, free: Collection[str]) -> Iterator[t
     """Each key that differs and is not `free`, with its old and new values."""
     before, now = (dict(flattened(config.to_settings())) for config in (old, new))
     for key in before | now:
-        if before.get(key) != now.get(key) and key not in free:
+        # A cache holds the same pixels in any folder, but not those of the files.
+        moved_cache = key == "data.cache" and before.get(key) and now.get(key)
+        if before.get(key) != now.get(key) and key not in free and not moved_cache:
             yield key, before.get(key), now.get(key)
 
 

@@ -1,0 +1,35 @@
+# One table for 16 to 64 px on CIFAR-10, for a CPU. docs/position-schemes.md has its time and accuracy.
+#   vitpe train --config cifar10_any_size.yaml
+size: 32
+out: runs/cifar10_any_size
+model:
+  name: vit_tiny_patch16_224
+  args: {patch_size: 4, embed_dim: 96, depth: 4, num_heads: 3, mlp_ratio: 2}
+  position: learned_1d
+  table_init: sincos
+  mlp_init: fan_in
+data:
+  dataset: cifar10
+  batch_size: 128
+  crop_mode: squash
+augment:
+  crop_scale: 0.85
+  crop_ratio: 1.1
+  blur: 0.5
+resolution:
+  sizes: [16, 24, 32, 48]
+  shares: [6, 3, 6, 5]
+  max_patches: 36
+  val_sizes: [16, 64]
+optim:
+  name: muon
+  lr: 9e-3
+  muon_momentum: 0.8
+  weight_decay: 0.15
+  schedule: linear
+trainer:
+  max_epochs: 3
+  limit_val_batches: 2
+sweep:
+  sizes: [16, 24, 32, 48, 64]
+  methods: [timm]

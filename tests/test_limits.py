@@ -1,0 +1,86 @@
+"""Input past a stated limit is refused by a process that may take only a little more memory than its imports."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.builders import read_checkpoint
+
+CAPPED = """
+import contextlib, io, json, re, resource, sys
+import vitpe.cli.check, vitpe.cli.eval, vitpe.cli.predict, vitpe.cli.train
+from vitpe.cli.main import main
+
+used = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_DATA, (used + 400 * 2**20,) * 2)
+outcomes = {}
+for name, arguments in json.loads(sys.argv[1]).items():
+    with contextlib.redirect_stderr(io.StringIO()) as text, contextlib.redirect_stdout(text):
+        outcomes[name] = main(arguments), text.getvalue()
+print(json.dumps(outcomes))
+"""
+QUICKSTART = ["train", "--config", "quickstart.yaml"]
+CASES = {
+    "pixels": (["predict", "RUN", "huge.png"], "limit of 150,000,000 pixels"),
+    "tokens to train": ([*QUICKSTART, "--size", "400000"], "limit is 65,536"),
+    "tokens in a range": ([*QUICKSTART, "--resolution.range", "[8,900000000]"], "limit is 65,536"),
+    "tokens to score": (["eval", "RUN", "--sizes", "400000"], "limit is 65,536"),
+    "tokens by rescale": (["eval", "RUN", "--sizes", "400000", "--methods", "rescale"], "150,000,000 pixels"),
+    "tokens to predict": (["predict", "RUN", "huge.png", "--size", "400000"], "limit is 65,536"),
+    "config size": (["train", "--config", "large.yaml"], "1,000,000 bytes"),
+    "config nesting": (["train", "--config", "deep.yaml"], "nested past the limit, 8"),
+    "config aliases": (["train", "--config", "aliases.yaml"], "an alias"),
+    "epochs": ([*QUICKSTART, "--trainer.max_epochs", str(10**12)], "1,000,000 epochs"),
+    "a checkpoint's depth": (["eval", "deep.ckpt"], "between 1 and 1024"),
+    "a checkpoint's width": (["eval", "wide.ckpt"], "another shape"),
+    "a checkpoint's size": (["eval", "large.ckpt"], "limit is 65,536"),
+}
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+
+
+def write_blank_png(path, side):
+    """Some kilobytes that decode to gigabytes."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header, rows = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), zlib.compress(bytes((1 + side // 8) * side))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def test_input_past_a_limit_is_refused_under_a_cap_on_memory(trained):
+    write_blank_png(Path("huge.png"), 12_800)
+    with Path("large.yaml").open("wb") as file:
+        file.truncate(2**33)
+    Path("deep.yaml").write_text("size: " + "[" * 400_000)
+    Path("aliases.yaml").write_text(
+        "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    )
+    for name, args, changes in (
+        ("deep", {"depth": 10**9}, {}),
+        ("wide", {"embed_dim": 2**16}, {}),
+        ("large", {}, {"size": (400_000, 400_000)}),
+    ):
+        content = read_checkpoint(trained / "last.ckpt")
+        content["vitpe"]["model"]["args"] |= args
+        content["vitpe"]["model"] |= changes
+        torch.save(content, f"{name}.ckpt")
+
+    commands = {name: [str(trained) if word == "RUN" else word for word in words] for name, (words, _) in CASES.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, json.dumps(commands)],
+        capture_output=True,
+        text=True,
+        timeout=240,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert done.returncode == 0, done.stderr
+    for name, (status, text) in json.loads(done.stdout).items():
+        assert status == 2 and CASES[name][1] in text, f"{name}: {text}"

@@ -1,0 +1,98 @@
+"""Images as they are scored: uint8, through timm's own evaluation transform."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from timm.data.transforms_factory import transforms_imagenet_eval
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from vitpe.console import progress_bar, warn
+from vitpe.data.decode import MAX_PIXELS
+from vitpe.data.loader import batch_loader
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import Size, format_size
+
+
+class View(NamedTuple):
+    """One way to show an image to a model."""
+
+    size: Size
+    preprocessing: Preprocessing
+
+
+class ViewBatch(NamedTuple):
+    """The same images, as NCHW, in each view."""
+
+    views: list[Tensor]
+    labels: Tensor
+    indices: Tensor
+    unreadable: list[str]
+
+
+class ViewBatches(Dataset[ViewBatch]):
+    """Each image is decoded once, and goes through timm's own evaluation transform for every view."""
+
+    def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
+        for size in (view.size for view in views if math.prod(view.size) > MAX_PIXELS):
+            raise UserError(f"Size {format_size(size)} is past the limit of {MAX_PIXELS:,} pixels. Use a smaller one.")
+        self.split, self.views, self.batch_size = split, views, batch_size
+        self.order = np.arange(len(split)) if order is None else order
+        self.transforms = [
+            transforms_imagenet_eval(size, normalize=False, **asdict(preprocessing)) for size, preprocessing in views
+        ]
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.order) / self.batch_size)
+
+    def __getitem__(self, number: int) -> ViewBatch:
+        indices = self.order[number * self.batch_size : (number + 1) * self.batch_size]
+        views = [torch.empty(len(indices), 3, *view.size, dtype=torch.uint8) for view in self.views]
+        kept: list[int] = []
+        unreadable: list[str] = []
+        for index, image in self.split.readable(indices, unreadable):
+            for view, transform in zip(views, self.transforms, strict=True):
+                view[len(kept)] = transform(image)
+            kept.append(index)
+        labels = torch.from_numpy(self.split.labels[kept])
+        return ViewBatch([view[: len(kept)] for view in views], labels, torch.tensor(kept).long(), unreadable)
+
+
+def read_batches(
+    batches: ViewBatches,
+    title: str,
+    workers: int | None,
+    device: torch.device,
+    unreadable: list[str] | None = None,
+    numbers: range | None = None,
+) -> Iterator[ViewBatch]:
+    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`.
+
+    With `numbers`, only those batches are read, and it is no error if they hold nothing.
+    """
+    found, wanted = False, range(len(batches)) if numbers is None else numbers
+    with progress_bar() as bar:
+        task = bar.add_task(title, total=len(batches.order), detail="images")
+        for batch in batch_loader(batches, workers, device, len(wanted), sampler=wanted):
+            for problem in batch.unreadable:
+                warn(f"Left out {problem}")
+            if unreadable is not None:
+                unreadable += batch.unreadable
+            if len(batch.indices):
+                found = True
+                yield batch
+            bar.advance(task, (len(batch.indices) + len(batch.unreadable)) * wanted.step)
+    if not found and numbers is None:
+        raise batches.split.nothing_readable()
+
+
+def read_view(split: Split, view: View) -> Tensor:
+    """All of a small split, as NCHW."""
+    batches = read_batches(ViewBatches(split, [view], len(split)), "Reading", 0, torch.device("cpu"))
+    return torch.cat([batch.views[0] for batch in batches])
