@@ -15,10 +15,10 @@ data:
 augment:
   crop_scale: 0.85
   crop_ratio: 1.1
-  blur: 0.5
+  blur: 1.0
 resolution:
   sizes: [16, 24, 32, 48]
-  shares: [6, 3, 6, 5]
+  shares: [7, 2, 5, 6]
   max_patches: 36
   val_sizes: [16, 64]
 optim:

@@ -1,4 +1,4 @@
-# A 0.3M-parameter ViT on CIFAR-10, in about a minute on two cores. docs/performance.md has its time and accuracy.
+# A 0.3M-parameter ViT on CIFAR-10, for one epoch on a CPU. docs/performance.md has its time and accuracy.
 #   vitpe train --config cifar10_small_cpu.yaml
 size: 32
 out: runs/cifar10_small_cpu

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.builders import column, read_checkpoint, read_results
+from vitpe.data.augment import augment
 from vitpe.data.resolution import ResolutionConfig
 from vitpe.data.timetable import Stage, Timetable
 from vitpe.training.module import Classifier
@@ -124,3 +125,15 @@ def test_growing_ends_at_the_size_with_equal_compute_on_the_way(rows, columns, p
 def test_a_size_that_the_training_sizes_do_not_span_gets_a_warning(train):
     assert "size is 16, but" in train("--resolution.sizes", "[8,12]").err
     assert "Warning" not in train("--resolution.sizes", "[8,20]", out="spanned").err
+
+
+def test_only_the_largest_size_is_blurred(train, monkeypatch):
+    blurs = {}
+
+    def recording(batch, config, preprocessing):
+        blurs[batch.size[0]] = config.blur
+        return augment(batch, config, preprocessing)
+
+    monkeypatch.setattr("vitpe.data.module.augment", recording)
+    train("--resolution.grow_from", 0.5, "--augment.blur", 0.7, "--trainer.max_epochs", 2)
+    assert blurs == {8: 0, 12: 0, 16: 0.7}

@@ -88,7 +88,7 @@ class AugmentConfig:
         policy: RandAugment, TrivialAugment or neither.
         magnitude: RandAugment's strength, from 0 to 30.
         operations: How many operations RandAugment applies to an image.
-        blur: Probability of a blur of random strength, up to a pixel wide, as an enlarged image has.
+        blur: Probability of a slight blur at the run's largest size, so that its patches look like a larger size's.
         erase: Probability of erasing a rectangle.
         mixup: Mixup's alpha. 0 turns it off.
         cutmix: CutMix's alpha. 0 turns it off. With both on, an image gets one of the two.

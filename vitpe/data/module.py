@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,8 @@ class ImageData(LightningDataModule):
     def _training_batch(self, batch: RawBatch) -> TrainBatch:
         # Dropout and drop path draw from the global generator, which Lightning does not save.
         torch.manual_seed(batch.seed)
-        return augment(batch, self.augmentation, self.preprocessing)
+        largest = math.prod(batch.size) == max(math.prod(stage.size) for stage in self.timetable.stages)
+        return augment(batch, self.augmentation if largest else replace(self.augmentation, blur=0), self.preprocessing)
 
     def _validation_batch(self, batch: ViewBatch) -> tuple[list[Tensor], Tensor]:
         return [self.preprocessing.normalise(images) for images in batch.views], batch.labels

@@ -25,7 +25,7 @@ class Architecture:
     Args:
         name: Any timm VisionTransformer, such as vit_small_patch16_224.
         args: Arguments passed to timm, such as {patch_size: 4}.
-        grid: The grid of the table in such a file, as HEIGHTxWIDTH in patches. Unset: a square.
+        grid: The grid of the table in a bare weights file, as HEIGHTxWIDTH in patches. Unset: a square.
     """
 
     name: str | None = None

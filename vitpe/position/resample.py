@@ -70,7 +70,8 @@ def resample_axis(cells: Tensor, axis: int, new: int, method: str) -> Tensor:
         return cells.narrow(axis, (old - new) // 2, new)
     build: Any = _cached_axis_matrix
     if torch.compiler.is_compiling():
-        build = _axis_matrix if torch.compiler.is_exporting() else _opaque_axis_matrix
+        # In torch 2.9, is_exporting() is also true under torch.compile. The flag behind it is not.
+        build = _axis_matrix if torch.compiler._is_exporting_flag else _opaque_axis_matrix
     matrix = build(old, new, method, cells.device).to(cells.dtype)
     with _no_autocast(cells):
         return (cells.movedim(axis, -1) @ matrix.T).movedim(-1, axis)

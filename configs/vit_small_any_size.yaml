@@ -1,0 +1,41 @@
+# ViT-S/4 on CIFAR-10 with one table for 16 to 64 px, for one GPU.
+#   python train.py --config vit_small_any_size.yaml
+size: 32
+seed: 0
+out: runs/vit_small_any_size
+model:
+  name: vit_small_patch16_224
+  args: {patch_size: 4}
+  position: learned_1d
+  table_init: sincos
+  mlp_init: fan_in
+  drop_path: 0.1
+data:
+  dataset: cifar10
+  batch_size: 256
+  crop_mode: squash
+augment:
+  crop_scale: 0.6
+  policy: trivial
+  erase: 0.25
+  mixup: 0.8
+  cutmix: 1.0
+  mix_prob: 0.5
+  blur: 1.0
+resolution:
+  sizes: [16, 24, 32, 48]
+  shares: [7, 2, 5, 6]
+  max_patches: 48
+  val_sizes: [16, 64]
+optim:
+  name: muon
+  lr: 1e-3
+  muon_momentum: 0.9
+  weight_decay: 0.1
+  schedule: linear
+trainer:
+  max_epochs: 100
+  check_val_every_n_epoch: 5
+  log_every_n_steps: 50
+sweep:
+  methods: [timm]
