@@ -1,6 +1,7 @@
 # The seven position schemes and the any-size recipe on CIFAR-10. docs/position-schemes.md has the outcome.
 #   vitpe compare --config schemes.yaml --out studies/schemes
 # It trains at 20 px, below the images' 32, so that a larger test size holds real detail.
+# To train for longer, edit all three max_steps: a variant's keys win over a flag.
 seeds: [0, 1, 2]
 variants:
   learned_1d: {model.position: learned_1d}

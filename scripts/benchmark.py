@@ -93,16 +93,19 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
         return same_work(options, {"trainer": trainer, "data": data})
 
     steps, card = options.steps, check_new_model(config(1))
+    eager = replace(config(steps), trainer=replace(config(steps).trainer, compile=False))
+    adamw = ("adamw", options.adamw_lr, steps, options.workers, False)
     jobs: dict[str, tuple[Any, ...]] = {
-        "(a) timm, AdamW": (loops.stock_timm, config(steps), "adamw", options.adamw_lr, steps, options.workers, False),
-        "(b) timm, Muon": (loops.stock_timm, config(steps), "muon", options.muon_lr, steps, options.workers, False),
+        "(a) timm, AdamW": (loops.stock_timm, eager, *adamw),
+        **({"(a), compiled": (loops.stock_timm, config(steps), *adamw)} if config(steps).trainer.compile else {}),
+        "(b) timm, Muon": (loops.stock_timm, eager, "muon", options.muon_lr, steps, options.workers, False),
         "(c) bare loop": (loops.bare, config(steps), steps),
-        "vitpe": (loops.ours, config(steps)),
+        "vitpe": (loops.ours, config(steps, memory_gb=8)),
         "vitpe, from the files": (loops.ours, config(steps, memory_gb=0)),
         "vitpe, from a cache": (loops.ours, config(steps, memory_gb=0, cache=options.cache)),
     }
     if options.long:
-        jobs["vitpe, ten times the steps"] = (loops.ours, config(10 * steps))
+        jobs["vitpe, ten times the steps"] = (loops.ours, config(10 * steps, memory_gb=8))
     rounds = {name: [alone(*job)] for name, job in jobs.items()}
     # These two differ by less than a shared machine drifts, so they take turns.
     for name in ("(c) bare loop", "vitpe") * (options.rounds - 1):

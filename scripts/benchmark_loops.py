@@ -70,7 +70,8 @@ def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, 
     optimiser = create_optimizer_v2(model, optimiser_name, lr=rate, weight_decay=0.05)
     schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, warmup_lr_init=rate / 100, t_in_epochs=False)
     endless = itertools.chain.from_iterable(itertools.repeat(batches))
-    speed = _loop(model, optimiser, endless, steps, hardware, schedule)
+    forward = torch.compile(model) if config.trainer.compile is True else model
+    speed = _loop(forward, optimiser, endless, steps, hardware, schedule)
     seconds = time.perf_counter() - started
     peaks = _peak_memory(hardware)
     return Outcome(seconds, speed, _top1(model, loader(_val_name(config)), hardware) if score else None, *peaks)

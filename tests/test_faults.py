@@ -89,7 +89,7 @@ def test_sigterm_ends_a_sweep_with_what_it_has(cli, trained, monkeypatch):
         calls.append(original(*args))
 
     monkeypatch.setattr(Sweep, "_score", score)
-    assert cli.attempt("eval", trained, "--sizes", 16, "--methods", "timm", "--out", "report").status == 143
+    assert cli.attempt("eval", trained, "--sizes", 16, "--data.batch_size", 16, "--out", "report").status == 143
     assert read_results("report")["partial"] and read_results("report")["native"]["n"] == 32
 
 

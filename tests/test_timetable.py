@@ -137,3 +137,12 @@ def test_only_the_largest_size_is_blurred(train, monkeypatch):
     monkeypatch.setattr("vitpe.data.module.augment", recording)
     train("--resolution.grow_from", 0.5, "--augment.blur", 0.7, "--trainer.max_epochs", 2)
     assert blurs == {8: 0, 12: 0, 16: 0.7}
+
+
+@given(st.integers(1, 600), st.integers(1, 3))
+def test_however_short_a_growing_run_is_it_ends_at_its_size(images, epochs):
+    stages = [
+        Stage(size, share, 96) for size, share in ResolutionConfig(grow_from=0.5).training_sizes((32, 32), (4, 4))
+    ]
+    timetable = Timetable(images, stages, 0, max_epochs=epochs, progressive=True)
+    assert next(timetable.plans(timetable.steps - 1)).size == (32, 32)

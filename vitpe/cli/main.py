@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _stopping_alike_on_sigterm() -> Iterator[None]:
-    """Every command keeps what it has on Ctrl-C. A scheduler's signal gets the same, with its own status."""
+    """A scheduler's signal ends a command as Ctrl-C does, with its own status."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -76,7 +76,9 @@ def _stopping_alike_on_sigterm() -> Iterator[None]:
 
     def interrupt(number: int, frame: object) -> None:
         received.append(number)
-        raise KeyboardInterrupt
+        # torchrun repeats a scheduler's signal, which must not cut the writing short.
+        if len(received) == 1:
+            raise KeyboardInterrupt
 
     usual = signal.signal(signal.SIGTERM, interrupt)
     try:

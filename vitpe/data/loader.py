@@ -1,5 +1,6 @@
 """torch's DataLoader, for data sets whose items are whole batches."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -47,7 +48,8 @@ def _outlast_signals(worker: int) -> None:
 
 
 def _end_when_the_parent_asks() -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+    parent: Any = multiprocessing.parent_process()
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
         continue
     os._exit(0)
 

@@ -98,6 +98,8 @@ class Timetable:
         count = min(self._most_steps, self.max_steps - first if self.max_steps else self._most_steps)
         if self.progressive or len(self.stages) == 1:
             draws = (first + np.arange(count) + 0.5) / self._expected_steps
+            # However short the run, it ends at the last size.
+            draws[first + np.arange(count) + 1 >= self._expected_steps] = 1
         else:
             draws = np.random.default_rng([self.seed, epoch, 0, 1]).random(count)
         stages = np.searchsorted(self._shares.cumsum()[:-1], draws, side="right")

@@ -6,6 +6,7 @@ from rich.table import Table
 from vitpe.console import printable, show
 from vitpe.console import results as console
 from vitpe.data.survey import SplitSurvey, Survey
+from vitpe.report.layout import by_area
 from vitpe.sizes import format_grid
 
 
@@ -31,11 +32,11 @@ def print_survey(survey: Survey) -> None:
 
 
 def _sizes(split: SplitSurvey) -> str:
-    by_area = sorted(split.sizes, key=lambda size: size[0] * size[1])
-    if len(by_area) <= 1:
-        return "".join(f", all {format_grid(size)}" for size in by_area)
+    sizes = by_area(split.sizes)
+    if len(sizes) <= 1:
+        return "".join(f", all {format_grid(size)}" for size in sizes)
     commonest = split.sizes.most_common(1)[0][0]
     return (
-        f", from {format_grid(by_area[0])} to {format_grid(by_area[-1])} (height x width), "
+        f", from {format_grid(sizes[0])} to {format_grid(sizes[-1])} (height x width), "
         f"most often {format_grid(commonest)}"
     )

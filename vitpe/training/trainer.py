@@ -73,6 +73,8 @@ def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Ha
         default_root_dir=out,
         enable_model_summary=False,
     )
+    # Lightning's SIGTERM handler starts a broadcast, in which a rank that is signalled alone would wait for ever.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     resumes = ranks.on_first((out / LAST).exists)
     trainer.fit(module, data, ckpt_path=out / LAST if resumes else None, weights_only=True)
     finished = trainer.global_step == timetable.steps

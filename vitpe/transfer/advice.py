@@ -34,7 +34,8 @@ def recommend(results: Results) -> list[str]:
         if best.method == "auto" and best.settings:
             # Without images, export's own auto follows the rule, and may choose otherwise.
             span, temperature, kernel = (best.settings[key] for key in ("span", "temperature", "method"))
-            line += f" (export with --span {format_grid(span)} --temperature {temperature:g} --method {kernel})"
+            flags = f"--size {format_size(size)} --span {format_grid(span)} --temperature {temperature:g}"
+            line += f" (export with {flags} --method {kernel})"
         if lost <= TOLERANCE:
             holding.append(best)
             lines.append(f"{line}. No training is needed.")

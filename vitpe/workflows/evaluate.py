@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from vitpe import ranks
-from vitpe.checkpoints.loaded import Source
 from vitpe.console import note
 from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.data.config import DataConfig
@@ -23,7 +22,7 @@ from vitpe.workflows.folders import free_folder, short_name
 from vitpe.workflows.moves import calibration_images
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.settings import Settings
-from vitpe.workflows.sources import data_for, open_source
+from vitpe.workflows.sources import data_for, open_source, overlap_warning
 
 
 def evaluate(
@@ -67,7 +66,8 @@ def evaluate(
     catalogue = read_catalogue(config)
     by_neighbours = bool(catalogue.classes) and (knn or any(not model.card.classes for model in models.values()))
     catalogue = choose_splits(catalogue, config, need_both=by_neighbours)
-    catalogue = replace(catalogue, notes=(*catalogue.notes, *_overlap_warnings(loaded, catalogue, config)))
+    warnings = [line for source in loaded for line in overlap_warning(source, catalogue, config)]
+    catalogue = replace(catalogue, notes=(*catalogue.notes, *warnings))
     images = _calibration(calibration, catalogue, config)
     methods = methods or [first.card.method, "crop", "auto", "rescale"]
     note(f"Running on {hardware}.")
@@ -81,18 +81,6 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
         for model in models:
             for size in sizes:
                 model.grid_at(size)
-
-
-def _overlap_warnings(sources: list[Source], catalogue: Catalogue, config: DataConfig) -> list[str]:
-    """A run on one folder keeps no list of its images, so a moved copy cannot be told from new data."""
-    if catalogue.train or config.holdout:
-        return []
-    return [
-        f"Warning: {source.name} was trained on part of {source.recipe['data']['dataset']}. If this folder is a copy "
-        f"of that, add --data.holdout {source.recipe['data']['holdout']} to score only the images that it held out."
-        for source in sources
-        if source.recipe and source.recipe["data"]["holdout"] and source.model.card.classes == catalogue.classes
-    ]
 
 
 def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) -> Split | None:

@@ -22,6 +22,7 @@ from vitpe.workflows.config import RunConfig
 from vitpe.workflows.folders import short_name
 from vitpe.workflows.moves import Mover
 from vitpe.workflows.run import Run, check_sizes
+from vitpe.workflows.sources import overlap_warning
 
 
 def finetune(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> tuple[Results, Path]:
@@ -32,6 +33,7 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     config = replace(config, source=str(path.resolve()) if path.exists() else source.name)
     run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming)
     catalogue = run.read_data()
+    catalogue = replace(catalogue, notes=(*catalogue.notes, *overlap_warning(source, catalogue, run.config.data)))
     assert catalogue.train is not None
 
     torch.manual_seed(config.seed)

@@ -49,7 +49,8 @@ def _inherited(recipe: Settings, given_data: Settings) -> Settings:
     return {
         "seed": recipe["seed"],
         "data": remembered_data(data, given_data),
-        "augment": recipe["augment"],
+        # The blur stood in for sizes that were not trained at. This one is.
+        "augment": recipe["augment"] | {"blur": 0},
         "optim": optim,
         "trainer": {key: recipe["trainer"][key] for key in ("accumulate_grad_batches", "gradient_clip_val")},
     }

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
+from vitpe.data.catalogue import DEFAULT_HOLDOUT, locate
 from vitpe.data.config import DATASET_KEYS, PREPROCESSING_KEYS, DataConfig, PreprocessingConfig
+from vitpe.data.split import Catalogue
 from vitpe.model.config import Architecture
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.workflows.settings import Settings, build, remembered_data
@@ -29,3 +31,19 @@ def data_for(sources: list[Source], given: Settings | None) -> DataConfig:
     recipe: Settings = next((source.recipe["data"] for source in sources if source.recipe), {})
     remembered = {key: recipe[key] for key in (*DATASET_KEYS, "root", "seed") if key in recipe}
     return build(DataConfig, remembered_data(remembered, given or {}))
+
+
+def overlap_warning(source: Source, catalogue: Catalogue, config: DataConfig) -> list[str]:
+    """One line if the split to score may hold images that the source was trained on, else none."""
+    if source.recipe is None:
+        return []
+    own = build(DataConfig, source.recipe["data"])
+    cure = f"--data.holdout {own.holdout} --data.seed {own.seed}"
+    carved = catalogue.val is not None and catalogue.val.name == "holdout"
+    if locate(config.dataset) == own.dataset:
+        if carved and (config.seed != own.seed or (config.holdout or DEFAULT_HOLDOUT) > own.holdout):
+            return [f"Warning: this holdout has images that {source.name} was trained on. Its own split is {cure}."]
+    # A run keeps no list of its images, so a moved copy of its one folder cannot be told from new data.
+    elif own.holdout and not catalogue.train and source.model.card.classes == catalogue.classes:
+        return [f"Warning: {source.name} was trained on part of {own.dataset}. If this is a copy of that, add {cure}."]
+    return []
