@@ -117,7 +117,7 @@ def _no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 
 def _check_layout(table: Tensor, old_grid: Sequence[int], new_grid: Sequence[int], prefix: int) -> None:
     for grid in (old_grid, new_grid):
-        if not isinstance(grid, tuple | list) or len(grid) not in (1, 2) or any(side < 1 for side in grid):
+        if not isinstance(grid, (tuple, list)) or len(grid) not in (1, 2) or any(side < 1 for side in grid):
             raise UserError(f"A grid is (height, width) or (length,), with sides of 1 or more, not {grid!r}.")
     if len(old_grid) != len(new_grid):
         raise UserError(f"Grids {tuple(old_grid)} and {tuple(new_grid)} must have the same number of axes.")
