@@ -13,7 +13,7 @@ from vitpe.report.terminal import print_results
 from vitpe.workflows.evaluate import evaluate
 
 
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str]) -> None:
     parser = CommandParser("eval", "SOURCE [SOURCE ...]", __doc__)
     parser.add("sources", f"{SOURCE_HELP} The first is the reference for the rest.", nargs="+")
     parser.add("--sizes", "Each 224 or HEIGHTxWIDTH. By default, half to twice the native size.", nargs="+")
@@ -30,4 +30,5 @@ def run(arguments: list[str]) -> int:
     results, folder = evaluate(**parser.parse(arguments))
     print_results(results)
     show(f"\nWrote results.json, results.csv and report.html to {folder}.")
-    return 130 if results.partial else 0
+    if results.partial:
+        raise KeyboardInterrupt
