@@ -20,6 +20,7 @@ resolution:
   sizes: [16, 24, 32, 48]
   shares: [7, 2, 5, 6]
   max_patches: 36
+  order: random
   val_sizes: [16, 64]
 optim:
   name: muon

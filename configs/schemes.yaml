@@ -13,12 +13,12 @@ variants:
   bias: {model.position: none, model.relative: bias, model.relative_scale: 30}
   # The next two have cheaper steps, so they take more in the same time.
   learned_1d any size:
-    resolution: {sizes: [12, 16, 20, 28], shares: [7, 2, 5, 6], max_patches: 25}
+    resolution: {sizes: [12, 16, 20, 28], shares: [7, 2, 5, 6], max_patches: 25, order: random}
     augment.blur: 1.0
     trainer.max_steps: 480
   rope any size:
     model: {position: none, relative: rope, rope: mixed}
-    resolution: {sizes: [12, 16, 20, 28], shares: [7, 2, 5, 6], max_patches: 25}
+    resolution: {sizes: [12, 16, 20, 28], shares: [7, 2, 5, 6], max_patches: 25, order: random}
     augment.blur: 1.0
     trainer.max_steps: 480
 size: 20

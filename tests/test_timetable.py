@@ -9,6 +9,8 @@ from vitpe.data.resolution import ResolutionConfig
 from vitpe.data.timetable import Stage, Timetable
 from vitpe.training.module import Classifier
 
+ORDERS = ["even", "random", "progressive"]
+
 
 def every_plan(timetable, step=0):
     plans = []
@@ -23,18 +25,18 @@ def comparable(plans):
 
 
 timetables = st.builds(
-    lambda images, batches, parts, progressive, epochs: Timetable(
+    lambda images, batches, parts, order, epochs: Timetable(
         images,
         [Stage((4 * (place + 1),) * 2, 1 / len(batches), batch) for place, batch in enumerate(batches)],
         seed=0,
         max_epochs=epochs,
-        progressive=progressive,
+        order=order,
         parts=parts,
     ),
     st.integers(1, 120),
     st.lists(st.integers(1, 30), min_size=1, max_size=3),
     st.integers(1, 4),
-    st.booleans(),
+    st.sampled_from(ORDERS),
     st.integers(1, 4),
 )
 
@@ -59,12 +61,21 @@ def test_starting_at_any_step_gives_the_rest(timetable, share):
 
 
 @pytest.mark.parametrize("length", [{"max_steps": 400}, {"max_epochs": 8}])
-@pytest.mark.parametrize("progressive", [True, False])
-def test_sizes_get_their_shares_of_the_steps(length, progressive):
+@pytest.mark.parametrize("order", ORDERS)
+def test_sizes_get_their_shares_of_the_steps(length, order):
     stages = [Stage((8, 8), 0.25, 20), Stage((16, 16), 0.75, 5)]
-    sides = [plan.size[0] for plan in every_plan(Timetable(1000, stages, 0, progressive=progressive, **length))]
+    sides = [plan.size[0] for plan in every_plan(Timetable(1000, stages, 0, order=order, **length))]
     assert np.mean(np.equal(sides, 8)) == pytest.approx(0.25, abs=0.05)
-    assert (sides == sorted(sides)) == progressive
+    assert (sides == sorted(sides)) == (order == "progressive")
+
+
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=5), st.integers(1, 60))
+def test_in_even_order_every_stretch_of_steps_has_about_the_shares(weights, stretch):
+    stages = [Stage((place, place), weight / sum(weights), 4) for place, weight in enumerate(weights)]
+    places = [plan.size[0] for plan in every_plan(Timetable(100, stages, 0, max_steps=120, order="even"))]
+    for place, stage in enumerate(stages):
+        counts = np.convolve(np.equal(places, place), np.ones(stretch), "valid")
+        assert np.abs(counts - stage.share * stretch).max() < 2.5
 
 
 @pytest.mark.parametrize(("limit", "steps"), [(3, 6), (0.5, 10), (1.0, 20), (50, 20)])
@@ -144,5 +155,5 @@ def test_however_short_a_growing_run_is_it_ends_at_its_size(images, epochs):
     stages = [
         Stage(size, share, 96) for size, share in ResolutionConfig(grow_from=0.5).training_sizes((32, 32), (4, 4))
     ]
-    timetable = Timetable(images, stages, 0, max_epochs=epochs, progressive=True)
+    timetable = Timetable(images, stages, 0, max_epochs=epochs, order="progressive")
     assert next(timetable.plans(timetable.steps - 1)).size == (32, 32)

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
+from vitpe.data.timetable import Order
 from vitpe.errors import UserError, require_range
 from vitpe.sizes import Size, parse_size, patch_grid, scaled_sizes
 
@@ -18,7 +18,8 @@ class ResolutionConfig:
         shares: Each size's share of the steps. Unset: equal.
         range: In place of sizes, the smallest and largest side. Every multiple of the patch between them is used.
         aspect: With a range, the most that one side may be times the other.
-        order: For sizes or a range, random draws one each step. progressive takes them as listed, or smallest first.
+        order: For sizes or a range, even mixes them so that any few steps have about their shares, and random draws
+            one each step. progressive takes them as listed, or smallest first.
         batch_follows: Keep the pixels per batch constant. data.batch_size is then the batch at `size`.
         max_patches: Train on at most this many of an image's patches, so that a large size costs as a small one does.
         val_sizes: Validate at these sizes as well as at `size`.
@@ -29,7 +30,7 @@ class ResolutionConfig:
     shares: list[float] | None = None
     range: tuple[int, int] | None = None
     aspect: float = 1.0
-    order: Literal["random", "progressive"] = "random"
+    order: Order = "even"
     batch_follows: bool = False
     max_patches: int | None = None
     val_sizes: list[int | str] | None = None
@@ -50,8 +51,8 @@ class ResolutionConfig:
             raise UserError("resolution.shares needs one number above 0 for each of resolution.sizes.")
 
     @property
-    def progressive(self) -> bool:
-        return self.order == "progressive" or not (self.sizes or self.range)
+    def order_in_force(self) -> Order:
+        return self.order if self.sizes or self.range else "progressive"
 
     def training_sizes(self, own: Size, patch: Size) -> list[tuple[Size, float]]:
         """Each size with its share of the steps. The shares sum to one."""

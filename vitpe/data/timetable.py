@@ -8,7 +8,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from vitpe.errors import UserError
 from vitpe.sizes import Size
 
 MAX_EPOCHS = 1_000_000
+Order = Literal["even", "random", "progressive"]
+# Of all strides round a circle, this one leaves the most even gaps after any number of steps.
+_GOLDEN_STRIDE = (math.sqrt(5) - 1) / 2
 
 
 class Plan(NamedTuple):
@@ -50,7 +53,7 @@ class Timetable:
     seed: int
     max_epochs: int | None = None
     max_steps: int | None = None
-    progressive: bool = False
+    order: Order = "even"
     parts: int = 1
     limit: int | float | None = None
 
@@ -96,10 +99,12 @@ class Timetable:
         """For each step, its stage, and how many of the epoch's images have been seen after it."""
         first = self._first_steps[epoch]
         count = min(self._most_steps, self.max_steps - first if self.max_steps else self._most_steps)
-        if self.progressive or len(self.stages) == 1:
+        if self.order == "progressive" or len(self.stages) == 1:
             draws = (first + np.arange(count) + 0.5) / self._expected_steps
             # However short the run, it ends at the last size.
             draws[first + np.arange(count) + 1 >= self._expected_steps] = 1
+        elif self.order == "even":
+            draws = (first + np.arange(count)) * _GOLDEN_STRIDE % 1
         else:
             draws = np.random.default_rng([self.seed, epoch, 0, 1]).random(count)
         stages = np.searchsorted(self._shares.cumsum()[:-1], draws, side="right")

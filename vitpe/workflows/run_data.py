@@ -35,7 +35,7 @@ def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: t
         config.seed,
         max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
         max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
-        progressive=config.resolution.progressive,
+        order=config.resolution.order_in_force,
         parts=ranks.count() * trainer.accumulate_grad_batches,
         limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
     )
