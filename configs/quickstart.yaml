@@ -15,9 +15,6 @@ data:
 augment:
   crop_scale: 0.85
   crop_ratio: 1.1
-  patch_drop: 0.25
-resolution:
-  grow_from: 0.6
 optim:
   name: muon
   lr: 8e-3
@@ -25,6 +22,6 @@ optim:
   weight_decay: 0.15
   schedule: linear
 trainer:
-  max_epochs: 10
+  max_epochs: 15
 sweep:
   methods: [timm, crop, auto]
