@@ -13,23 +13,22 @@ data:
   batch_size: 128
   crop_mode: squash
 augment:
-  crop_scale: 0.85
+  crop_scale: 0.8
   crop_ratio: 1.1
   blur: 1.0
 resolution:
   sizes: [16, 24, 32, 48]
-  shares: [7, 2, 5, 6]
-  max_patches: 36
-  order: random
+  shares: [6, 1, 6, 7]
+  max_patches: 42
   val_sizes: [16, 64]
 optim:
   name: muon
-  lr: 9e-3
+  lr: 8e-3
   muon_momentum: 0.8
   weight_decay: 0.15
   schedule: linear
 trainer:
-  max_epochs: 3
+  max_epochs: 5
   limit_val_batches: 2
 sweep:
   sizes: [16, 24, 32, 48, 64]

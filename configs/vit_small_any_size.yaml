@@ -24,7 +24,7 @@ augment:
   blur: 1.0
 resolution:
   sizes: [16, 24, 32, 48]
-  shares: [7, 2, 5, 6]
+  shares: [6, 1, 6, 7]
   max_patches: 48
   val_sizes: [16, 64]
 optim:
