@@ -103,6 +103,8 @@ def test_dotted_keys_nest_and_later_layers_win(tmp_path_factory, settings, last)
         ("optim: 3\n", "optim is a section"),
         ("size: 8\noptim: {lr: 1}\noptim: {warmup: 0}\n", "line 3: 'optim' is set twice"),
         ("optim:\n\tlr: 1\n", "line 2"),
+        ("optim:\n  lr:\xa01\n", "line 2 has a no-break space"),
+        ("size: 8\noptim:\n\xa0\xa0lr: 1\n", "line 3 has a no-break space"),
         ("", "holds no settings"),
         ("trainer:\n  callbacks:\n    - class_path: os.system\n", "Unknown key trainer.callbacks"),
         ("model:\n  args:\n    act_layer: {class_path: os.system}\n", "model.args"),
@@ -111,10 +113,15 @@ def test_dotted_keys_nest_and_later_layers_win(tmp_path_factory, settings, last)
     ],
 )
 def test_a_wrong_config_gets_one_line_that_names_the_cause(cli, text, message):
-    Path("a.yaml").write_text(text)
+    Path("a.yaml").write_text(text, encoding="utf-8")
     refusal = cli.refusal("train", "--config", "a.yaml")
     assert message in refusal
     assert refusal.count("\n") == 1
+
+
+def test_a_no_break_space_inside_a_value_or_a_comment_is_text(tmp_path):
+    (tmp_path / "a.yaml").write_text("# note:\xa0pasted\ndata:\n  dataset: my\xa0images\n", encoding="utf-8")
+    assert read_config(tmp_path / "a.yaml") == {"data": {"dataset": "my\xa0images"}}
 
 
 @pytest.mark.parametrize(

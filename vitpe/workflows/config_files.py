@@ -45,6 +45,13 @@ class _ConfigLoader(yaml.SafeLoader):
 
     depth = 0
 
+    def check_printable(self, data: str) -> None:
+        super().check_printable(data)
+        # Text pasted from a web page: YAML takes this character for a letter, and then blames something else.
+        if pasted := re.search(r"""^( *|[^#"'\n]*:)\xa0""", data, re.MULTILINE):
+            line = data.count("\n", 0, pasted.start()) + 1
+            raise ValueError(f"line {line} has a no-break space (U+00A0) where a plain space belongs")
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
         mark = event.start_mark
