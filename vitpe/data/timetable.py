@@ -86,10 +86,10 @@ class Timetable:
         if step >= self.steps:
             return
         epoch = self.epoch_of(step)
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.images)
+        shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.images)
         stages, stops = self._epoch(epoch)
         for place in range(step - self._first_steps[epoch], len(stages)):
-            indices = order[stops[place - 1] if place else 0 : stops[place]]
+            indices = shuffled[stops[place - 1] if place else 0 : stops[place]]
             pieces = np.array_split(indices, self.parts)
             for part in parts or range(self.parts):
                 seed = np.random.default_rng([self.seed, epoch, place + 1, part]).integers(2**62)
@@ -99,12 +99,13 @@ class Timetable:
         """For each step, its stage, and how many of the epoch's images have been seen after it."""
         first = self._first_steps[epoch]
         count = min(self._most_steps, self.max_steps - first if self.max_steps else self._most_steps)
+        steps = first + np.arange(count)
         if self.order == "progressive" or len(self.stages) == 1:
-            draws = (first + np.arange(count) + 0.5) / self._expected_steps
+            draws = (steps + 0.5) / self._expected_steps
             # However short the run, it ends at the last size.
-            draws[first + np.arange(count) + 1 >= self._expected_steps] = 1
+            draws[steps + 1 >= self._expected_steps] = 1
         elif self.order == "even":
-            draws = (first + np.arange(count)) * _GOLDEN_STRIDE % 1
+            draws = steps * _GOLDEN_STRIDE % 1
         else:
             draws = np.random.default_rng([self.seed, epoch, 0, 1]).random(count)
         stages = np.searchsorted(self._shares.cumsum()[:-1], draws, side="right")
