@@ -1,5 +1,6 @@
-# One table for 16 to 64 px on CIFAR-10, for a CPU. docs/position-schemes.md has its time and accuracy.
+# One table for 16 to 64 px on CIFAR-10, for a CPU.
 #   vitpe train --config cifar10_any_size.yaml
+# Measured on two cores, in float32: 66.7% top-1 at 16 px, 73.9% at 32 and 74.0% at 64, in 5 minutes.
 size: 32
 out: runs/cifar10_any_size
 model:

@@ -1,5 +1,6 @@
-# A 0.3M-parameter ViT on CIFAR-10, for six epochs on a CPU. docs/performance.md has its time and accuracy.
+# A 0.3M-parameter ViT on CIFAR-10, for six epochs on a CPU.
 #   vitpe train --config cifar10_cpu.yaml
+# Measured on two cores, in float32: 77.9% top-1 in 6 minutes.
 size: 32
 out: runs/cifar10_cpu
 model:

@@ -1,5 +1,6 @@
-# A 0.3M-parameter ViT on CIFAR-10, for one epoch on a CPU. docs/performance.md has its time and accuracy.
+# A 0.3M-parameter ViT on CIFAR-10, for one epoch on a CPU.
 #   vitpe train --config cifar10_small_cpu.yaml
+# Measured on two cores, in float32: 62.5% top-1 in 81 seconds.
 size: 32
 out: runs/cifar10_small_cpu
 model:

@@ -1,5 +1,6 @@
 # Take a model that was pretrained at 224 to 384, for one GPU. The rate, decay, length and crop are DeiT III's.
 #   vitpe finetune deit3_small_patch16_224.fb_in1k --config finetune_384.yaml --data.dataset /path/to/imagenet
+# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 384
 model:
   drop_path: 0.1

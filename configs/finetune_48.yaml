@@ -1,5 +1,6 @@
-# Take a run that was trained at 32 to 48, on its own data and with its own augmentation.
+# Take a run that was trained at 32 to 48, on its own data and with its own augmentation, for one GPU.
 #   vitpe finetune runs/vit_small --config finetune_48.yaml
+# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 48
 trainer:
   max_epochs: 10

@@ -1,5 +1,6 @@
 # ViT-S/16 at 224 on 100 of ImageNet's classes, for one GPU.
 #   python train.py --config imagenet_subset.yaml --data.dataset /path/to/imagenet
+# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 # For a published subset, add --data.classes with a file of its WordNet ids.
 # If decoding holds the GPU back, add --data.cache with a folder on a fast disk that has 31 GB free.
 size: 224
@@ -30,7 +31,7 @@ resolution:
   batch_follows: true
 optim:
   name: muon
-  lr: 1e-3
+  lr: 2e-3
   muon_momentum: 0.9
   weight_decay: 0.1
   schedule: linear

@@ -1,5 +1,6 @@
 # ViT-S/4 on CIFAR-10, for one GPU.
 #   python train.py --config vit_small.yaml
+# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 32
 seed: 0
 out: runs/vit_small
@@ -27,7 +28,7 @@ resolution:
   batch_follows: true
 optim:
   name: muon
-  lr: 1e-3
+  lr: 2e-3
   muon_momentum: 0.9
   weight_decay: 0.1
   schedule: linear

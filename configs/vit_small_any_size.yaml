@@ -1,5 +1,6 @@
 # ViT-S/4 on CIFAR-10 with one table for 16 to 64 px, for one GPU.
 #   python train.py --config vit_small_any_size.yaml
+# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 32
 seed: 0
 out: runs/vit_small_any_size
@@ -29,7 +30,7 @@ resolution:
   val_sizes: [16, 64]
 optim:
   name: muon
-  lr: 1e-3
+  lr: 2e-3
   muon_momentum: 0.9
   weight_decay: 0.1
   schedule: linear

@@ -11,6 +11,7 @@ from PIL import Image
 
 from vitpe.model.card import ModelCard
 from vitpe.model.vit import ViT
+from vitpe.preprocessing import Preprocessing
 
 NAME = "vit_tiny_patch16_224"
 TINY = {"patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
@@ -24,6 +25,11 @@ EVERYTHING = [
     *("--augment.patch_drop", 0.2, "--augment.blur", 0.3),
 ]
 NO_AUGMENTATION = ["--augment.crop_scale", 1, "--augment.crop_ratio", 1, "--data.crop_mode", "squash"]
+RAW = Preprocessing((0, 0, 0), (1, 1, 1))
+
+
+def noise(count, side=16):
+    return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
 
 
 def shake(model, spread=0.1):

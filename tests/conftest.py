@@ -1,5 +1,6 @@
 import contextlib
 import io
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -15,7 +16,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or os.environ.get("REHEARSE_GPU_TESTS")):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
@@ -60,7 +61,8 @@ def _fresh_folder_and_seed(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _cpu_unless_marked(request, monkeypatch):
-    """Exact comparisons need float32, so only tests marked `gpu` see one."""
+    """Exact comparisons need float32, so only tests marked `gpu` see one, and none sees a CPU's bf16 unasked."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -26,3 +26,9 @@ def test_imports_point_down(layer):
 def test_data_knows_no_model_and_position_no_timm():
     assert not imported_by("data") & {"model", "position"}
     assert not imported_by("position") & {"timm", "lightning", "torchvision"}
+
+
+def test_code_that_is_compiled_uses_no_einops():
+    """A compiled graph would depend on einops' global cache, and be compiled again whenever that grows."""
+    paths = [path for layer in ("model", "data", "position", "training") for path in (PACKAGE / layer).glob("*.py")]
+    assert [path.name for path in paths if "einops" in path.read_text()] == ["sequence.py"]

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
+from tests.builders import RAW, noise
 from vitpe.data.augment import augment
 from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
@@ -16,9 +17,7 @@ from vitpe.data.crops import crop_batch, draw_boxes
 from vitpe.data.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan
-from vitpe.preprocessing import Preprocessing
 
-RAW = Preprocessing((0, 0, 0), (1, 1, 1))
 NOTHING = {"crop_scale": 1, "crop_ratio": 1, "flip": 0}
 OPERATIONS = [*GEOMETRIC, *PHOTOMETRIC]
 shapes = st.tuples(st.integers(4, 400), st.integers(4, 400))
@@ -50,10 +49,6 @@ def augmented(pixels, labels=None, seed=0, **options):
     split = Split("train", pixels, np.arange(len(pixels)) if labels is None else labels)
     raw = TrainBatches(split, config, RAW)[Plan(np.arange(len(pixels)), pixels.shape[1:3], seed)]
     return augment(raw, config, RAW)
-
-
-def noise(count, side=16):
-    return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
 
 
 def test_each_image_gets_its_own_operation_as_torchvision_does_it():

@@ -56,7 +56,7 @@ def test_each_help_shows_an_example(command, capsys):
     "name", sorted(path.name for path in SHIPPED.glob("*.yaml") if "variants:" not in path.read_text())
 )
 def test_each_shipped_config_takes_a_step(cli, name, stripes, trained):
-    small = ["--data.dataset", stripes, "--data.batch_size", 2, "--data.limit_val", 2]
+    small = ["--data.dataset", stripes, "--data.batch_size", 2, "--data.limit_val", 2, "--trainer.compile", "false"]
     small += ["--trainer.max_steps", 1, "--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--out", "run"]
     if name.startswith("finetune"):
         cli("finetune", trained, "--config", name, "--size", 24, *small)

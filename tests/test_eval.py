@@ -15,9 +15,9 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 import vitpe
 from tests.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
+from vitpe.choices import ALL_METHODS
 from vitpe.data import split as splits
 from vitpe.transfer import sweep
-from vitpe.transfer.methods import ALL_METHODS
 from vitpe.transfer.scores import paired_difference, wilson_interval
 from vitpe.workflows.evaluate import evaluate as evaluate_sources
 

@@ -1,6 +1,7 @@
 import errno
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -171,3 +172,16 @@ def test_a_real_run_survives_real_kills():
     outcome = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True, check=False)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     assert "same weights True, same metrics True" in outcome.stdout
+
+
+def test_batches_from_workers_are_kept_without_a_file_for_each(train, cli, stripes):
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Sixty batches of three tensors would need more than this.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 70, most))  # noqa: PTH208
+    try:
+        few = ("--data.workers", 1, "--data.batch_size", 1)
+        train(*few, "--trainer.max_steps", 1)
+        cli("eval", "run", *few, "--knn", "--sizes", 16, "--methods", "timm", "--out", "report")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (usual, most))
+    assert read_results("report")["images"] == 60

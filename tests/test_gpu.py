@@ -1,23 +1,43 @@
-"""Run with: pytest -m gpu"""
+"""Run with: pytest -m gpu. With REHEARSE_GPU_TESTS=1, a CPU runs those that it can, to find mistakes in the tests."""
 
-import shutil
+from functools import partial
 
 import pytest
 import timm
 import torch
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import vitpe
-from tests.builders import assert_same_outputs, column, read_checkpoint, read_csv, read_results, tiny_vit
-from tests.test_augment import RAW, noise
+from tests.builders import (
+    EVERYTHING,
+    RAW,
+    assert_same_outputs,
+    column,
+    noise,
+    read_checkpoint,
+    read_csv,
+    read_results,
+    tiny_vit,
+)
 from vitpe.data.augment import augment
 from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan
-from vitpe.hardware import choose_hardware
+from vitpe.training.module import Classifier
 
 pytestmark = pytest.mark.gpu
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NAME = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+needs_cuda = pytest.mark.skipif(DEVICE == "cpu", reason="cannot be rehearsed")
+FP16 = pytest.param("16-mixed", marks=needs_cuda)
+
+
+@pytest.fixture(autouse=True)
+def _no_kernels_in_a_rehearsal(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 
 
 @pytest.fixture
@@ -26,26 +46,19 @@ def train(train):
 
 
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
-@pytest.mark.parametrize(
-    ("precision", "words"), [("auto", "mixed"), ("16-mixed", "fp16 mixed"), ("32-true", "float32")]
-)
-def test_training_takes_the_gpu_and_learns(train, precision, words, optimiser):
+@pytest.mark.parametrize("precision", [pytest.param("auto", marks=needs_cuda), "bf16-mixed", FP16, "32-true"])
+def test_training_takes_the_gpu_and_learns(train, precision, optimiser):
     notes = train("--trainer.precision", precision, "--optim.name", optimiser, "--optim.ema_decay", 0.9).err
-    assert torch.cuda.get_device_name() in notes and words in notes
+    assert NAME in notes and ("float32" if precision == "32-true" else "mixed precision") in notes
     assert read_results("run")["rows"][0]["top1"] > 80
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", FP16])
 def test_the_true_gradient_is_clipped_under_mixed_precision(train, precision):
     train("--trainer.precision", precision, "--trainer.gradient_clip_val", 0.01, "--optim.betas", "[0,0.99]")
     state = read_checkpoint("run/last.ckpt")["optimizer_states"][0]["state"]
     gradient = torch.cat([entry["exp_avg"].flatten() for entry in state.values()])
     assert gradient.norm().item() == pytest.approx(0.01, rel=1e-2)
-
-
-def test_fp16_is_chosen_where_bf16_is_missing(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
-    assert choose_hardware().precision == "16-mixed"
 
 
 def test_streaming_through_workers_with_every_augmentation(train):
@@ -62,15 +75,16 @@ def test_a_cache_that_is_cropped_on_the_device_trains_as_on_the_cpu(train):
 
 
 def test_every_other_command_runs_on_the_gpu(cli, trained, stripes):
-    name = torch.cuda.get_device_name()
-    assert name in cli("finetune", trained, "--size", "16x24", "--new_head", "true", "--out", "tuned").err
-    assert name in cli("eval", "tuned", "--methods", "all", "--knn", "--out", "report").err
-    assert name in cli("predict", "tuned", stripes / "val/down").err
-    for precision in ("bf16-mixed", "16-mixed"):
-        assert name in cli("adapt", trained, "--size", 8, "--steps", 20, "--precision", precision, "--out", "small").err
-        shutil.rmtree("small")
+    assert NAME in cli("finetune", trained, "--size", "16x24", "--new_head", "true", "--out", "tuned").err
+    assert NAME in cli("eval", "tuned", "--methods", "all", "--knn", "--out", "report").err
+    assert NAME in cli("predict", "tuned", stripes / "val/down").err
     cli("export", "tuned", "--size", 32, "--calibration", stripes, "--out", "exported")
     assert timm.create_model("local-dir:exported", pretrained=True)(torch.randn(1, 3, 32, 32)).isfinite().all()
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", FP16])
+def test_adapt_runs_in_mixed_precision(cli, trained, precision):
+    assert NAME in cli("adapt", trained, "--size", 8, "--steps", 20, "--precision", precision, "--out", "small").err
 
 
 def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
@@ -85,28 +99,55 @@ def test_augmentation_matches_the_cpus(policy):
     config = AugmentConfig(policy=policy, blur=0.5, erase=0.5, mixup=1, cutmix=1)
     split = Split("train", noise(64), torch.arange(64).numpy())
     raw = TrainBatches(split, config, RAW)[Plan(split.labels, (24, 32), 0)]
-    moved = raw._replace(images=raw.images.cuda(), labels=raw.labels.cuda(), boxes=raw.boxes.cuda())
+    moved = raw._replace(images=raw.images.to(DEVICE), labels=raw.labels.to(DEVICE), boxes=raw.boxes.to(DEVICE))
     assert (augment(moved, config, RAW).images.cpu() - augment(raw, config, RAW).images).abs().mean() < 1e-3
 
 
 def test_training_through_a_resampled_table_is_deterministic():
-    model, images = tiny_vit().cuda(), torch.randn(8, 3, 40, 24, device="cuda")
+    model, images = tiny_vit().to(DEVICE), torch.randn(8, 3, 40, 24, device=DEVICE)
     gradients = [torch.autograd.grad(model(images).square().sum(), model.position.weight)[0] for _ in range(2)]
     assert torch.equal(*gradients)
 
 
 def test_compiled_matches_eager():
-    model = tiny_vit(depth=1).cuda()
+    model = tiny_vit(depth=1).to(DEVICE)
     compiled = torch.compile(model, fullgraph=True)
     for side in (16, 32, 48, 16):
-        images = torch.randn(2, 3, side, side, device="cuda")
+        images = torch.randn(2, 3, side, side, device=DEVICE)
         assert_same_outputs(compiled(images), model(images), 1e-2)
 
 
 def test_a_compiled_run_at_several_sizes_learns_and_saves_clean_keys(train):
-    train("--trainer.compile", "true", "--resolution.sizes", "[12,16,24]", "--resolution.batch_follows", "true")
+    counters.clear()
+    sizes = ("--resolution.sizes", "[12,16,24]", "--resolution.batch_follows", "true")
+    assert "Not compiling" not in train("--trainer.compile", "true", *sizes).err
+    assert counters["stats"]["unique_graphs"] == 3
     assert read_results("run")["rows"][0]["top1"] > 70
     assert not any("_orig_mod" in key for key in read_checkpoint("run/last.ckpt")["state_dict"])
+
+
+def test_cuda_graphs_give_the_losses_of_a_run_without_them(train):
+    flags = ("--optim.name", "muon", "--resolution.grow_from", 0.75, "--augment.patch_drop", 0.25)
+    flags += ("--trainer.max_epochs", 4, "--augment.policy", "trivial", "--data.batch_size", 19)
+    train(*flags, out="eager")
+    counters.clear()
+    assert "Not compiling" not in train(*flags, "--trainer.cuda_graphs", "true").err
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert column("run", "train_loss") == pytest.approx(column("eager", "train_loss"), rel=0.1)
+
+
+@needs_cuda
+def test_a_step_that_does_not_log_never_waits_for_the_gpu(train, monkeypatch):
+    def between_steps(module, *_):
+        # Step 4 of 48 writes no log and ends no epoch.
+        torch.cuda.set_sync_debug_mode("error" if module.global_step == 3 else "default")
+
+    monkeypatch.setattr(Classifier, "on_train_batch_end", between_steps)
+    try:
+        train(*EVERYTHING, "--augment.policy", "trivial", "--optim.name", "muon", "--resolution.grow_from", 0.75)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert read_results("run")["training"]["finished"]
 
 
 @pytest.mark.parametrize("relative", ["rope", "alibi", "bias"])
@@ -116,14 +157,14 @@ def test_relative_schemes_learn_in_mixed_precision(train, relative):
 
 
 def test_a_sequence_past_its_table_leaves_the_device_usable():
-    table = vitpe.position.SequenceTable(8, 4).cuda()
+    table = vitpe.position.SequenceTable(8, 4).to(DEVICE)
     with pytest.raises(ValueError, match="Position 8"):
-        table.rows(torch.tensor([8], device="cuda"))
-    assert_close(table(torch.zeros(8, 4, device="cuda")), table.weight)
+        table.rows(torch.tensor([8], device=DEVICE))
+    assert_close(table(torch.zeros(8, 4, device=DEVICE)), table.weight)
 
 
 def test_a_table_loads_into_a_model_on_the_gpu():
     source = tiny_vit()
-    target = vitpe.to_timm(tiny_vit().cuda(), 32).half()
+    target = vitpe.to_timm(tiny_vit().to(DEVICE), 32).half()
     vitpe.load_table(target, source)
-    assert_close(target.pos_embed, source.position((8, 8)).cuda().half())
+    assert_close(target.pos_embed, source.position((8, 8)).to(DEVICE).half())

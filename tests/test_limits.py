@@ -15,7 +15,7 @@ from tests.builders import read_checkpoint
 
 CAPPED = """
 import contextlib, io, json, re, resource, sys
-import vitpe.cli.check, vitpe.cli.eval, vitpe.cli.predict, vitpe.cli.train
+import vitpe.cli.train, vitpe.workflows.evaluate, vitpe.workflows.predict, vitpe.workflows.train
 from vitpe.cli.main import main
 
 used = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])

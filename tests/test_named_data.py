@@ -1,8 +1,11 @@
+import errno
 import hashlib
 import http.server
+import io
 import pickle
 import shutil
 import socket
+import tarfile
 import threading
 from dataclasses import replace
 from functools import partial
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torchvision.datasets import Imagenette
 
 from tests.builders import write_tree
 from vitpe.data import named
@@ -110,6 +114,44 @@ def test_a_server_that_never_answers_ends_in_both_cures(cli, monkeypatch):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/cifar.tar.gz"
         monkeypatch.setitem(named.DOWNLOADS, "cifar10", replace(named.DOWNLOADS["cifar10"], url=url))
         message = cli.refusal("train", "--config", "quickstart", "--data.dataset", "cifar10", "--data.root", "cache")
+    assert f"put it in {Path('cache').absolute()}" in message
     assert "--data.dataset /path" in message
     assert "--data.dataset fashion_sample" in message
     assert not Path("runs").exists()
+
+
+def test_imagenette_has_torchvisions_checksum_and_a_download_is_held_to_it(serve, monkeypatch):
+    real = named.DOWNLOADS["imagenette"]
+    assert (real.url, real.md5) == Imagenette._ARCHIVES["320px"]
+    write_tree("made/imagenette2-320", "train/a/1.png", "train/b/1.png")
+    serve("imagenette")
+    monkeypatch.setitem(named.DOWNLOADS, "imagenette", replace(named.DOWNLOADS["imagenette"], md5=real.md5))
+    with pytest.raises(UserError, match="corrupted"):
+        read("imagenette")
+
+
+def test_a_download_outlives_a_failure_to_unpack_it(serve, monkeypatch, capsys):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_tree("made/imagewoof2-320", "train/a/1.png", "train/b/1.png")
+    served = serve("imagewoof")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space"):
+        patch.setattr(named.shutil, "copyfileobj", full_disk)
+        patch.setattr(QuietHandler, "copyfile", lambda self, source, target: target.write(source.read()))
+        read("imagewoof")
+    assert f"With no network, put that file in {Path('cache').absolute()}" in capsys.readouterr().err
+    served.unlink()
+    assert len(read("imagewoof").train) == 2
+
+
+def test_unpacking_needs_no_filter_from_python_and_stays_in_its_folder(monkeypatch):
+    write_tree("made/imagewoof2-320", "train/a/1.png", "train/b/1.png")
+    Path("cache").mkdir()
+    with tarfile.open("cache/imagewoof2-320.tgz", "w:gz") as archive:
+        archive.add("made/imagewoof2-320", "imagewoof2-320")
+        archive.addfile(tarfile.TarInfo("../../outside"), io.BytesIO())
+    # As in Python 3.11.0 to 3.11.3.
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path=".", members=None: None)
+    assert len(read("imagewoof").train) == 2
+    assert not list(Path().rglob("outside")) and Path("cache/imagewoof2-320.tgz").exists()

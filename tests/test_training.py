@@ -197,12 +197,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_saves(train, monkeypa
     assert all(value.isfinite().all() for value in weights("run").values())
 
 
-def test_a_gpu_recipe_on_a_cpu_says_how_long_and_names_the_quickstart(train):
-    notes = train("--trainer.max_epochs", 10**7, "--trainer.max_steps", 2).err
-    assert "days" in notes and "quickstart.yaml" in notes
-    assert "quickstart" not in train(out="short").err
-
-
 def test_a_compiled_run_at_many_sizes_matches_eager_with_few_graphs(train, monkeypatch):
     graphs, real = [], torch.compile
 
@@ -217,7 +211,7 @@ def test_a_compiled_run_at_many_sizes_matches_eager_with_few_graphs(train, monke
     train(*flags, "--trainer.max_epochs", 2, "--trainer.compile", "true")
     assert weights("run").keys() == weights("eager").keys()
     assert column("run", "train_loss") == pytest.approx(column("eager", "train_loss"), rel=1e-3)
-    assert 1 <= len(graphs) <= 6
+    assert len(graphs) == 3
 
 
 def test_tensorboard_by_name(train):

@@ -1,12 +1,12 @@
 """How an image becomes a model's input. It travels with the weights, under timm's field names."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Literal, get_args
 
 from vitpe.errors import UserError, require_range
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"]
@@ -33,10 +33,13 @@ class Preprocessing:
         if self.crop_mode not in get_args(CropMode) or self.interpolation not in get_args(Interpolation):
             raise UserError(f"crop_mode '{self.crop_mode}' with interpolation '{self.interpolation}' is not known.")
 
-    def normalise(self, images: Tensor) -> Tensor:
+    def normalise(self, images: "Tensor") -> "Tensor":
         """NCHW pixels from 0 to 255, of any dtype, to the float32 that the model takes."""
-        mean, std = torch.tensor([self.mean, self.std]).to(images.device, non_blocking=True)[..., None, None]
-        return (images.float() / 255 - mean) / std
+        values = images.float() / 255
+        # Numbers reach a device inside the kernel's call, where a tensor of them would have to be copied.
+        for channel in range(3):
+            values[..., channel, :, :].sub_(self.mean[channel]).div_(self.std[channel])
+        return values
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))

@@ -1,19 +1,28 @@
 """Reading stored tensors and settings, from a folder or the Hugging Face Hub, without running any of their code."""
 
 import json
+import os
 import pickle
 import re
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from safetensors.torch import load_file
 from torch import Tensor
 
+from vitpe.console import note
 from vitpe.errors import UserError, first_line
 
 
@@ -24,7 +33,8 @@ def read_weights_file(path: Path) -> Any:
             return load_file(path)
         # DeiT's and MAE's scripts store their command line, which is inert, beside the weights.
         with torch.serialization.safe_globals([Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+            # Windows cannot replace a mapped file, as a resumed run must.
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt" and is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         if isinstance(error, pickle.UnpicklingError) and (called := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(
@@ -68,7 +78,28 @@ def find_file(home: Path | str, name: str) -> Path | None:
     except Exception as error:  # The Hub's client has changed its HTTP library, and so its errors, between releases.
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
+        cached = partial(try_to_load_from_cache, repository, revision=revision or None)
+        if isinstance(error, LocalEntryNotFoundError) and isinstance(cached("config.json"), str):
+            # The cache also records which files the repository lacks.
+            if cached(name) is None:
+                note(f"The Hub cannot be reached, and the cached copy of {home} has no {name}. Going on without it.")
+            return None
         raise UserError(
-            f"'{home}' is no file or folder here, and the Hugging Face Hub did not give it: {first_line(error)}\n"
-            "Check the spelling and the connection, or give the path of a local copy."
+            why_the_hub_refused(home, error)
+            or f"'{home}' is no file or folder here, and the Hugging Face Hub did not give it: {first_line(error)}\n"
+            "Check the connection, or give the path of a local copy."
         ) from error
+
+
+def why_the_hub_refused(name: str, error: Exception) -> str | None:
+    """None if the error is no refusal. The Hub answers alike for a private repository and for none."""
+    if isinstance(error, GatedRepoError):
+        return f"'{name}' is gated. Ask for access on its page on the Hugging Face Hub, then run: hf auth login"
+    if isinstance(error, RevisionNotFoundError):
+        return f"'{name}' names a branch, tag or commit that the repository lacks. Check the part after the @."
+    if isinstance(error, RepositoryNotFoundError):
+        return (
+            f"'{name}' is no file or folder here, and the Hugging Face Hub has no such repository. "
+            "Check the spelling. If it is private, run: hf auth login"
+        )
+    return None

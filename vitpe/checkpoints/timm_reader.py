@@ -15,7 +15,7 @@ from torch import Tensor
 from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
 from vitpe.checkpoints.class_names import name_outputs
-from vitpe.checkpoints.files import read_folder_tensors
+from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import RESERVED_ARGS, check_architecture
@@ -50,7 +50,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
             stock = timm.create_model(locator, pretrained=not state)
     except Exception as error:  # timm passes on whatever the network, the file or the architecture raised.
         detail = " ".join(str(error).split())[:300] or first_line(error)
-        raise UserError(f"timm could not load {locator}: {detail}") from error
+        raise UserError(why_the_hub_refused(locator, error) or f"timm could not load {locator}: {detail}") from error
 
     settings = stock.pretrained_cfg
     labels = settings.get("label_names") or ()

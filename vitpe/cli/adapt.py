@@ -6,11 +6,11 @@ example:
   vitpe adapt google/vit-base-patch16-224 --size 96 --data.dataset photos --out vit96
 """
 
+from vitpe.choices import ADAPT_MINUTES
 from vitpe.cli.parser import NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
 from vitpe.data.config import CACHE_KEYS, DataConfig
 from vitpe.sizes import format_size
-from vitpe.workflows.adapt import DEFAULT_MINUTES, adapt
 
 
 def run(arguments: list[str]) -> None:
@@ -18,15 +18,16 @@ def run(arguments: list[str]) -> None:
     parser.add("source", SOURCE_HELP)
     parser.add("--size", SIZE_HELP, required=True)
     parser.add("--out", "The folder to write. By default, a new one under runs/.")
-    parser.add(
-        "--minutes", f"The most time to take. By default {DEFAULT_MINUTES}, unless --steps is given.", type=float
-    )
+    parser.add("--minutes", f"The most time to take. By default {ADAPT_MINUTES}, unless --steps is given.", type=float)
     parser.add("--steps", "Training steps. Unlike a time budget, this repeats exactly.", type=int)
     parser.add("--no_flip", "Never mirror the images. For text, digits and the like.", action="store_true")
     parser.add("--native_size", NATIVE_SIZE_HELP)
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=("batch_size", "limit_val", *CACHE_KEYS))
-    record, folder = adapt(**parser.parse(arguments))
+    options = parser.parse(arguments)
+    from vitpe.workflows.adapt import adapt
+
+    record, folder = adapt(**options)
     show(
         f"Agreement (%) at {format_size(record.size)} with the model at {format_size(record.native_size)}, "
         f"on {record.held_out} held-out images, before and after {record.steps:,} steps:"

@@ -8,8 +8,6 @@ example:
 
 from vitpe.cli.parser import CommandParser
 from vitpe.data.config import DataConfig
-from vitpe.report.survey import print_survey
-from vitpe.workflows.check import check
 
 
 def run(arguments: list[str]) -> int:
@@ -17,6 +15,10 @@ def run(arguments: list[str]) -> int:
     parser.add("dataset", "A folder, or the name of a data set.")
     unused = [key for key in DataConfig.__dataclass_fields__ if key not in ("root", "classes", "seed")]
     parser.add_section(DataConfig, "data", skip=unused)
-    survey = check(**parser.parse(arguments))
+    options = parser.parse(arguments)
+    from vitpe.report.survey import print_survey
+    from vitpe.workflows.check import check
+
+    survey = check(**options)
     print_survey(survey)
     return int(any(split.unreadable for split in survey.splits))

@@ -12,11 +12,9 @@ example:
 """
 
 from vitpe.cli.parser import CommandParser
-from vitpe.cli.runs import add_config_option, under_flags
+from vitpe.cli.runs import add_config_option, quieten_lightning, under_flags
 from vitpe.console import show
 from vitpe.errors import UserError, did_you_mean
-from vitpe.report.comparison import print_comparison
-from vitpe.workflows.compare import compare
 from vitpe.workflows.config import RunConfig
 
 
@@ -33,6 +31,10 @@ def run(arguments: list[str]) -> None:
         for name in set(only) - set(variants):
             raise UserError(f"The config has no variant '{name}'.{did_you_mean(name, variants)}")
         settings["variants"] = {name: variants[name] for name in only}
+    from vitpe.report.comparison import print_comparison
+    from vitpe.workflows.compare import compare
+
+    quieten_lightning()
     comparison, folder = compare(settings)
     print_comparison(comparison)
     show(f"\nWrote comparison.json, comparison.csv and report.html to {folder}.")

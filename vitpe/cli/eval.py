@@ -9,8 +9,6 @@ examples:
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
 from vitpe.data.config import CACHE_KEYS, DataConfig
-from vitpe.report.terminal import print_results
-from vitpe.workflows.evaluate import evaluate
 
 
 def run(arguments: list[str]) -> None:
@@ -27,7 +25,11 @@ def run(arguments: list[str]) -> None:
     parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int)
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=CACHE_KEYS)
-    results, folder = evaluate(**parser.parse(arguments))
+    options = parser.parse(arguments)
+    from vitpe.report.terminal import print_results
+    from vitpe.workflows.evaluate import evaluate
+
+    results, folder = evaluate(**options)
     print_results(results)
     show(f"\nWrote results.json, results.csv and report.html to {folder}.")
     if results.partial:

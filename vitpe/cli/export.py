@@ -9,7 +9,6 @@ examples:
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
 from vitpe.data.config import PreprocessingConfig
-from vitpe.workflows.export import export
 
 
 def run(arguments: list[str]) -> None:
@@ -25,7 +24,10 @@ def run(arguments: list[str]) -> None:
     parser.add("--native_size", NATIVE_SIZE_HELP)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
-    path, distance = export(**parser.parse(arguments))
+    options = parser.parse(arguments)
+    from vitpe.workflows.export import export
+
+    path, distance = export(**options)
     if distance is None:
         show(f"Wrote {path}. Load it with: vitpe.load_table(timm_model, {str(path)!r})")
     else:

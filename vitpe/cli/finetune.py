@@ -9,9 +9,7 @@ examples:
 """
 
 from vitpe.cli.parser import SOURCE_HELP, CommandParser
-from vitpe.cli.runs import add_run_options, print_run, under_flags
-from vitpe.workflows.finetune import finetune
-from vitpe.workflows.finetune_config import finetune_config
+from vitpe.cli.runs import add_run_options, print_run, quieten_lightning, under_flags
 
 
 def run(arguments: list[str]) -> None:
@@ -22,6 +20,10 @@ def run(arguments: list[str]) -> None:
     only_print = flags.pop("print_config", False)
     if flags.get("source") is None:
         flags.pop("source", None)
+    from vitpe.workflows.finetune import finetune
+    from vitpe.workflows.finetune_config import finetune_config
+
+    quieten_lightning()
     config, source = finetune_config(under_flags(flags), will_run=not only_print)
     if only_print:
         print(config.to_yaml(), end="")

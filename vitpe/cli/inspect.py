@@ -8,8 +8,6 @@ examples:
 from vitpe.cli.parser import SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
 from vitpe.model.config import Architecture
-from vitpe.report.table_words import print_profile
-from vitpe.workflows.inspect import inspect
 
 
 def run(arguments: list[str]) -> None:
@@ -18,7 +16,11 @@ def run(arguments: list[str]) -> None:
     parser.add("--out", "The folder for table.json and report.html. By default, a new one under reports/.")
     parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
     parser.add_section(Architecture, "model")
-    inspections, folder = inspect(**parser.parse(arguments))
+    options = parser.parse(arguments)
+    from vitpe.report.table_words import print_profile
+    from vitpe.workflows.inspect import inspect
+
+    inspections, folder = inspect(**options)
     for inspection in inspections:
         print_profile(inspection.profile)
     show(f"Wrote table.json and report.html to {folder}.")

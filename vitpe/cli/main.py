@@ -1,6 +1,5 @@
-"""The `vitpe` command. It imports a command, and so torch, only once it knows which is wanted."""
+"""The `vitpe` command. A command imports torch only once its arguments are parsed, so that help is quick."""
 
-import logging
 import signal
 import sys
 import threading
@@ -48,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
         module = import_module(f"vitpe.cli.{command}")
-        _quieten_lightning()
+        _hide_warnings()
         with _stopping_alike_on_sigterm():
             return _agreed(module.run(rest) or 0)
     except UserError as error:
@@ -96,10 +95,8 @@ def _agreed(status: int) -> int:
     return 0 if notes.quiet else status
 
 
-def _quieten_lightning() -> None:
-    """Its start-up lines repeat ours, and its tips are for loaders and loggers that are not used here."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+def _hide_warnings() -> None:
+    # Lightning's tips are for loaders and loggers that are not used here.
     warnings.filterwarnings("ignore", module=r"lightning\.")
     # A rank may have no validation images.
     warnings.filterwarnings("ignore", message=r"The ``compute`` method of metric")

@@ -54,7 +54,7 @@ class CommandParser:
 
     def add_model_options(self) -> None:
         self.add("--device", "auto, cpu, cuda, cuda:N or mps. auto takes the GPU when there is one.")
-        self.add("--precision", "auto, bf16-mixed, 16-mixed or 32-true. auto is mixed on a GPU and float32 on a CPU.")
+        self.add("--precision", "auto, bf16-mixed, 16-mixed or 32-true. auto is mixed where that is faster.")
         self.add_section(Architecture, "model")
 
     def parse(self, arguments: Sequence[str]) -> Settings:

@@ -4,10 +4,14 @@ example:
   vitpe predict runs/photos cat.jpg more/ --size 64
 """
 
+from typing import TYPE_CHECKING
+
 from vitpe.cli.parser import METHOD_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.console import show
 from vitpe.data.config import PreprocessingConfig
-from vitpe.workflows.predict import Guess, predict
+
+if TYPE_CHECKING:
+    from vitpe.workflows.predict import Guess
 
 
 def run(arguments: list[str]) -> None:
@@ -19,10 +23,13 @@ def run(arguments: list[str]) -> None:
     parser.add("--top", "How many classes to print. By default, 3.", type=int)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
-    for path, guesses in predict(**parser.parse(arguments)):
+    options = parser.parse(arguments)
+    from vitpe.workflows.predict import predict
+
+    for path, guesses in predict(**options):
         show(f"{path}: {', '.join(_words(guess) for guess in guesses)}")
 
 
-def _words(guess: Guess) -> str:
+def _words(guess: "Guess") -> str:
     name = f"{guess.description.partition(',')[0]} ({guess.name})" if guess.description else guess.name
     return f"{name} {guess.probability:.1%}"

@@ -1,15 +1,18 @@
 """What `train` and `finetune` share on the command line."""
 
+import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vitpe.cli.parser import CommandParser
 from vitpe.console import show
-from vitpe.report.terminal import print_results
 from vitpe.sizes import format_size
-from vitpe.transfer.results import Results
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.config_files import read_config
 from vitpe.workflows.settings import Settings, layered
+
+if TYPE_CHECKING:
+    from vitpe.transfer.results import Results
 
 
 def add_config_option(parser: CommandParser) -> None:
@@ -28,7 +31,15 @@ def under_flags(flags: Settings) -> Settings:
     return layered(*files, flags)
 
 
-def print_run(results: Results, folder: Path) -> None:
+def quieten_lightning() -> None:
+    """Its start-up lines repeat ours. Call this after importing it, which sets the level."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def print_run(results: "Results", folder: Path) -> None:
+    from vitpe.report.terminal import print_results
+
     print_results(results)
     if results.before is not None:
         show(

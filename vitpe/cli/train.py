@@ -6,13 +6,15 @@ examples:
   vitpe train --resume runs/photos
 """
 
+import os
 from pathlib import Path
 
 from vitpe.cli.parser import CommandParser
-from vitpe.cli.runs import add_run_options, print_run, under_flags
+from vitpe.cli.runs import add_run_options, print_run, quieten_lightning, under_flags
+from vitpe.console import note
 from vitpe.workflows.config import RunConfig
+from vitpe.workflows.resume_config import resume_config
 from vitpe.workflows.settings import build
-from vitpe.workflows.train import resume, resume_config, train
 
 
 def run(arguments: list[str]) -> None:
@@ -26,5 +28,16 @@ def run(arguments: list[str]) -> None:
     config = resume_config(folder, settings) if folder else build(RunConfig, settings)
     if only_print:
         print(config.to_yaml(), end="")
-    else:
-        print_run(*(resume(folder, config) if folder else train(config)))
+        return
+    _announce(config)
+    from vitpe.workflows.train import resume, train
+
+    quieten_lightning()
+    print_run(*(resume(folder, config) if folder else train(config)))
+
+
+def _announce(config: RunConfig) -> None:
+    """The imports that follow take seconds. The ranks have not met yet, so the environment tells them apart."""
+    first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if first_rank and config.model.name and config.data.dataset:
+        note(f"Loading PyTorch, to train {config.model.name} on {config.data.dataset}.")

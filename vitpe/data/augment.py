@@ -1,5 +1,9 @@
-"""Augmentation of a batch on its device."""
+"""Augmentation of a batch: random draws on the host, sent in one copy, and applied on the device.
 
+The device's part has no branch or shape that depends on the draws, so it never waits and compiles to one graph.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +14,14 @@ from torchvision.transforms.v2 import functional as TF
 from vitpe.data.batches import RawBatch
 from vitpe.data.config import AugmentConfig
 from vitpe.data.crops import crop_batch
-from vitpe.data.policies import apply_policy, to_device
+from vitpe.data.policies import apply_operations, draw_operations
+from vitpe.hardware import to_device
 from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import Size
 
 _BLUR_KERNEL = 5
+# The columns of the draws: flip, blur, the erased rectangle, the pasted rectangle and the blend. The policy's follow.
+_COLUMNS = (1, 1, 4, 4, 1)
 
 
 class TrainBatch(NamedTuple):
@@ -29,44 +37,82 @@ class TrainBatch(NamedTuple):
     weight: float = 1.0
 
 
-def augment(batch: RawBatch, config: AugmentConfig, preprocessing: Preprocessing) -> TrainBatch:
-    rng = np.random.default_rng([batch.seed, 1])
-    images, count = batch.images.permute(0, 3, 1, 2).float(), len(batch.labels)
-    if batch.boxes is not None:
-        images = crop_batch(images, batch.boxes, batch.size, preprocessing.interpolation)
+def apply_draws(
+    pixels: Tensor,
+    labels: Tensor,
+    boxes: Tensor | None,
+    draws: Tensor,
+    frame: Tensor,
+    config: AugmentConfig,
+    preprocessing: Preprocessing,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The images, other labels and shares. `frame` is `[H, W, 0]`: a compiler lets a shape vary, but not a number."""
+    flips, blurs, erased, pasted, blends = draws[:, : sum(_COLUMNS), None, None].split(list(_COLUMNS), dim=1)
+    images = pixels.permute(0, 3, 1, 2).float()
+    if boxes is not None:
+        images = crop_batch(images, boxes, (frame.shape[0], frame.shape[1]), preprocessing.interpolation)
     if config.flip:
-        images = torch.where(to_device(rng.random((count, 1, 1, 1)) < config.flip, images), images.flip(3), images)
-    if config.policy != "none":
-        images = apply_policy(images, config, rng)
-    if config.blur and min(batch.size) > _BLUR_KERNEL // 2:
-        strengths = rng.random((count, 1, 1, 1)) * (rng.random((count, 1, 1, 1)) < config.blur)
-        images = images.lerp(TF.gaussian_blur(images, [_BLUR_KERNEL] * 2, [1.0] * 2), to_device(strengths, images))
+        images = torch.where(flips > 0, images.flip(3), images)
+    for column in range(sum(_COLUMNS), draws.shape[1], 2):
+        images = apply_operations(images, draws[:, column], draws[:, column + 1])
+    if config.blur and images.shape[2] > _BLUR_KERNEL // 2 and images.shape[3] > _BLUR_KERNEL // 2:
+        images = images.lerp(TF.gaussian_blur(images, [_BLUR_KERNEL] * 2, [1.0] * 2), blurs)
     images = preprocessing.normalise(images)
     if config.erase:
+        images = images * ~_inside(erased, images)
+    if not (config.mixup or config.cutmix):
+        return images, labels, images.new_ones(images.shape[0])
+    # Each image is mixed with the one before it, which works for a batch of any length.
+    weights = _inside(pasted, images) + blends
+    return images.lerp(images.roll(1, 0), weights), labels.roll(1), 1 - weights.mean((1, 2, 3))
+
+
+def augment(
+    batch: RawBatch,
+    config: AugmentConfig,
+    preprocessing: Preprocessing,
+    compiled: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None,
+) -> TrainBatch:
+    """`compiled` takes the place of `apply_draws`, and is given only its tensors."""
+    drawn = _draw(len(batch.labels), batch.size, config, np.random.default_rng([batch.seed, 1]))
+    draws, frame = to_device(torch.from_numpy(drawn), batch.images.device), batch.images.new_empty(*batch.size, 0)
+    tensors = (batch.images, batch.labels, batch.boxes, draws, frame)
+    images, other_labels, shares = compiled(*tensors) if compiled else apply_draws(*tensors, config, preprocessing)
+    return TrainBatch(images, batch.labels, other_labels, shares, batch.weight)
+
+
+def _draw(count: int, size: Size, config: AugmentConfig, rng: np.random.Generator) -> np.ndarray:
+    """A row for each image. Stored runs resume on these draws, so their order is fixed."""
+    flips = blurs = blends = np.zeros(count)
+    erased = pasted = np.zeros((count, 4))
+    if config.flip:
+        flips = (rng.random(count) < config.flip).astype(float)
+    operations = draw_operations(count, config, rng)
+    if config.blur and min(size) > _BLUR_KERNEL // 2:
+        blurs = rng.random(count) * (rng.random(count) < config.blur)
+    if config.erase:
         areas = rng.uniform(0.02, 1 / 3, count) * (rng.random(count) < config.erase)
-        images = images * ~_rectangles(images, areas, 3.3 ** rng.uniform(-1, 1, count), rng)
+        erased = _rectangles(size, areas, 3.3 ** rng.uniform(-1, 1, count), rng)
     if config.mixup or config.cutmix:
-        return _mix(images, batch.labels, config, rng)._replace(weight=batch.weight)
-    return TrainBatch(images, batch.labels, batch.labels, images.new_ones(count), batch.weight)
+        cut = rng.random(count) < (0.5 if config.mixup and config.cutmix else bool(config.cutmix))
+        alphas = np.where(cut, config.cutmix, config.mixup)
+        taken = rng.beta(alphas, alphas) * (rng.random(count) < config.mix_prob)
+        pasted, blends = _rectangles(size, taken * cut, np.ones(count), rng), taken * ~cut
+    return np.column_stack([flips, blurs, erased, pasted, blends, *operations]).astype(np.float32)
 
 
-def _mix(images: Tensor, labels: Tensor, config: AugmentConfig, rng: np.random.Generator) -> TrainBatch:
-    """Mix each image with the one before it, which works for a batch of any length."""
-    count = len(images)
-    cut = rng.random(count) < (0.5 if config.mixup and config.cutmix else bool(config.cutmix))
-    alphas = np.where(cut, config.cutmix, config.mixup)
-    taken = rng.beta(alphas, alphas) * (rng.random(count) < config.mix_prob)
-    weights = _rectangles(images, taken * cut, np.ones(count), rng) + to_device(taken * ~cut, images).view(-1, 1, 1, 1)
-    return TrainBatch(images.lerp(images.roll(1, 0), weights), labels, labels.roll(1), 1 - weights.mean((1, 2, 3)))
-
-
-def _rectangles(images: Tensor, areas: np.ndarray, aspects: np.ndarray, rng: np.random.Generator) -> Tensor:
-    """A boolean `[N, 1, H, W]` mask with one rectangle per image, of that share of its area."""
-
-    def span(shares: np.ndarray, side: int) -> Tensor:
+def _rectangles(size: Size, areas: np.ndarray, aspects: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """`[N, 4]`: the top, bottom, left and right of one rectangle per image, of that share of its area."""
+    edges = []
+    for shares, side in zip((np.sqrt(areas * aspects), np.sqrt(areas / aspects)), size, strict=True):
         lengths = (np.minimum(shares, 1) * side).round()
-        offsets = np.arange(side) - rng.integers(side - lengths + 1)[:, None]
-        return to_device((offsets >= 0) & (offsets < lengths[:, None]), images)
+        starts = rng.integers(side - lengths + 1)
+        edges += [starts, starts + lengths]
+    return np.column_stack(edges)
 
-    rows, columns = span(np.sqrt(areas * aspects), images.shape[2]), span(np.sqrt(areas / aspects), images.shape[3])
-    return rows[:, None, :, None] & columns[:, None, None, :]
+
+def _inside(rectangles: Tensor, images: Tensor) -> Tensor:
+    """A boolean `[N, 1, H, W]` mask."""
+    top, bottom, left, right = rectangles.split(1, dim=1)
+    rows, columns = (torch.arange(side, device=images.device) for side in images.shape[2:])
+    return ((rows[:, None] >= top) & (rows[:, None] < bottom)) & ((columns >= left) & (columns < right))

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from einops import einsum
 from torch import Tensor
 
 from vitpe.data.config import AugmentConfig
@@ -35,7 +34,7 @@ def crop_batch(images: Tensor, boxes: Tensor, size: Size, interpolation: str) ->
     left, top, width, height = boxes.unbind(1)
     down = _axis_weights(top, height, images.shape[2], size[0], interpolation)
     across = _axis_weights(left, width, images.shape[3], size[1], interpolation)
-    return einsum(einsum(down, images, "n i h, n c h w -> n c i w"), across, "n c i w, n j w -> n c i j").clamp_(0, 255)
+    return torch.einsum("nciw,njw->ncij", torch.einsum("nih,nchw->nciw", down, images), across).clamp_(0, 255)
 
 
 def _axis_weights(start: Tensor, extent: Tensor, old: int, new: int, interpolation: str) -> Tensor:

@@ -42,6 +42,8 @@ def _outlast_signals(worker: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach every process, and the run needs its workers until it has saved."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_end_when_the_parent_asks, daemon=True).start()

@@ -18,7 +18,7 @@ from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.loader import batch_loader
 from vitpe.data.split import Split
 from vitpe.data.timetable import Plan, Timetable
-from vitpe.data.views import View, ViewBatch, ViewBatches
+from vitpe.data.views import View, ViewBatch, ViewBatches, unshared
 
 
 class ImageData(LightningDataModule):
@@ -43,6 +43,8 @@ class ImageData(LightningDataModule):
         self.train, self.val, self.timetable, self.views = train, val, timetable, views
         self.config, self.augmentation, self.device, self.val_limit = config, augmentation, device, val_limit
         self.preprocessing = views[0].preprocessing
+        self.augment: Callable[..., TrainBatch] = augment
+        self._most_pixels = max(math.prod(stage.size) for stage in timetable.stages)
         self._named: set[str] = set()
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -69,7 +71,8 @@ class ImageData(LightningDataModule):
         ]
         loader = batch_loader(batches, self.config.workers, self.device, len(numbers), sampler=numbers)
         pixels = len(numbers) * self.config.batch_size * sum(3 * math.prod(view.size) for view in self.views)
-        return _Repeatable(list(loader).__iter__) if pixels <= self.config.memory_gb * 2**30 else loader
+        fits = pixels <= self.config.memory_gb * 2**30
+        return _Repeatable([unshared(batch) for batch in loader].__iter__) if fits else loader
 
     def transfer_batch_to_device(self, batch: RawBatch | ViewBatch, device: torch.device, dataloader_idx: int) -> Any:
         """On a GPU, the pixels are copied on a stream of their own, while the step before is still computed."""
@@ -94,9 +97,12 @@ class ImageData(LightningDataModule):
 
     def _training_batch(self, batch: RawBatch) -> TrainBatch:
         # Dropout and drop path draw from the global generator, which Lightning does not save.
-        torch.manual_seed(batch.seed)
-        largest = math.prod(batch.size) == max(math.prod(stage.size) for stage in self.timetable.stages)
-        return augment(batch, self.augmentation if largest else replace(self.augmentation, blur=0), self.preprocessing)
+        torch.default_generator.manual_seed(batch.seed)
+        if self.device.type in ("cuda", "mps"):
+            torch.get_device_module(self.device).manual_seed(batch.seed)
+        largest = math.prod(batch.size) == self._most_pixels
+        config = self.augmentation if largest else replace(self.augmentation, blur=0)
+        return self.augment(batch, config, self.preprocessing)
 
     def _validation_batch(self, batch: ViewBatch) -> tuple[list[Tensor], Tensor]:
         return [self.preprocessing.normalise(images) for images in batch.views], batch.labels

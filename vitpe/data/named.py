@@ -1,5 +1,6 @@
 """The data sets that go by a name."""
 
+import gzip
 import shutil
 import socket
 import tarfile
@@ -21,6 +22,7 @@ from vitpe.errors import UserError, first_line
 
 CONNECTION_TIMEOUT_SECONDS = 8
 _FASTAI = "https://s3.amazonaws.com/fast-ai-imageclas"
+_DAMAGE = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Download:
 DOWNLOADS = {
     "cifar10": Download(CIFAR10.url, CIFAR10.base_folder, CIFAR10.tgz_md5, CIFAR10),
     "cifar100": Download(CIFAR100.url, CIFAR100.base_folder, CIFAR100.tgz_md5, CIFAR100),
-    "imagenette": Download(f"{_FASTAI}/imagenette2-320.tgz", "imagenette2-320"),
+    "imagenette": Download(f"{_FASTAI}/imagenette2-320.tgz", "imagenette2-320", "3df6f0d01a2c9592104656642f5e78a3"),
     "imagewoof": Download(f"{_FASTAI}/imagewoof2-320.tgz", "imagewoof2-320"),
 }
 NAMES = ("fashion_sample", *DOWNLOADS)
@@ -83,22 +85,47 @@ def _read_cifar(reader: Any, root: Path) -> Catalogue:
 def _fetch(name: str, download: Download, root: Path) -> Path:
     """Unpack the archive, downloading it unless it is in `root`. Nothing gets its final name until it is whole."""
     archive = root / download.url.rpartition("/")[2]
-    usual_timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(CONNECTION_TIMEOUT_SECONDS)
+    downloading = not archive.is_file()
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as scratch:
-            if not archive.is_file():
-                note(f"Downloading {name} from {download.url} to {root}")
-                download_url(download.url, scratch, archive.name, download.md5)
-                archive = Path(scratch, archive.name)
-            shutil.unpack_archive(archive, scratch, "gztar", filter="data")
-            return Path(scratch, download.folder).rename(root / download.folder)
-    except (OSError, RuntimeError, EOFError, HTTPException, tarfile.TarError, zlib.error) as error:
+            if downloading:
+                note(f"Downloading {name} from {download.url}\nWith no network, put that file in {root}")
+                # Moved out of the scratch folder at once, so that a failure to unpack it costs no second download.
+                _download(download, Path(scratch, archive.name)).rename(archive)
+            _unpack(archive, Path(scratch).resolve())
+            folder = Path(scratch, download.folder).rename(root / download.folder)
+    except (OSError, RuntimeError, HTTPException, *_DAMAGE) as error:
+        origin = archive if archive.is_file() else download.url
+        if downloading and isinstance(error, _DAMAGE):
+            archive.unlink(missing_ok=True)
         raise UserError(
-            f"Could not get {name} from {archive if archive.is_file() else download.url}: {first_line(error)}\n"
+            f"Could not get {name} from {origin}: {first_line(error)}\n"
+            f"With a whole copy of {archive.name}, put it in {root}\n"
             "With a local copy, unpacked or as class folders, add:  --data.dataset /path/to/the/copy\n"
             "For the built-in sample, which needs no network, add:  --data.dataset fashion_sample"
         ) from error
+    if downloading:
+        archive.unlink()
+    return folder
+
+
+def _download(download: Download, target: Path) -> Path:
+    usual_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(CONNECTION_TIMEOUT_SECONDS)
+    try:
+        download_url(download.url, target.parent, target.name, download.md5)
     finally:
         socket.setdefaulttimeout(usual_timeout)
+    return target
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Only plain files, and only into `folder`. tarfile's own filter for that is missing before Python 3.11.4."""
+    with tarfile.open(archive, "r:gz") as members:
+        for member in members:
+            target = (folder / member.name).resolve()
+            if member.isfile() and target.is_relative_to(folder) and (content := members.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)

@@ -3,8 +3,6 @@
 torchvision's transforms give a whole batch one draw. The operations and their ranges are torchvision's.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,28 +12,7 @@ from torchvision.transforms.v2 import functional as TF
 from vitpe.data.config import AugmentConfig
 
 GEOMETRIC = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
-
-
-def _blend(images: Tensor, neutral: Tensor | float, change: Tensor) -> Tensor:
-    return (images + change * (images - neutral)).clamp_(0, 255)
-
-
-def _posterize(images: Tensor, dropped_bits: Tensor) -> Tensor:
-    step = 2 ** dropped_bits.abs().round()
-    return (images / step).floor() * step
-
-
-# Each takes float pixels from 0 to 255, and an amount of shape [N, 1, 1, 1].
-PHOTOMETRIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "brightness": lambda images, amount: _blend(images, 0.0, amount),
-    "colour": lambda images, amount: _blend(images, TF.rgb_to_grayscale(images), amount),
-    "contrast": lambda images, amount: _blend(images, TF.rgb_to_grayscale(images).mean((2, 3), keepdim=True), amount),
-    "sharpness": lambda images, amount: _blend(images, TF.adjust_sharpness(images / 255, 0.0) * 255, amount),
-    "posterize": _posterize,
-    "solarize": lambda images, amount: torch.where(images >= 255 * (1 - amount.abs()), 255 - images, images),
-    "autocontrast": lambda images, amount: TF.autocontrast(images / 255) * 255,
-    "equalize": lambda images, amount: TF.equalize(images.round().byte()).float(),
-}
+PHOTOMETRIC = ("brightness", "colour", "contrast", "sharpness", "posterize", "solarize", "autocontrast", "equalize")
 _OPERATIONS = (*GEOMETRIC, *PHOTOMETRIC, "identity")
 # The amount at full strength, in the order of _OPERATIONS. A translation is a share of the side.
 _FULL_STRENGTH = {
@@ -44,42 +21,65 @@ _FULL_STRENGTH = {
 }
 
 
-def apply_policy(images: Tensor, config: AugmentConfig, rng: np.random.Generator) -> Tensor:
-    """Takes and gives float pixels from 0 to 255. The draws are made on the host, so no step waits for the device."""
-    count = len(images)
-    for _ in range(config.operations if config.policy == "rand" else 1):
+def draw_operations(count: int, config: AugmentConfig, rng: np.random.Generator) -> list[np.ndarray]:
+    """For each round of the policy, two arrays: every image's operation, and its amount."""
+    draws = []
+    for _ in range({"none": 0, "trivial": 1, "rand": config.operations}[config.policy]):
         chosen = rng.integers(len(_OPERATIONS), size=count)
         strength = config.magnitude / 30 if config.policy == "rand" else rng.random(count)
-        amounts = _FULL_STRENGTH[config.policy][chosen] * strength * rng.choice([-1, 1], count)
-        images = apply_operations(images, chosen, amounts)
-    return images
+        draws += [chosen, _FULL_STRENGTH[config.policy][chosen] * strength * rng.choice([-1, 1], count)]
+    return draws
 
 
-def apply_operations(images: Tensor, chosen: np.ndarray, amounts: np.ndarray) -> Tensor:
-    """Apply operation number `chosen[i]` to image `i`. Sorting makes each operation's images one slice."""
-    order = np.argsort(chosen, kind="stable")
-    chosen, amounts = chosen[order], amounts[order]
-    starts = np.searchsorted(chosen, np.arange(len(_OPERATIONS)))
-    places = to_device(order, images)
-    grouped, on_device = images[places], to_device(amounts, images).view(-1, 1, 1, 1)
-    if moved := starts[len(GEOMETRIC)]:
-        grouped[:moved] = _warp(grouped[:moved], chosen[:moved], amounts[:moved])
-    for number, operation in enumerate(PHOTOMETRIC.values(), start=len(GEOMETRIC)):
-        if (part := slice(starts[number], starts[number + 1])).stop > part.start:
-            grouped[part] = operation(grouped[part], on_device[part])
-    return torch.empty_like(grouped).index_put_((places,), grouped)
+def apply_operations(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
+    """Apply operation number `chosen[i]` to image `i`. Takes and gives float pixels from 0 to 255.
+
+    Every image goes through every operation, all but one of which leave it as it is. So no shape depends on the draws.
+    """
+    chosen, amounts = torch.as_tensor(chosen).view(-1, 1, 1, 1), torch.as_tensor(amounts).float().view(-1, 1, 1, 1)
+    choices = chosen == torch.arange(len(_OPERATIONS), device=images.device).view(-1, 1, 1, 1, 1)
+    applies = dict(zip(_OPERATIONS, choices.unbind(), strict=True))
+    amount = dict(zip(_OPERATIONS, (choices * amounts).unbind(), strict=True))
+
+    changed = _blend(images, applies["autocontrast"], amount)
+    step = 2 ** amount["posterize"].abs().round()
+    changed = torch.where(applies["posterize"], (images / step).floor() * step, changed)
+    inverted = applies["solarize"] & (images >= 255 * (1 - amount["solarize"].abs()))
+    changed = torch.where(inverted, 255 - images, changed)
+    changed = torch.where(applies["equalize"], _equalize(images), changed)
+    return torch.where(chosen < len(GEOMETRIC), _warp(images, *(amount[name][:, 0] for name in GEOMETRIC)), changed)
 
 
-def to_device(values: np.ndarray, beside: Tensor) -> Tensor:
-    tensor = torch.from_numpy(values.astype(np.float32) if values.dtype.kind == "f" else values)
-    return tensor.to(beside.device, non_blocking=True)
+def _blend(images: Tensor, autocontrast: Tensor, amount: dict[str, Tensor]) -> Tensor:
+    """The five operations that are linear in the pixels."""
+    grey = TF.rgb_to_grayscale(images)
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    stretch = torch.where(autocontrast & (high > low), 255 / (high - low), 0)
+    gain = torch.where(stretch > 0, stretch, 1 + amount["brightness"] + amount["colour"] + amount["contrast"])
+    offset = low * stretch + amount["contrast"] * grey.mean((2, 3), keepdim=True)
+    blended = images * gain - (offset + amount["colour"] * grey)
+    rows = images[:, :, :-2] + images[:, :, 1:-1] + images[:, :, 2:]
+    around = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+    blended[:, :, 1:-1, 1:-1] += amount["sharpness"] / 13 * (9 * images[:, :, 1:-1, 1:-1] - around)
+    return blended.clamp_(0, 255)
 
 
-def _warp(images: Tensor, chosen: np.ndarray, amounts: np.ndarray) -> Tensor:
-    shear_x, shear_y, shift_x, shift_y, degrees = (amounts * (chosen == number) for number in range(len(GEOMETRIC)))
-    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    # The sampling grid runs from -1 to 1 on both axes, so the cross terms carry the image's shape.
-    tall = images.shape[2] / images.shape[3]
-    matrices = np.stack([cos, (shear_x - sin) * tall, -2 * shift_x, (shear_y + sin) / tall, cos, -2 * shift_y], axis=1)
-    grid = F.affine_grid(to_device(matrices, images).view(-1, 2, 3), list(images.shape), align_corners=False)
-    return F.grid_sample(images - 128, grid, align_corners=False) + 128
+def _equalize(images: Tensor) -> Tensor:
+    levels = images.round().long().flatten(2)
+    counts = levels.new_zeros(*levels.shape[:2], 256).scatter_add(2, levels, levels.new_ones(()).expand_as(levels))
+    below = counts.cumsum(2) - counts
+    step = below.gather(2, levels.amax(2, keepdim=True)) // 255
+    spread = ((below + step // 2) // step.clamp_min(1)).clamp_max(255)
+    lookup = torch.where(step > 0, spread, torch.arange(256, device=images.device))
+    return lookup.float().gather(2, levels).view_as(images)
+
+
+def _warp(images: Tensor, shear_x: Tensor, shear_y: Tensor, right: Tensor, down: Tensor, degrees: Tensor) -> Tensor:
+    height, width = images.shape[2:]
+    y = torch.arange(height, device=images.device)[:, None] + 0.5 - height / 2
+    x = torch.arange(width, device=images.device) + 0.5 - width / 2
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    # The sampling grid runs from -1 to 1 on both axes.
+    columns = cos * x / width - right + (shear_x - sin) * y / width
+    rows = cos * y / height - down + (shear_y + sin) * x / height
+    return F.grid_sample(images - 128, 2 * torch.stack([columns, rows], dim=-1), align_corners=False) + 128

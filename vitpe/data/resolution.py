@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vitpe.data.timetable import Order
+from vitpe.choices import Order
 from vitpe.errors import UserError, require_range
 from vitpe.sizes import Size, parse_size, patch_grid, scaled_sizes
 

@@ -8,15 +8,15 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from vitpe.choices import Order
 from vitpe.errors import UserError
 from vitpe.sizes import Size
 
 MAX_EPOCHS = 1_000_000
-Order = Literal["even", "random", "progressive"]
 # Of all strides round a circle, this one leaves the most even gaps after any number of steps.
 _GOLDEN_STRIDE = (math.sqrt(5) - 1) / 2
 
@@ -69,9 +69,11 @@ class Timetable:
         self._expected_steps = min(self.steps_for_all_epochs or math.inf, self.max_steps or math.inf)
         if self._expected_steps / per_epoch > MAX_EPOCHS:
             raise UserError(f"The run is longer than the limit, {MAX_EPOCHS:,} epochs. Shorten it.")
-        self._first_steps = [0]
+        self._first_steps, self._pixels_before = [0], [0]
         while len(self._first_steps) - 1 != self.max_epochs and self.steps != self.max_steps:
-            self._first_steps.append(self.steps + len(self._epoch(len(self._first_steps) - 1)[0]))
+            pixels = self._pixels(len(self._first_steps) - 1)
+            self._first_steps.append(self.steps + len(pixels))
+            self._pixels_before.append(self._pixels_before[-1] + int(pixels.sum()))
 
     @property
     def steps(self) -> int:
@@ -80,6 +82,12 @@ class Timetable:
     def epoch_of(self, step: int) -> int:
         """For the step after the last, the number of epochs."""
         return bisect_right(self._first_steps, step) - 1
+
+    def pixels_before(self, step: int) -> int:
+        """The pixels in all earlier steps. Where the size grows, time follows these and not the steps."""
+        epoch = self.epoch_of(step)
+        within = step - self._first_steps[epoch]
+        return self._pixels_before[epoch] + (int(self._pixels(epoch)[:within].sum()) if within else 0)
 
     def plans(self, step: int, parts: range | None = None) -> Iterator[Plan]:
         """Some parts (by default, all) of each step from `step` to the end of its epoch. A part may be empty."""
@@ -94,6 +102,10 @@ class Timetable:
             for part in parts or range(self.parts):
                 seed = np.random.default_rng([self.seed, epoch, place + 1, part]).integers(2**62)
                 yield Plan(pieces[part], self.stages[stages[place]].size, int(seed), self.parts / len(indices))
+
+    def _pixels(self, epoch: int) -> np.ndarray:
+        stages, stops = self._epoch(epoch)
+        return np.diff(stops, prepend=0) * np.array([math.prod(stage.size) for stage in self.stages])[stages]
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """For each step, its stage, and how many of the epoch's images have been seen after it."""

@@ -64,6 +64,14 @@ class ViewBatches(Dataset[ViewBatch]):
         return ViewBatch([view[: len(kept)] for view in views], labels, torch.tensor(kept).long(), unreadable)
 
 
+def unshared(batch: ViewBatch) -> ViewBatch:
+    """A batch that can be kept. Each tensor from a worker holds a file open, and a process may have only 1,024."""
+    labels, indices, *views = (
+        tensor.clone() if tensor.is_shared() else tensor for tensor in (batch.labels, batch.indices, *batch.views)
+    )
+    return ViewBatch(views, labels, indices, batch.unreadable)
+
+
 def read_batches(
     batches: ViewBatches,
     title: str,
@@ -86,7 +94,7 @@ def read_batches(
                 unreadable += batch.unreadable
             if len(batch.indices):
                 found = True
-                yield batch
+                yield unshared(batch)
             bar.advance(task, (len(batch.indices) + len(batch.unreadable)) * wanted.step)
     if not found and numbers is None:
         raise batches.split.nothing_readable()

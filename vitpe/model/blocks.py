@@ -1,14 +1,16 @@
-"""Two other ways through a timm block: with a relative scheme, and for the prefix tokens alone."""
+"""Two other ways through a timm block: with attention written out, and for the prefix tokens alone."""
 
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange
 from timm.layers import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from vitpe.position.relative import RelativeScheme
 from vitpe.sizes import Size
+
+# Beyond this, holding every pair of tokens for the backward pass would double a block's memory.
+_MOST_UNFUSED_TOKENS = 1024
 
 
 def is_standard(block: nn.Module) -> bool:
@@ -23,26 +25,43 @@ def keep_tokens(values: Tensor, kept: Tensor, prefix: int, axis: int) -> Tensor:
     return values.gather(1, places).movedim(1, axis).contiguous()
 
 
-def run_relative(
-    block: Block, tokens: Tensor, scheme: RelativeScheme, grid: Size, layer: int, kept: Tensor | None, prefix_only: bool
+def fused_attention_is_slow(tokens: Tensor) -> bool:
+    """In bf16, a CPU's fused kernel takes three to six times as long to train as plain products do."""
+    mixed_on_cpu = tokens.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+    return mixed_on_cpu and torch.is_grad_enabled() and tokens.shape[1] <= _MOST_UNFUSED_TOKENS
+
+
+def run_written_out(
+    block: Block,
+    tokens: Tensor,
+    scheme: RelativeScheme | None,
+    grid: Size,
+    layer: int,
+    kept: Tensor | None,
+    prefix_only: bool,
 ) -> Tensor:
-    attn = block.attn
+    """For a relative scheme, and where fused attention is slow."""
+    attn, unfused, bias = block.attn, fused_attention_is_slow(tokens), None
     projected = attn.qkv(block.norm1(tokens))
-    queries, keys, values = rearrange(projected, "n t (part h d) -> part n h t d", part=3, h=attn.num_heads)
-    queries, keys = attn.q_norm(queries), scheme.rotate(attn.k_norm(keys), grid, layer, kept)
-    bias = None if prefix_only else scheme.bias(grid, layer)
-    if prefix_only:  # Prefix tokens have no place, so they are not rotated and get no bias.
-        tokens, queries = tokens[:, : scheme.prefix], queries[:, :, : scheme.prefix]
+    queries, keys, values = projected.unflatten(-1, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    queries, keys = attn.q_norm(queries), attn.k_norm(keys)
+    if scheme is not None:
+        keys = scheme.rotate(keys, grid, layer, kept)
+        if prefix_only:  # Prefix tokens have no place, so they are not rotated and get no bias.
+            tokens, queries = tokens[:, : scheme.prefix], queries[:, :, : scheme.prefix]
+        else:
+            queries, bias = scheme.rotate(queries, grid, layer, kept), scheme.bias(grid, layer)
+        if bias is not None:
+            bias = bias[None].to(values.dtype)
+        if bias is not None and kept is not None:
+            for axis in (2, 3):
+                bias = keep_tokens(bias.expand(tokens.shape[0], -1, -1, -1), kept, scheme.prefix, axis)
+    queries, keys = queries.to(values.dtype), keys.to(values.dtype)
+    if unfused:
+        logits = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        mixed = attn.attn_drop((logits if bias is None else logits + bias).softmax(-1)) @ values
     else:
-        queries = scheme.rotate(queries, grid, layer, kept)
-    if bias is not None:
-        bias = bias[None].to(values.dtype)
-    if bias is not None and kept is not None:
-        for axis in (2, 3):
-            bias = keep_tokens(bias.expand(tokens.shape[0], -1, -1, -1), kept, scheme.prefix, axis)
-    mixed = F.scaled_dot_product_attention(
-        queries.to(values.dtype), keys.to(values.dtype), values, bias, attn.attn_drop.p * attn.training
-    )
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, attn.attn_drop.p * attn.training)
     return _finish(block, tokens, mixed)
 
 
@@ -57,20 +76,20 @@ def run_prefix_only(block: Block, tokens: Tensor, count: int) -> Tensor:
     weighted means.
     """
     attn, normed = block.attn, block.norm1(tokens)
-    weights = rearrange(attn.qkv.weight, "(part h d) w -> part h d w", part=3, h=attn.num_heads)
-    queries = einsum(normed[:, :count], weights[0], "n t w, h d w -> n h t d")
+    weights = attn.qkv.weight.unflatten(0, (3, attn.num_heads, -1))
+    queries = torch.einsum("ntw,hdw->nhtd", normed[:, :count], weights[0])
     if attn.qkv.bias is not None:
         # The key's bias adds the same to every logit, so it has no effect.
-        biases = rearrange(attn.qkv.bias, "(part h d) -> part h 1 d", part=3, h=attn.num_heads)
+        biases = attn.qkv.bias.view(3, attn.num_heads, 1, -1)
         queries = queries + biases[0]
-    probes = einsum(queries * attn.scale, weights[1], "n h t d, h d w -> n h t w")
-    shares = einsum(probes, normed, "n h t w, n s w -> n h t s").softmax(-1)
-    mixed = einsum(einsum(shares, normed, "n h t s, n s w -> n h t w"), weights[2], "n h t w, h d w -> n h t d")
+    probes = torch.einsum("nhtd,hdw->nhtw", queries * attn.scale, weights[1])
+    shares = torch.einsum("nhtw,nsw->nhts", probes, normed).softmax(-1)
+    mixed = torch.einsum("nhtw,hdw->nhtd", torch.einsum("nhts,nsw->nhtw", shares, normed), weights[2])
     return _finish(block, tokens[:, :count], mixed if attn.qkv.bias is None else mixed + biases[2])
 
 
 def _finish(block: Block, tokens: Tensor, mixed: Tensor) -> Tensor:
     attn = block.attn
-    attended = attn.proj_drop(attn.proj(attn.norm(rearrange(mixed, "n h t d -> n t (h d)"))))
+    attended = attn.proj_drop(attn.proj(attn.norm(mixed.transpose(1, 2).flatten(2))))
     tokens = tokens + block.drop_path1(block.ls1(attended))
     return tokens + block.drop_path2(block.ls2(block.mlp(block.norm2(tokens))))

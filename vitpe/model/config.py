@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vitpe.choices import Combine, Offsets, TableInit
 from vitpe.errors import require_range
-from vitpe.position.relative import Offsets
-from vitpe.position.tables import Combine, TableInit
 
 Position = Literal["learned_1d", "learned_2d", "sincos", "none"]
 Relative = Literal["rope", "alibi", "bias", "none"]

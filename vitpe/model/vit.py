@@ -6,13 +6,21 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from einops import rearrange
+import torch.nn.functional as F
+from timm.layers import PatchEmbed
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
-from vitpe.model.blocks import can_run_prefix_only, keep_tokens, run_prefix_only, run_relative
+from vitpe.model.blocks import (
+    can_run_prefix_only,
+    fused_attention_is_slow,
+    is_standard,
+    keep_tokens,
+    run_prefix_only,
+    run_written_out,
+)
 from vitpe.model.card import ModelCard
 from vitpe.model.schemes import create_relative, create_table
 from vitpe.position.tables import TableInit
@@ -103,10 +111,10 @@ class ViT(nn.Module):
         backbone, block = self.backbone, self.backbone.blocks[layer]
         reads_prefix = backbone.global_pool == "token" and backbone.attn_pool is None
         prefix_only = lean and reads_prefix and layer == len(backbone.blocks) - 1
-        if self.relative is not None:
-            return run_relative(block, tokens, self.relative, grid, layer, kept, prefix_only)
-        if prefix_only and can_run_prefix_only(block):
+        if self.relative is None and prefix_only and can_run_prefix_only(block):
             return run_prefix_only(block, tokens, backbone.num_prefix_tokens)
+        if self.relative is not None or (fused_attention_is_slow(tokens) and is_standard(block)):
+            return run_written_out(block, tokens, self.relative, grid, layer, kept, prefix_only)
         return block(tokens)
 
     def _through_blocks(self, images: Tensor, lean: bool, kept: Tensor | None = None) -> Tensor:
@@ -123,9 +131,7 @@ class ViT(nn.Module):
         if images.ndim != 4 or images.shape[1] != 3:
             raise UserError(f"The model takes images of shape [N, 3, H, W], not {list(images.shape)}.")
         grid = self.grid_at((images.shape[2], images.shape[3]))
-        patches = self.backbone.patch_embed(images)
-        if patches.ndim == 4:
-            patches = rearrange(patches, "n h w d -> n (h w) d")
+        patches = _embed_patches(self.backbone.patch_embed, images, grid)
         prefix = [token for name in PREFIX_TOKENS if (token := getattr(self.backbone, name, None)) is not None]
         if self.position is not None and not self.prefix_rows:
             patches = patches + self.position(grid)
@@ -139,6 +145,16 @@ class ViT(nn.Module):
     def sharing_weights(self) -> Self:
         """A copy that costs no memory. Replace its parameters; changing one in place changes this model too."""
         return copy.deepcopy(self, memo={id(parameter): parameter for parameter in self.parameters()})
+
+
+def _embed_patches(layer: Any, images: Tensor, grid: Size) -> Tensor:
+    """`[N, patches, D]`. Compiled, it is a matrix product: a convolution would be compiled again for each new size."""
+    if torch.compiler.is_compiling() and type(layer) is PatchEmbed:
+        cells = images.unflatten(3, (grid[1], layer.patch_size[1])).unflatten(2, (grid[0], layer.patch_size[0]))
+        rows = cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        return layer.norm(F.linear(rows, layer.proj.weight.flatten(1), layer.proj.bias))
+    patches = layer(images)
+    return patches.flatten(1, 2) if patches.ndim == 4 else patches
 
 
 def set_norm_eps(backbone: nn.Module, eps: float | None) -> None:

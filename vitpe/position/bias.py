@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from vitpe.position.relative import Offsets, RelativeScheme
@@ -40,4 +39,4 @@ class OffsetBias(RelativeScheme):
             table = resample_axis(table, axis, 2 * side - 1, "crop" if self.offsets == "extend" else "bicubic")
         # Unlike an index, windows have a deterministic backward pass.
         windows = table.unfold(1, grid[0], 1).unfold(2, grid[1], 1).flip(3, 4)
-        return F.pad(rearrange(windows, "n qh qw kh kw -> n (qh qw) (kh kw)"), (self.prefix, 0, self.prefix, 0))
+        return F.pad(windows.flatten(3).flatten(1, 2), (self.prefix, 0, self.prefix, 0))

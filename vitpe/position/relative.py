@@ -1,12 +1,11 @@
 """What the schemes that act inside attention share."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-Offsets = Literal["stretch", "extend"]
+from vitpe.choices import Offsets
 
 
 class RelativeScheme(nn.Module):

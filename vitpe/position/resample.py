@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from vitpe.choices import METHODS, MODEL_METHODS
 from vitpe.errors import UserError, did_you_mean
 from vitpe.sizes import format_grid
 
@@ -25,9 +27,6 @@ _KERNELS: dict[str, dict[str, Any]] = {
     "bilinear_aa": {"mode": "bilinear", "antialias": True},
     "nearest": {"mode": "nearest-exact"},
 }
-METHODS = (*_KERNELS, "crop")
-# These change more than the table, so commands take them and the functions here do not.
-MODEL_METHODS = ("auto", "patch", "rescale")
 
 
 def resize_table(
@@ -47,7 +46,9 @@ def resize_table(
     """
     check_method(method)
     _check_layout(table, old_grid, new_grid, prefix)
-    if tuple(old_grid) == tuple(new_grid):
+    change = sum(abs(new - old) for old, new in zip(old_grid, new_grid, strict=True))
+    # To branch on a size that varies would cost a compiled run a second graph.
+    if statically_known_true(change == 0):
         return table
     if method == "crop" and any(new > old for old, new in zip(old_grid, new_grid, strict=True)):
         raise UserError(
@@ -56,25 +57,28 @@ def resize_table(
         )
     cells = table[..., prefix:, :].reshape(*old_grid, table.shape[-1])
     for axis, new in enumerate(new_grid):
-        cells = resample_axis(cells, axis, new, method)
+        cells = resample_axis(cells, axis, new, method, change)
     cells = cells.reshape(*table.shape[:-2], -1, table.shape[-1]).to(table.dtype)
     with _no_autocast(table):
         return torch.cat([table[..., :prefix, :], cells], dim=-2)
 
 
-def resample_axis(cells: Tensor, axis: int, new: int, method: str) -> Tensor:
-    """Resample one axis of a tensor, in float32 at least."""
+def resample_axis(cells: Tensor, axis: int, new: int, method: str, change: int = 1) -> Tensor:
+    """Resample one axis of a tensor, in float32 at least. A `change` of 0 says that no axis changes."""
     old = cells.shape[axis]
     cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
     if method == "crop":
         return cells.narrow(axis, (old - new) // 2, new)
-    build: Any = _cached_axis_matrix
-    if torch.compiler.is_compiling():
-        # In torch 2.9, is_exporting() is also true under torch.compile. The flag behind it is not.
-        build = _axis_matrix if torch.compiler._is_exporting_flag else _opaque_axis_matrix
-    matrix = build(old, new, method, cells.device).to(cells.dtype)
+    # In torch 2.9, is_exporting() is also true under torch.compile. The flag behind it is not.
+    if torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag:
+        return _opaque_resample(cells, axis, old, new, method, change, False)
+    build: Any = _axis_matrix if torch.compiler.is_compiling() else _cached_axis_matrix
+    return _along(cells, axis, build(old, new, method, cells.device))
+
+
+def _along(cells: Tensor, axis: int, matrix: Tensor) -> Tensor:
     with _no_autocast(cells):
-        return (cells.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
+        return (cells.movedim(axis, -1) @ matrix.to(cells.dtype).T).movedim(-1, axis)
 
 
 def check_method(method: str) -> None:
@@ -90,7 +94,8 @@ def _axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tenso
     # The identity is square because antialiased bicubic is silently wrong on an image one pixel wide.
     if old == 1:
         return torch.ones(new, 1, dtype=torch.float32, device=device)
-    identity = torch.eye(old, dtype=torch.float32, device="cpu")[None, None]
+    # A copy to a GPU would wait for it. MPS lacks some of these kernels.
+    identity = torch.eye(old, dtype=torch.float32, device="cpu" if device.type == "mps" else device)[None, None]
     target: dict[str, Any] = {"scale_factor": ((new + 0.1) / old, 1.0)} if method == "dino" else {"size": (new, old)}
     return F.interpolate(identity, **target, **_KERNELS[method])[0, 0].to(device)
 
@@ -102,13 +107,33 @@ def _cached_axis_matrix(old: int, new: int, method: str, device: torch.device) -
         return _axis_matrix(old, new, method, device)
 
 
-@torch.library.custom_op("vitpe::axis_matrix", mutates_args=())
-def _opaque_axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tensor:
-    """Traced through, `F.interpolate` would fix the sizes, and every new size would compile again."""
-    return _cached_axis_matrix(old, new, method, device).clone()
+@torch.library.custom_op("vitpe::resample_axis", mutates_args=())
+def _opaque_resample(cells: Tensor, axis: int, old: int, new: int, method: str, change: int, back: bool) -> Tensor:
+    """Traced through, each size would compile again, and autocast would lower the backward pass.
+
+    The matrix is not cached, because a CUDA graph takes back all memory that is allocated while it runs.
+    """
+    if not change:
+        return cells.clone(memory_format=torch.contiguous_format)
+    matrix = _axis_matrix(old, new, method, cells.device)
+    return _along(cells, axis, matrix.T if back else matrix).clone(memory_format=torch.contiguous_format)
 
 
-_opaque_axis_matrix.register_fake(lambda old, new, _, device: torch.empty(new, old, dtype=torch.float32, device=device))
+@_opaque_resample.register_fake
+def _shape_alone(cells: Tensor, axis: int, old: int, new: int, method: str, change: int, back: bool) -> Tensor:
+    shape = list(cells.shape)
+    shape[axis] = old if back else new
+    return cells.new_empty(shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.settings, ctx.back = inputs[1:-1], inputs[-1]
+
+
+_opaque_resample.register_autograd(
+    lambda ctx, gradient: (_opaque_resample(gradient, *ctx.settings, not ctx.back), *[None] * 6),
+    setup_context=_remember,
+)
 
 
 def _no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

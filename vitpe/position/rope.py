@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from vitpe.errors import UserError
@@ -51,5 +50,5 @@ class Rope(RelativeScheme):
         # Not a matrix product, which autocast would take down to half precision.
         angles = F.pad(rows * down + columns * across, (0, 0, self.prefix, 0))
         cos, sin = angles.cos(), angles.sin()
-        even, odd = rearrange(vectors.float(), "... (f pair) -> pair ... f", pair=2)
+        even, odd = vectors.float().unflatten(-1, (-1, 2)).unbind(-1)
         return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(vectors.dtype)

@@ -1,19 +1,16 @@
 """Position tables on a grid. Each is a function of the grid: call it with one to get the rows for it."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-from einops import repeat
 from torch import Tensor, nn
 
+from vitpe.choices import Combine, TableInit
 from vitpe.errors import UserError
 from vitpe.position.resample import check_method, resample_axis, resize_table
 from vitpe.position.sincos import sincos_axis
-
-TableInit = Literal["normal", "sincos"]
-Combine = Literal["concat", "sum"]
 
 _DEFAULT_SCALE = {"normal": 0.02, "sincos": 0.5}
 
@@ -150,8 +147,8 @@ class LearnedTable2D(PositionTable):
 
 
 def _join(rows: Tensor, columns: Tensor, combine: Combine) -> Tensor:
-    by_row = repeat(rows, "h d -> (h w) d", w=columns.shape[0])
-    by_column = repeat(columns, "w d -> (h w) d", h=rows.shape[0])
+    by_row = rows[:, None].expand(-1, columns.shape[0], -1).flatten(0, 1)
+    by_column = columns.repeat(rows.shape[0], 1)
     return by_row + by_column if combine == "sum" else torch.cat([by_row, by_column], dim=1)
 
 

@@ -1,48 +1,92 @@
-"""When and how a run is compiled."""
+"""When and how a run is compiled: one graph each for augmentation, the model with its loss, and Muon."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as autograd_config
 
+from vitpe import ranks
 from vitpe.console import note
-from vitpe.data.timetable import Timetable
-from vitpe.errors import first_line
-from vitpe.model.vit import ViT
+from vitpe.data.augment import apply_draws, augment
+from vitpe.data.module import ImageData
+from vitpe.errors import UserError, first_line
+from vitpe.training.config import TrainerConfig
+from vitpe.training.module import Classifier
 
 # A compile takes a minute or two, and saves some tens of milliseconds of each step.
 _STEPS_THAT_REPAY = 5_000
 
 
-def training_forward(
-    model: ViT, wanted: bool | str, timetable: Timetable, device: torch.device
-) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """Several sizes share one graph with dynamic shapes. One size gets a static graph, and one for odd batches."""
-    if wanted == "auto":
-        wanted = device.type == "cuda" and timetable.steps >= _STEPS_THAT_REPAY and _compiler_works(device)
-        # Nobody asked for it, so a graph that does not compile runs as it is.
-        torch._dynamo.config.suppress_errors |= wanted
-    if not wanted:
-        return model.lean_forward
-    note("Compiling the model, so the first steps are slow. trainer.compile false turns that off.")
+class Compiled:
+    """A function without side effects, compiled for as long as that works and run as it is from then on.
+
+    `varying` lists, for each of the first arguments, the axes whose length changes between calls. The first axis of
+    the first argument is then the batch.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, varying: Sequence[Sequence[int]] = (), cuda_graphs: bool = False
+    ) -> None:
+        self.function, self.name, self.varying = function, name, varying
+        options: dict[str, Any] = {"mode": "reduce-overhead"} if cuda_graphs else {}
+        self.compiled: Callable[..., Any] | None = torch.compile(function, **options)
+
+    def __call__(self, *arguments: Any) -> Any:
+        # A batch of one would get a graph of its own.
+        if self.compiled is None or (self.varying and len(arguments[0]) == 1):
+            return self.function(*arguments)
+        for argument, axes in zip(arguments, self.varying, strict=False):
+            for axis in axes if isinstance(argument, Tensor) else ():
+                torch._dynamo.maybe_mark_dynamic(argument, axis)
+        try:
+            # Otherwise the backward pass is compiled inside backward(), where it is too late to fall back.
+            with autograd_config.patch(force_non_lazy_backward_lowering=True):
+                return self.compiled(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # No Triton, no C compiler, a card that is too old: each fails in its own way.
+            # If the function itself is at fault, this raises its own error.
+            result = self.function(*arguments)
+            note(f"Not compiling {self.name}: {first_line(getattr(error, 'inner_exception', error))}")
+            self.compiled = None
+            return result
+
+
+def compile_run(module: Classifier, data: ImageData, config: TrainerConfig, device: torch.device) -> bool:
+    """Replace the three functions by compiled ones, if the run is to be compiled. Gives whether it is."""
+    if config.cuda_graphs and ranks.count() > 1:
+        raise UserError("trainer.cuda_graphs works on one device. Turn it off.")
+    graphs = config.cuda_graphs and device.type == "cuda"
+    repays = device.type == "cuda" and module.timetable.steps >= _STEPS_THAT_REPAY
+    if not (graphs or repays if config.compile == "auto" else config.compile):
+        return False
     # Earlier runs in this process would count against the limit on compiles.
     torch.compiler.reset()
-    compiled = torch.compile(model.lean_forward)
-    if len(timetable.stages) == 1:
-        return compiled
-    return lambda images, kept: compiled(_varying(images, 0, 2, 3), None if kept is None else _varying(kept, 0, 1))
-
-
-def _varying(tensor: Tensor, *axes: int) -> Tensor:
-    for axis in axes:
-        torch._dynamo.maybe_mark_dynamic(tensor, axis)
-    return tensor
-
-
-def _compiler_works(device: torch.device) -> bool:
-    try:
-        torch.compile(lambda values: values.sin() + 1)(torch.zeros(2, device=device))
-    except Exception as error:  # No Triton, no C compiler, or a card that is too old: each fails in its own way.
-        note(f"Not compiling: {first_line(error)}")
+    note("Compiling, so the first step takes a minute or more. trainer.compile false turns that off.")
+    trial = Compiled(lambda values: values.sin() + 1, "this run")
+    trial(torch.zeros(2, device=device))
+    if trial.compiled is None:
         return False
+
+    # The batch always varies, since an epoch ends in a short one.
+    sizes = [stage.size for stage in module.timetable.stages]
+    sides = [axis for axis in (0, 1) if len({size[axis] for size in sizes}) > 1]
+    kept = [0, 1] if len({module.patch_drop.count(module.model.grid_at(size)) for size in sizes}) > 1 else [0]
+    pixels = [0] if data.train.stacked else [0, *(axis + 1 for axis in sides)]
+    config_for_all_sizes, preprocessing = data.augmentation, data.preprocessing
+
+    def apply(pixels: Tensor, labels: Tensor, boxes: Tensor | None, draws: Tensor, frame: Tensor) -> Any:
+        # A size that is not blurred draws strengths of zero, and so shares the graph.
+        return apply_draws(pixels, labels, boxes, draws, frame, config_for_all_sizes, preprocessing)
+
+    data.augment = partial(augment, compiled=Compiled(apply, "the augmentation", [pixels, [0], [0], [0], sides]))
+    images = [0, *(axis + 2 for axis in sides)]
+    module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0], [0], [0]], graphs)
+    # On a CPU, Muon's time is all in its products.
+    if device.type != "cpu":
+        module.orthogonalise_all = Compiled(module.orthogonalise_all, "Muon", cuda_graphs=graphs)
+    module.cuda_graphs = graphs
     return True

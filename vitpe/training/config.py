@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from vitpe.errors import UserError, require_range
-from vitpe.hardware import Hardware, choose_hardware
-from vitpe.launch import launch
+
+if TYPE_CHECKING:
+    from vitpe.hardware import Hardware
 
 
 @dataclass
@@ -49,13 +50,13 @@ class OptimConfig:
 
 @dataclass
 class TrainerConfig:
-    """Arguments of Lightning's Trainer, and three of vitpe's own.
+    """Arguments of Lightning's Trainer, and four of vitpe's own.
 
     Args:
         accelerator: auto, cpu, gpu, cuda or mps.
         devices: Devices on each node: a count, a list of GPUs' indices, or auto for every GPU.
         num_nodes: Machines, for a job that torchrun or SLURM starts.
-        precision: auto, bf16-mixed, 16-mixed or 32-true. auto is bf16 on a GPU (else fp16) and float32 on a CPU.
+        precision: auto, bf16-mixed, 16-mixed or 32-true. auto is mixed where the hardware and the model gain by it.
         max_epochs: Passes over the data; -1 is no limit. Unset, and with no max_steps: 10, or in a fine-tune as
             many as show 2,000 images, from 1 to 10.
         max_steps: Stop after this many optimiser steps, and fit the schedule to them. -1 is no limit.
@@ -74,6 +75,7 @@ class TrainerConfig:
         profiler: simple, advanced or pytorch.
         enable_progress_bar: Show progress.
         compile: Use torch.compile. auto does on a GPU, for a run of 5,000 steps or more.
+        cuda_graphs: Replay the compiled model and Muon as CUDA graphs, which spares the host their kernels' launches.
         gradient_checkpointing: Compute each block twice, to keep fewer activations.
         checkpoint_minutes: Save last.ckpt this often, as well as after each epoch.
     """
@@ -101,6 +103,7 @@ class TrainerConfig:
     compile: bool | Literal["auto"] = "auto"
     gradient_checkpointing: bool = False
     checkpoint_minutes: float = 5.0
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps", "num_nodes"):
@@ -116,6 +119,9 @@ class TrainerConfig:
             raise UserError("The run needs a length: set trainer.max_epochs or trainer.max_steps to 1 or more.")
         if self.max_time is not None and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
             raise UserError(f"trainer.max_time is '{self.max_time}'. Write \"DD:HH:MM:SS\", in quotes.")
+        if self.cuda_graphs and (self.compile is False or self.accumulate_grad_batches > 1):
+            # A replay writes over the gradients of the batch before.
+            raise UserError("trainer.cuda_graphs needs trainer.compile, and cannot accumulate gradients. Turn it off.")
         listed = isinstance(self.devices, list)
         if self.devices in ([], 0) or (isinstance(self.devices, int) and self.devices < -1):
             raise UserError(f"trainer.devices is {self.devices}. Give a count, a list of GPUs' indices, or auto.")
@@ -130,7 +136,10 @@ class TrainerConfig:
             int(part) * unit for part, unit in zip(self.max_time.split(":"), (86_400, 3_600, 60, 1), strict=True)
         )
 
-    def start_hardware(self) -> Hardware:
+    def start_hardware(self) -> "Hardware":
         """With several devices, this starts the other processes, once."""
+        from vitpe.hardware import choose_hardware
+        from vitpe.launch import launch
+
         device = f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator
         return launch(choose_hardware(device, self.precision), self.devices, self.num_nodes)

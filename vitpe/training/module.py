@@ -1,6 +1,8 @@
 """The LightningModule."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +16,28 @@ from torchmetrics.classification import MulticlassAccuracy
 from vitpe.checkpoints import native
 from vitpe.data.augment import TrainBatch
 from vitpe.data.timetable import Timetable
+from vitpe.hardware import half_dtype
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
 from vitpe.training.config import OptimConfig
+from vitpe.training.muon import MuonAdamW, Orthogonalise, orthogonalise_all
 from vitpe.training.optimiser import create_optimiser, create_schedule
 from vitpe.training.patch_drop import PatchDrop
+
+
+def _batch_loss(
+    model: ViT,
+    smoothing: float,
+    images: Tensor,
+    kept: Tensor | None,
+    labels: Tensor,
+    other_labels: Tensor,
+    shares: Tensor,
+) -> Tensor:
+    logits = model.lean_forward(images, kept).float()
+    own = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    other = F.cross_entropy(logits, other_labels, reduction="none", label_smoothing=smoothing)
+    return other.lerp(own, shares).sum()
 
 
 class Classifier(LightningModule):
@@ -36,8 +55,12 @@ class Classifier(LightningModule):
         super().__init__()
         self.model, self.config, self.timetable, self.history = model.train(), config, timetable, history
         self.patch_drop = patch_drop
-        # A function and not a submodule, so that compiling it leaves the checkpoint's keys alone.
-        self.training_forward: Callable[[Tensor, Tensor | None], Tensor] = model.lean_forward
+        grids = [model.grid_at(stage.size) for stage in timetable.stages]
+        self._drops = any(patch_drop.count(grid) < math.prod(grid) for grid in grids)
+        # Functions and not submodules, so that compiling them leaves the checkpoint's keys alone.
+        self.batch_loss: Callable[..., Tensor] = partial(_batch_loss, model, config.label_smoothing)
+        self.orthogonalise_all: Orthogonalise = orthogonalise_all
+        self.cuda_graphs = False
         # Without the warm-up, a short run's average would be mostly its random start.
         self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
         if self.ema is not None:
@@ -59,14 +82,17 @@ class Classifier(LightningModule):
         return self.model if self.ema is None else self.ema.module
 
     def training_step(self, batch: TrainBatch, batch_idx: int) -> Tensor:
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         count, _, height, width = batch.images.shape
-        kept = self.patch_drop.draw(count, self.model.grid_at((height, width)), self.device)
-        logits = self.training_forward(batch.images, kept).float()
-        own, other = (
-            F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.config.label_smoothing)
-            for labels in (batch.labels, batch.other_labels)
-        )
-        return other.lerp(own, batch.shares).sum() * batch.weight
+        grid = self.model.grid_at((height, width))
+        kept = self.patch_drop.draw(count, grid, self.device)
+        if kept is None and self._drops:
+            # A size that keeps all its patches then shares the other sizes' graph.
+            kept = torch.arange(math.prod(grid), device=self.device).repeat(count, 1)
+        # Contiguous, because a graph is compiled for one layout.
+        images = batch.images.contiguous()
+        return self.batch_loss(images, kept, batch.labels, batch.other_labels, batch.shares) * batch.weight
 
     def on_validation_epoch_start(self) -> None:
         # In float32, the sum would depend on how the images fall to the ranks.
@@ -91,8 +117,16 @@ class Classifier(LightningModule):
         # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         optimiser = create_optimiser(self.model, self.config, fused)
+        if isinstance(optimiser, MuonAdamW):
+            optimiser.orthogonalise_all, optimiser.dtype = self.orthogonalise_all, self._muon_dtype()
         schedule = create_schedule(optimiser, self.config, self.timetable.steps)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _muon_dtype(self) -> torch.dtype:
+        """Orthogonalising is rough by design, so it takes the device's fastest type."""
+        if self.device.type == "cuda":
+            return half_dtype(self.device)
+        return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
 
     def configure_gradient_clipping(self, optimizer: Any, gradient_clip_val: Any = None, *_: Any, **__: Any) -> None:
         # Lightning's own clipping refuses a fused optimiser under any mixed precision, even bf16, which has no scaler.

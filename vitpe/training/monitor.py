@@ -16,16 +16,15 @@ from vitpe.training.losses import Losses
 from vitpe.training.metrics_file import MetricsFile
 from vitpe.training.table_log import table_map, table_statistics
 
-# A recipe that takes a CPU longer than this was written for a GPU.
-_GPU_RECIPE_SECONDS = 2 * 3600
+_SECONDS_BEFORE_AN_ESTIMATE = 5
 _TABLE_MAPS = 5
 
 
 class Monitor(Callback):
     """The progress bar, a line per validation, the rows of the logs, and the run's length in steps and time."""
 
-    def __init__(self, config: TrainerConfig, timetable: Timetable) -> None:
-        self.config, self.timetable, self.steps = config, timetable, timetable.steps
+    def __init__(self, config: TrainerConfig, timetable: Timetable, compiled: bool = False) -> None:
+        self.config, self.timetable, self.steps, self.compiled = config, timetable, timetable.steps, compiled
         self.bar = progress_bar()
         self.bar.disable |= not config.enable_progress_bar
         self.losses = Losses(config.accumulate_grad_batches)
@@ -41,13 +40,13 @@ class Monitor(Callback):
         self.losses.by_step, self.table_maps = state_dict["losses"], state_dict["table_maps"]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.first_step = self.step = trainer.global_step
+        self.first_step = self.timed_from = self.step = trainer.global_step
         metrics = next(logger for logger in trainer.loggers if isinstance(logger, MetricsFile))
         ranks.on_first(lambda: metrics.rewind(self.step))
         self._record_map(pl_module)
         self.task = self.bar.add_task("Training", total=self.steps, completed=self.step, detail="")
         self.bar.start()
-        self.started = self.window_started = time.perf_counter()
+        self.started = self.timed_since = self.window_started = time.perf_counter()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.window_started = time.perf_counter()
@@ -70,8 +69,11 @@ class Monitor(Callback):
         self._record_map(pl_module)
         detail = f"loss {self.latest['train_loss']:.3f}, {self.latest['images_per_second']:,.0f} images/s"
         self.bar.update(self.task, completed=self.step, description=f"Epoch {trainer.current_epoch + 1}", detail=detail)
-        if not self.estimated:
-            self._estimate(pl_module.device)
+        if self.step == self.first_step + 1 and (self.compiled or pl_module.device.type != "cpu"):
+            # This step held the compile, or the loading of a GPU's kernels.
+            self.timed_from, self.timed_since = self.step, time.perf_counter()
+        elif not self.estimated:
+            self._estimate()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
@@ -83,7 +85,7 @@ class Monitor(Callback):
             f"Epoch {trainer.current_epoch + 1}, step {self.step:,} of {self.steps:,}: "
             f"loss {self.latest['train_loss']:.3f}, top-1 {scores['val_top1']:.1f}%, {others}"
             f"top-5 {scores['val_top5']:.1f}%, {self.latest['images_per_second']:,.0f} images/s, "
-            f"{format_duration(self._seconds_per_step() * (self.steps - self.step))} left"
+            f"{format_duration(self._seconds_from(self.step))} left"
         )
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -115,19 +117,17 @@ class Monitor(Callback):
         limit = self.config.max_seconds
         return limit is not None and bool(ranks.largest(int(time.perf_counter() - self.started >= limit)))
 
-    def _seconds_per_step(self) -> float:
-        return (time.perf_counter() - self.started) / max(self.step - self.first_step, 1)
+    def _seconds_from(self, step: int) -> float:
+        before = self.timetable.pixels_before
+        per_pixel = (time.perf_counter() - self.timed_since) / max(before(self.step) - before(self.timed_from), 1)
+        return per_pixel * (before(self.steps) - before(step))
 
-    def _estimate(self, device: torch.device) -> None:
-        """Say once how long a CPU will take. A GPU's first steps are too unlike the rest to tell."""
-        if device.type != "cpu" or (time.perf_counter() - self.started < 3 and self.step < self.steps):
+    def _estimate(self) -> None:
+        if time.perf_counter() - self.timed_since < _SECONDS_BEFORE_AN_ESTIMATE and self.step < self.steps:
             return
         self.estimated = True
-        whole = self._seconds_per_step() * max(self.steps, self.timetable.steps_for_all_epochs)
-        if (left := self._seconds_per_step() * (self.steps - self.step)) > 30:
-            note(f"On this CPU, training will take about {format_duration(left)}.")
-        if whole > _GPU_RECIPE_SECONDS:
-            note(
-                f"In full, this recipe would take this CPU about {format_duration(whole)}: it is meant for a GPU. "
-                "For a result in minutes, run: vitpe train --config quickstart.yaml"
-            )
+        if (left := self._seconds_from(self.step)) > 30:
+            note(f"At this pace, training will take about {format_duration(left)}.")
+        unshortened = self._seconds_from(0) * self.timetable.steps_for_all_epochs / self.steps
+        if self.steps == self.config.max_steps and unshortened > max(2 * self._seconds_from(0), 120):
+            note(f"Without trainer.max_steps, it would take about {format_duration(unshortened)}.")

@@ -15,10 +15,13 @@ class PatchDrop:
     share: float = 0.0
     most: int | None = None
 
+    def count(self, grid: Size) -> int:
+        patches = grid[0] * grid[1]
+        return min(max(round(patches * (1 - self.share)), 1), self.most or patches)
+
     def draw(self, images: int, grid: Size, device: torch.device) -> Tensor | None:
         """`[images, K]` places of the patches that stay, or None if all do."""
-        patches = grid[0] * grid[1]
-        count = min(max(round(patches * (1 - self.share)), 1), self.most or patches)
+        patches, count = grid[0] * grid[1], self.count(grid)
         return (
             None if count == patches else torch.rand(images, patches, device=device).argsort(1)[:, :count].contiguous()
         )

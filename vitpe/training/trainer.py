@@ -18,7 +18,7 @@ from vitpe.hardware import Hardware
 from vitpe.launch import cluster
 from vitpe.training import table_log
 from vitpe.training.allocator import keep_freed_memory
-from vitpe.training.compiling import training_forward
+from vitpe.training.compiling import compile_run
 from vitpe.training.config import TrainerConfig
 from vitpe.training.metrics_file import Curves, MetricsFile
 from vitpe.training.module import Classifier
@@ -27,7 +27,7 @@ from vitpe.training.saving import SaveCheckpoints
 
 # Keys of the section that vitpe acts on, and does not pass to Lightning.
 _OURS = (
-    *("compile", "gradient_checkpointing", "checkpoint_minutes"),
+    *("compile", "cuda_graphs", "gradient_checkpointing", "checkpoint_minutes"),
     *("max_time", "limit_train_batches", "limit_val_batches"),
 )
 
@@ -59,9 +59,9 @@ def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Ha
     if hardware.device.type == "cpu":
         keep_freed_memory()
     module.model.backbone.grad_checkpointing = config.gradient_checkpointing
-    module.training_forward = training_forward(module.model, config.compile, timetable, hardware.device)
+    compiled = compile_run(module, data, config, hardware.device)
     metrics = MetricsFile(out, [*module.top1_names[1:], *(table_log.COLUMNS if module.model.position else ())])
-    monitor, saver = Monitor(config, timetable), SaveCheckpoints(out, config.checkpoint_minutes)
+    monitor, saver = Monitor(config, timetable, compiled), SaveCheckpoints(out, config.checkpoint_minutes)
     settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
     settings |= {"max_epochs": -1, "max_steps": timetable.steps, "enable_progress_bar": False}
     settings |= {"logger": [metrics, *_other_loggers(config, out)], **_placement(hardware)}

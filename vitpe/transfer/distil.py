@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitpe.console import progress_bar
-from vitpe.hardware import Hardware
+from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import PREFIX_TOKENS, ViT
 from vitpe.transfer.lessons import Lessons, on_grid, read
 
@@ -43,7 +43,8 @@ def distil(
     Patch tokens are matched only if `same_view`: if teacher and student see the same part of each image.
     """
     student = copy.deepcopy(start).eval()
-    optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99))
+    # Only with a fused optimiser does the scaler of fp16 leave its check for overflow on the device.
+    optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99), fused=hardware.device.type == "cuda")
     scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
     peaks = [group["lr"] for group in optimiser.param_groups]
     objective = _Objective(student, lessons, _TOKEN_WEIGHT * same_view)
@@ -66,7 +67,7 @@ def distil(
             if torch.rand((), generator=generator) < _CROPPED_SHARE:
                 batch = batch.cropped(student.card.preprocessing.interpolation, generator)
             if flip:
-                batch = batch.mirrored((torch.rand(len(batch), generator=generator) < 0.5).to(hardware.device))
+                batch = batch.mirrored(to_device(torch.rand(len(batch), generator=generator) < 0.5, hardware.device))
             with hardware.autocast():
                 loss = objective(batch)
             optimiser.zero_grad()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitpe.hardware import Hardware
+from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import ViT
 
 
@@ -21,7 +21,7 @@ def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor]
     """Float32 outputs on the device, for NCHW uint8 images. Images of another size are rescaled to the model's."""
     outputs = []
     for chunk in images.split(images_per_pass(model, hardware)):
-        chunk = chunk.to(hardware.device, non_blocking=True)
+        chunk = to_device(chunk, hardware.device)
         if chunk.shape[-2:] != model.card.size:
             chunk = F.interpolate(chunk.float(), model.card.size, mode="bicubic", antialias=True).clamp_(0, 255)
         with hardware.autocast():

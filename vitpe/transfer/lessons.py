@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from vitpe.hardware import to_device
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 
@@ -51,7 +52,7 @@ class Lessons:
         return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))
+        return type(self)(*(to_device(getattr(self, field.name), device) for field in fields(self)))
 
     @property
     def nbytes(self) -> int:

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vitpe.errors import UserError, did_you_mean, require_range
+from vitpe.choices import check_methods
+from vitpe.errors import UserError, require_range
 from vitpe.model.vit import ViT
-from vitpe.position.resample import METHODS, MODEL_METHODS
 from vitpe.sizes import Size, format_grid, format_size
 from vitpe.transfer.patches import change_patch, has_plain_patches
 from vitpe.transfer.temperature import fold_temperature
-
-ALL_METHODS = (*METHODS, *MODEL_METHODS)
 
 
 class NotApplicable(UserError):
@@ -47,13 +45,6 @@ class Move:
             return f"patch {format_size(self.patch)}"
         sampling = f"span {format_grid(self.span)}" if self.span else f"'{self.kernel}' interpolation"
         return sampling if self.temperature == 1 else f"{sampling}, temperature {self.temperature:g}"
-
-
-def check_methods(methods: list[str]) -> None:
-    for method in methods:
-        if method not in ALL_METHODS:
-            known = ", ".join(ALL_METHODS)
-            raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")
 
 
 def plan_move(model: ViT, size: Size, method: str) -> Move:

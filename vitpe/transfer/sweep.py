@@ -17,7 +17,7 @@ from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.data.views import View, ViewBatch, ViewBatches, read_batches
 from vitpe.errors import UserError
-from vitpe.hardware import Hardware
+from vitpe.hardware import Hardware, to_device
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
@@ -152,7 +152,7 @@ class Sweep:
         batches = ViewBatches(split, views, max(min(self.config.batch_size, most), 1), order)
         device, own = self.hardware.device, range(ranks.rank(), len(batches), ranks.count())
         for batch in read_batches(batches, f"{title} {split.name}", self.config.workers, device, self.unreadable, own):
-            on_device = [view.to(device, non_blocking=True) for view in batch.views]
+            on_device = [to_device(view, device) for view in batch.views]
             yield batch, [on_device[views.index(item.view)] for item in passes]
 
     def _fill_banks(self, passes: list[_Pass], bank: Split) -> None:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_folder
+from vitpe.choices import ADAPT_MINUTES
 from vitpe.console import note
 from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.errors import UserError, require_range
@@ -15,9 +16,6 @@ from vitpe.transfer.distil import Budget
 from vitpe.workflows.folders import free_folder, short_name
 from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import data_for, open_source
-
-# With Python's start and the writing of the folder, the whole command stays under ten minutes.
-DEFAULT_MINUTES = 9.4
 
 
 def adapt(
@@ -37,7 +35,7 @@ def adapt(
     require_range("--minutes", minutes, 0.01)
     require_range("--steps", steps, 1)
     if minutes is None and steps is None:
-        minutes = DEFAULT_MINUTES
+        minutes = ADAPT_MINUTES
     budget = Budget(steps, None if minutes is None else time.monotonic() + 60 * minutes)
     new_size = parse_size(size)
     folder = free_folder(out, f"runs/{short_name(source)}_adapted_{format_size(new_size)}", FILES)
@@ -56,7 +54,8 @@ def adapt(
         catalogue = choose_splits(catalogue, config, need_both=True)
     split = catalogue.train or catalogue.val
     assert split is not None
-    note(f"{loaded.report()}\nRunning on {hardware}, on the images of '{split.name}'.")
+    hardware = hardware.suited_to(loaded.model)
+    note(f"{loaded.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
 
     split = split.balanced_subset(config.limit_train, config.seed)
     adapted, record = adapt_model(

@@ -15,14 +15,14 @@ from vitpe.errors import UserError, check_format
 from vitpe.report.comparison import FILES, write_comparison
 from vitpe.transfer.comparison import Comparison, summarise
 from vitpe.transfer.results import FORMAT
-from vitpe.workflows.config import RunConfig
+from vitpe.workflows.config import CONFIG, RunConfig
 from vitpe.workflows.config_files import read_config
 from vitpe.workflows.finetune import check_fine_tune
 from vitpe.workflows.finetune_config import finetune_config
 from vitpe.workflows.folders import free_folder, holding
-from vitpe.workflows.run import CONFIG
+from vitpe.workflows.resume_config import FREE_ON_RESUME, changes, resume_config
 from vitpe.workflows.settings import Settings, build, flattened, layered
-from vitpe.workflows.train import FREE_ON_RESUME, changes, check_new_model, resume, resume_config, train
+from vitpe.workflows.train import check_new_model, resume, train
 
 _ASKED = "variant.yaml"
 _SEEDS = [0, 1, 2]

@@ -5,14 +5,16 @@ from typing import Literal
 
 import yaml
 
+from vitpe.choices import check_methods
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.resolution import ResolutionConfig
 from vitpe.errors import require_range
 from vitpe.model.config import ModelConfig
 from vitpe.sizes import parse_size
 from vitpe.training.config import OptimConfig, TrainerConfig
-from vitpe.transfer.methods import check_methods
 from vitpe.workflows.settings import Settings, plain
+
+CONFIG = "config.yaml"
 
 
 @dataclass

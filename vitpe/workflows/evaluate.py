@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from vitpe import ranks
+from vitpe.choices import ALL_METHODS, check_methods
 from vitpe.console import note
 from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.data.config import DataConfig
@@ -16,7 +17,6 @@ from vitpe.launch import launch
 from vitpe.model.vit import ViT
 from vitpe.report.files import FILES, write_results
 from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
-from vitpe.transfer.methods import ALL_METHODS, check_methods
 from vitpe.transfer.results import Results
 from vitpe.workflows.folders import free_folder, short_name
 from vitpe.workflows.moves import calibration_images
@@ -70,7 +70,8 @@ def evaluate(
     catalogue = replace(catalogue, notes=(*catalogue.notes, *warnings))
     images = _calibration(calibration, catalogue, config)
     methods = methods or [first.card.method, "crop", "auto", "rescale"]
-    note(f"Running on {hardware}.")
+    hardware = hardware.suited_to(*models.values())
+    note(f"Running on {hardware.explained}.")
     results = score(models, catalogue, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
     ranks.on_first(lambda: write_results(results, folder))
     return results, folder

@@ -9,12 +9,13 @@ from timm.models import VisionTransformer
 
 from vitpe.checkpoints.tables import TABLE_FILE, write_table
 from vitpe.checkpoints.timm_writer import FILES, bake, write_timm_folder
+from vitpe.choices import check_methods
 from vitpe.console import note
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import SizeLike, format_size, parse_size
-from vitpe.transfer.methods import Move, apply_move, check_methods, sampled_move
+from vitpe.transfer.methods import Move, apply_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
 from vitpe.workflows.folders import free_folder
 from vitpe.workflows.moves import Mover, calibration_images
@@ -67,6 +68,9 @@ def export(
     images = calibration_images(calibration)
     loaded = open_source(source, model, data, native_size)
     note(loaded.report())
+    if images:
+        hardware = hardware.suited_to(loaded.model)
+        note(f"Calibrating on {hardware.explained}.")
 
     native = loaded.model.to(hardware.device) if images else loaded.model
     if stated:
@@ -93,7 +97,7 @@ def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:
 
 @torch.no_grad()
 def _distance_from_timm(model: ViT, folder: Path) -> float:
-    """Open the folder as its user will. Gives the largest difference in the outputs, relative to the largest output."""
+    """Open the folder as its user will, in float32. Gives the largest difference, over the largest output."""
     stock = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     images = torch.randn(1, 3, *model.card.size, generator=torch.Generator().manual_seed(0))
     ours = model(images)

@@ -31,7 +31,7 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     model, size = source.model, check_fine_tune(config, source)
     path = Path(source.name).expanduser()
     config = replace(config, source=str(path.resolve()) if path.exists() else source.name)
-    run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming)
+    run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming, model)
     catalogue = run.read_data()
     catalogue = replace(catalogue, notes=(*catalogue.notes, *overlap_warning(source, catalogue, run.config.data)))
     assert catalogue.train is not None

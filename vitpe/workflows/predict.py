@@ -42,12 +42,12 @@ def predict(
     files = Split.of_files("images", "", [path for given in images for path in _expand(Path(given).expanduser())])
     hardware = choose_hardware(device, precision)
     loaded = open_source(source, model, data)
-    card = loaded.model.card
+    card, hardware = loaded.model.card, hardware.suited_to(loaded.model)
     if not card.classes:
         raise UserError(f"{source} has no classifier. Train one with: vitpe finetune {source} --data.dataset FOLDER")
     view = View(card.size if size is None else parse_size(size), card.preprocessing)
     moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
-    note(f"{loaded.report()}\nRunning on {hardware}.")
+    note(f"{loaded.report()}\nRunning on {hardware.explained}.")
 
     unreadable: list[str] = []
     batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))

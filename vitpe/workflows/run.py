@@ -23,13 +23,12 @@ from vitpe.training.module import Classifier
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Results, Row, Training
-from vitpe.workflows.config import RunConfig
+from vitpe.workflows.config import CONFIG, RunConfig
 from vitpe.workflows.folders import free_folder, holding
 from vitpe.workflows.run_data import training_data
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.settings import plain
 
-CONFIG = "config.yaml"
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
 _AROUND_A_FINE_TUNE = (0.75, 1.0, 1.25)
@@ -37,12 +36,15 @@ _EPOCHS, _FINE_TUNE_IMAGES = 10, 2_000
 
 
 class Run:
-    """Making one checks what can be checked at once. Nothing is written until `fit`."""
+    """Making one checks what can be checked at once. Nothing is written until `fit`.
 
-    def __init__(self, config: RunConfig, default_out: str = "", resuming: Path | None = None) -> None:
+    `model` is there for its size, by which `auto` chooses the precision. It needs no weights or head.
+    """
+
+    def __init__(self, config: RunConfig, default_out: str, resuming: Path | None, model: ViT) -> None:
         self.config = replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
         check_logger(config.trainer)
-        self.hardware = config.trainer.start_hardware()
+        self.hardware = config.trainer.start_hardware().suited_to(model)
         self.out = resuming or ranks.on_first(lambda: free_folder(config.out, default_out, FILES))
         self.resuming = resuming is not None
 
@@ -105,9 +107,9 @@ class Run:
         sizes = list(dict.fromkeys(format_size(stage.size) for stage in data.timetable.stages))
         at = f"size {', '.join(sizes)}" if len(sizes) < 7 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
         note(
-            f"Training {trainable:,} parameters at {at} on {self.hardware}: {len(data.train):,} images of "
-            f"{len(catalogue.classes)} classes, validated on {len(data.val):,} of '{data.val.name}'. "
-            f"Writing to {self.out}."
+            f"Training {trainable:,} parameters at {at} on {self.hardware.explained}: "
+            f"{len(data.train):,} images of {len(catalogue.classes)} classes, validated on {len(data.val):,} of "
+            f"'{data.val.name}'. Writing to {self.out}."
         )
         areas = [math.prod(stage.size) for stage in data.timetable.stages]
         if not min(areas) <= math.prod(model.card.size) <= max(areas):
@@ -136,7 +138,8 @@ class Run:
             data.classes = list(catalogue.classes)
         height, width = model.card.size
         size = height if height == width else format_size(model.card.size)
-        trainer = replace(self.config.trainer, max_epochs=self._epochs(len(catalogue.train or ())))
+        epochs = self._epochs(len(catalogue.train or ()))
+        trainer = replace(self.config.trainer, max_epochs=epochs, precision=self.hardware.precision)
         if ranks.count() > 1 and isinstance(self.hardware.devices, int):
             trainer = replace(trainer, devices=self.hardware.devices, num_nodes=self.hardware.nodes)
         return replace(self.config, size=size, out=str(self.out), data=data, trainer=trainer)

@@ -1,14 +1,13 @@
 """`vitpe train`: a new model, or an interrupted run."""
 
-from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from vitpe.checkpoints.native import LAST
 from vitpe.checkpoints.source import read_source
+from vitpe.console import note
 from vitpe.errors import UserError
 from vitpe.model.card import ModelCard
 from vitpe.model.config import SCHEME_KEYS, ModelConfig
@@ -16,26 +15,23 @@ from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
 from vitpe.transfer.results import Results, Row
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
+from vitpe.workflows.config import CONFIG, RunConfig
+from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.finetune import finetune, freeze
 from vitpe.workflows.folders import short_name
-from vitpe.workflows.run import CONFIG, Run, check_sizes
-from vitpe.workflows.settings import Settings, build, flattened, layered
-
-# Where and how fast a run computes may change when it resumes. What it computes may not.
-FREE_ON_RESUME = (
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
-    *("trainer.enable_progress_bar", "trainer.compile", "trainer.gradient_checkpointing", "trainer.checkpoint_minutes"),
-    *("data.workers", "data.root"),
-)
+from vitpe.workflows.resume_config import FREE_ON_RESUME, changes
+from vitpe.workflows.run import Run, check_sizes
+from vitpe.workflows.settings import build
 
 
 def train(config: RunConfig, resuming: Path | None = None) -> tuple[Results, Path]:
     if config.source is not None:
         return finetune(config, resuming=resuming)
     card = check_new_model(config)
-    run = Run(config, f"runs/{short_name(config.data.dataset or '')}_{format_size(card.size)}", resuming)
+    outline = _outline(card)
+    run = Run(config, f"runs/{short_name(config.data.dataset or '')}_{format_size(card.size)}", resuming, outline)
+    if run.hardware.device.type == "cpu" and (advice := advice_for_a_cpu(config, outline)):
+        note(advice)
     catalogue = run.read_data()
     torch.manual_seed(config.seed)
     return run.fit(_new_model(replace(card, classes=catalogue.classes), config.model), catalogue), run.out
@@ -56,22 +52,8 @@ def check_new_model(config: RunConfig) -> ModelCard:
         preprocessing=config.data.preprocessing(Preprocessing()),
         **{key: getattr(config.model, key) for key in SCHEME_KEYS},
     )
-    with torch.device("meta"):
-        check_sizes(config, ViT(card, weight_init="skip"), card.size)
+    check_sizes(config, _outline(card), card.size)
     return card
-
-
-def resume_config(folder: Path, given: Settings) -> RunConfig:
-    if not (folder / CONFIG).is_file():
-        raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. Give the folder that a run wrote.")
-    stored = read_config(folder / CONFIG)
-    config = build(RunConfig, layered(stored, given))
-    for key, before, now in changes(build(RunConfig, stored), config, FREE_ON_RESUME):
-        raise UserError(
-            f"--resume goes on with a run unchanged, and its {key} is {before}, not {now}. "
-            f"To start from its weights with other settings, use: vitpe finetune {folder} --{key} {now}"
-        )
-    return config
 
 
 def resume(folder: Path, config: RunConfig) -> tuple[Results, Path]:
@@ -84,20 +66,28 @@ def resume(folder: Path, config: RunConfig) -> tuple[Results, Path]:
             f"{folder / CONFIG} was edited: its {key} is {now}, and the run had {before}. "
             f"Put it back, or start from the weights with: vitpe finetune {folder}"
         )
-    run = Run(config, resuming=folder)
+    run = Run(_in_its_own_precision(config, trained), "", folder, source.model)
     freeze(source.model, config)
     before = Row(**source.before) if source.before else None
     return run.fit(source.model, run.read_data(), before, source.trained_on), run.out
 
 
-def changes(old: RunConfig, new: RunConfig, free: Collection[str]) -> Iterator[tuple[str, Any, Any]]:
-    """Each key that differs and is not `free`, with its old and new values."""
-    before, now = (dict(flattened(config.to_settings())) for config in (old, new))
-    for key in before | now:
-        # A cache holds the same pixels in any folder, but not those of the files.
-        moved_cache = key == "data.cache" and before.get(key) and now.get(key)
-        if before.get(key) != now.get(key) and key not in free and not moved_cache:
-            yield key, before.get(key), now.get(key)
+def _in_its_own_precision(config: RunConfig, trained: RunConfig) -> RunConfig:
+    """Unless the user names another, or it is fp16 and the GPU is gone."""
+    began, trainer = trained.trainer.precision, config.trainer
+    if trainer.precision not in ("auto", began):
+        return config
+    if replace(trainer, precision="auto").start_hardware().device.type == "cpu":
+        if began == "16-mixed":
+            note("The run began in fp16, which needs a GPU. It goes on in float32.")
+        # Format 1 stored auto itself, which on a CPU meant float32.
+        began = "32-true" if began in ("auto", "16-mixed") else began
+    return replace(config, trainer=replace(trainer, precision=began))
+
+
+def _outline(card: ModelCard) -> ViT:
+    with torch.device("meta"):
+        return ViT(card, weight_init="skip")
 
 
 def _new_model(card: ModelCard, config: ModelConfig) -> ViT:

@@ -1,0 +1,24 @@
+"""The values that settings take. They stand apart from the code that uses them, so that --help needs no torch."""
+
+from typing import Literal
+
+from vitpe.errors import UserError, did_you_mean
+
+TableInit = Literal["normal", "sincos"]
+Combine = Literal["concat", "sum"]
+Offsets = Literal["stretch", "extend"]
+Order = Literal["even", "random", "progressive"]
+
+METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
+# These change more than the table, so commands take them and `vitpe.position` does not.
+MODEL_METHODS = ("auto", "patch", "rescale")
+ALL_METHODS = (*METHODS, *MODEL_METHODS)
+# With Python's start and the writing of the folder, the whole command stays under ten minutes.
+ADAPT_MINUTES = 9.4
+
+
+def check_methods(methods: list[str]) -> None:
+    for method in methods:
+        if method not in ALL_METHODS:
+            known = ", ".join(ALL_METHODS)
+            raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")
