@@ -4,6 +4,7 @@
     python scripts/benchmark.py --data cifar10 --accuracy     # and time to accuracy
     python scripts/benchmark.py --data cifar10 --accuracy --recipe cifar10_cpu.yaml    # and a whole command's
     python scripts/benchmark.py --config imagenet_subset.yaml --steps 150    # on JPEG files that it makes
+    python scripts/benchmark.py --config vit_small.yaml --operators --batch_size 8    # only count a step's operators
 
 --data holds class folders under train/, and under val/ or test/. Run nothing else meanwhile.
 """
@@ -28,7 +29,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vitpe.hardware import Hardware
+from vitpe.hardware import Hardware, choose_hardware
 from vitpe.sizes import parse_size
 from vitpe.workflows.config import RunConfig
 from vitpe.workflows.config_files import read_config
@@ -41,6 +42,8 @@ SAME_WORK = {
     "optim": {"name": "adamw", "ema_decay": 0},
     "data": {"limit_val": 10},
 }
+QUIET = {"limit_val_batches": 1, "check_val_every_n_epoch": 10**6, "log_every_n_steps": loops.WARM_STEPS}
+TIMM_WORKERS = max(min((os.cpu_count() or 2) - 1, 16), 1)
 
 
 def alone(function: Any, *arguments: Any) -> loops.Outcome:
@@ -61,10 +64,10 @@ def matrix_rate(hardware: Hardware) -> float:
     return 2 * side**3 / min(seconds)
 
 
-def make_jpegs(folder: Path, size: int) -> None:
+def make_jpegs(folder: Path, size: int, count: int = 8448) -> None:
     """Smooth noise, which compresses about as photographs do. At size 224 the files are of ImageNet's usual shape."""
     rng, (width, height) = np.random.default_rng(0), ((500, 375) if size > 64 else (size, size))
-    for number in range(8448):
+    for number in range(count):
         path = folder / ("val" if number < 256 else "train") / f"class{number % 10}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         coarse = Image.fromarray(rng.integers(256, size=(height // 4, width // 4, 3), dtype=np.uint8))
@@ -72,8 +75,7 @@ def make_jpegs(folder: Path, size: int) -> None:
 
 
 def configure(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig:
-    quiet = {"limit_val_batches": 1, "check_val_every_n_epoch": 10**6, "log_every_n_steps": loops.WARM_STEPS}
-    shared = {"data": {"dataset": options.data, "classes": None}, "trainer": quiet}
+    shared = {"data": {"dataset": options.data, "classes": None}, "trainer": QUIET | {"precision": options.precision}}
     config = build(RunConfig, layered(read_config(options.config), shared, *layers))
     return replace(config, sweep=replace(config.sweep, sizes=[str(config.size)], methods=["timm"]))
 
@@ -145,12 +147,13 @@ def report_accuracy(options: argparse.Namespace) -> None:
         if (outcome.top1 or 0) >= (baseline.top1 or 0):
             break
     if options.recipe:
-        show(f"{options.recipe}, the whole command", *whole_command(options.recipe, options.data))
+        show(f"{options.recipe}, the whole command", *whole_command(options.recipe, options.data, options.precision))
 
 
-def whole_command(config: str, data: str) -> tuple[float, float]:
+def whole_command(config: str, data: str, precision: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         flags, started = ["--config", config, "--data.dataset", data, "--out", out], time.perf_counter()
+        flags += ["--trainer.precision", precision]
         subprocess.run([sys.executable, "-m", "vitpe", "train", *flags], check=True, stdout=sys.stderr)
         return json.loads(Path(out, "results.json").read_text())["native"]["top1"], time.perf_counter() - started
 
@@ -162,6 +165,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60, help="of each loop, for its speed")
     parser.add_argument("--batch_size", type=int, help="of every loop but vitpe's own recipe; by default the config's")
     parser.add_argument("--rounds", type=int, default=1, help="of (c) and vitpe, whose median speeds are given")
+    parser.add_argument("--precision", default=choose_hardware().precision, help="of every loop; on a CPU, 32-true")
+    parser.add_argument("--operators", action="store_true", help="count a step's operators, and time nothing")
     parser.add_argument("--accuracy", action="store_true")
     parser.add_argument("--recipe", help="with --accuracy, a config whose whole command is timed too")
     parser.add_argument("--long", action="store_true", help="also see whether memory grows with the steps")
@@ -171,7 +176,7 @@ def main() -> None:
         "--muon_epochs", type=float, nargs="+", default=[1, 1.5, 2, 3, 5], help="tried until (a) is met"
     )
     parser.add_argument("--cache", help="the folder for the cache; by default, a temporary one")
-    parser.add_argument("--workers", type=int, default=max(min((os.cpu_count() or 2) - 1, 16), 1), help="for timm")
+    parser.add_argument("--workers", type=int, default=TIMM_WORKERS, help="for timm")
     options = parser.parse_args()
     if options.steps < 2 * loops.WARM_STEPS or (options.accuracy and not options.data):
         parser.error(f"--steps must be {2 * loops.WARM_STEPS} or more, and --accuracy needs --data.")
@@ -180,6 +185,12 @@ def main() -> None:
         if options.data is None:
             options.data = f"{scratch}/images"
             make_jpegs(Path(options.data), parse_size(configure(options).size or 0)[0])
+        if options.operators:
+            from benchmark_operators import report_operators
+
+            batch = {"batch_size": options.batch_size} if options.batch_size else {}
+            report_operators(configure(options, {"data": batch | {"limit_train": 2000}}))
+            return
         report_speed(options, configure(options).trainer.start_hardware())
         if options.accuracy:
             report_accuracy(options)

@@ -1,0 +1,81 @@
+"""The parts of scripts/gpu_check. `scripts/gpu_check OUT --rehearse` runs the whole."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+import gpu_check
+import numpy as np
+import pytest
+from benchmark_operators import PARTS, count_operators
+from PIL import Image
+
+import gpu_bundle
+from vitpe.workflows.config import RunConfig
+from vitpe.workflows.config_files import read_config
+from vitpe.workflows.settings import build, layered
+
+STAGES = """
+import sys, time
+name = sys.argv[1]
+print(f"a figure of {name}")
+if name == "recipe" and "--warm_up" not in sys.argv:
+    time.sleep(600)
+if name == "tests":
+    raise RuntimeError("the cause")
+"""
+
+
+@pytest.mark.parametrize("room", [30_000, 45_000])
+def test_the_images_fill_their_room_and_come_back_under_their_own_classes(room):
+    rng = np.random.default_rng(0)
+    coarse = {"train/cat": rng.integers(256, size=(53, 4, 4, 3)), "test/dog": rng.integers(256, size=(7, 4, 4, 3))}
+    groups = {
+        name: np.stack([Image.fromarray(each.astype(np.uint8)).resize((32, 32)) for each in images])
+        for name, images in coarse.items()
+    }
+    gpu_bundle.pack_images(groups, Path("bundle"), room)
+    assert 0.85 * room < sum(path.stat().st_size for path in Path("bundle").rglob("*.jpg")) <= room
+    gpu_bundle.unpack_images(Path("bundle"), Path("images"))
+    assert len(list(Path("images").rglob("*.png"))) == 60
+    for name, images in groups.items():
+        for number, pixels in enumerate(images):
+            assert np.abs(np.asarray(Image.open(f"images/{name}/{number}.png"), float) - pixels).mean() < 8
+
+
+def test_only_missing_packages_are_supplied():
+    Path("bundle/wheels").mkdir(parents=True)
+    for name in ("timm", "absent_here"):
+        with zipfile.ZipFile(f"bundle/wheels/{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__init__.py", "")
+    assert gpu_check.supply_wheels(Path("bundle"), Path("site")) == ["absent-here"]
+    assert [path.name for path in Path("site").iterdir()] == ["absent_here"]
+
+
+def test_the_limits_fit_their_time():
+    assert sum(gpu_check.STAGES.values()) <= gpu_check.SECONDS < 9 * 60
+    assert sum(gpu_check.WHOLE.values()) < 10 * 60
+
+
+def test_a_stage_that_fails_or_hangs_hides_no_other(monkeypatch, tmp_path):
+    for name, text in (("scripts/gpu_stages.py", STAGES), ("gpu_bundle/cifar10.json", "{}")):
+        Path(name).parent.mkdir()
+        Path(name).write_text(text)
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(gpu_check, "supply_wheels", lambda bundle, site: [])
+    monkeypatch.setattr(gpu_check, "STAGES", dict.fromkeys(gpu_check.STAGES, 3))
+    monkeypatch.setattr(gpu_check, "SECONDS", 20)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "out"])
+    assert gpu_check.main() == 1
+    results = Path("out/results.md").read_text()
+    assert "tests: FAILED" in results and "RuntimeError: the cause" in results
+    assert "recipe: TIMED OUT" in results and "- a figure of recipe" in results
+    assert "cuda_graphs: not run" in results
+    assert "commands: passed" in results and "Failed: tests, recipe." in results
+
+
+def test_few_operators_stay_outside_the_compiled_graphs(stripes):
+    small = {"model": {"args": {"embed_dim": 32, "num_heads": 2}}, "data": {"dataset": str(stripes), "batch_size": 4}}
+    counts = count_operators(build(RunConfig, layered(read_config("vit_small.yaml"), small)))
+    assert all(counts[part, True] > 50 for part in PARTS[:3])
+    assert sum(counts[part, False] for part in PARTS) <= 50
