@@ -13,7 +13,6 @@ import argparse
 import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -112,10 +111,7 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
     # These two differ by less than a shared machine drifts, so they take turns.
     for name in ("(c) bare loop", "vitpe") * (options.rounds - 1):
         rounds[name].append(alone(*jobs[name]))
-    outcomes = {
-        name: replace(own[0], images_per_second=statistics.median(each.images_per_second for each in own))
-        for name, own in rounds.items()
-    }
+    outcomes = {name: replace(own[0], speeds=[each.images_per_second for each in own]) for name, own in rounds.items()}
     peak, flops = matrix_rate(hardware), 3 * forward_flops(ViT(card), card.size)
     first, ceiling = (outcomes[name].images_per_second for name in ("(a) timm, AdamW", "(c) bare loop"))
     print(f"\n{hardware}; a large product reaches {peak / 1e9:,.0f} GFLOP/s; an image is {flops / 1e9:.3g} GFLOP.")

@@ -30,13 +30,22 @@ WARM_STEPS = 10
 
 @dataclass
 class Outcome:
-    """`seconds` is all of training, with the reading of the images. The rate is the median after the first steps."""
+    """`seconds` is all of training, with the reading of the images. `speeds` are of every ten steps but the first."""
 
     seconds: float
-    images_per_second: float
+    speeds: list[float]
     top1: float | None
     host_megabytes: float
     device_megabytes: float | None
+
+    @property
+    def images_per_second(self) -> float:
+        return statistics.median(self.speeds)
+
+    @property
+    def sustained(self) -> float:
+        """Once the prefetched batches are used up. Many workers deliver in bursts, which mislead a median."""
+        return statistics.harmonic_mean(self.speeds[len(self.speeds) // 4 :])
 
 
 def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, workers: int, score: bool) -> Outcome:
@@ -71,10 +80,10 @@ def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, 
     schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, warmup_lr_init=rate / 100, t_in_epochs=False)
     endless = itertools.chain.from_iterable(itertools.repeat(batches))
     forward = torch.compile(model) if config.trainer.compile is True else model
-    speed = _loop(forward, optimiser, endless, steps, hardware, schedule)
+    speeds = _loop(forward, optimiser, endless, steps, hardware, schedule)
     seconds = time.perf_counter() - started
     peaks = _peak_memory(hardware)
-    return Outcome(seconds, speed, _top1(model, loader(_val_name(config)), hardware) if score else None, *peaks)
+    return Outcome(seconds, speeds, _top1(model, loader(_val_name(config)), hardware) if score else None, *peaks)
 
 
 def bare(config: RunConfig, steps: int) -> Outcome:
@@ -93,8 +102,8 @@ def bare(config: RunConfig, steps: int) -> Outcome:
     images = torch.randn(config.data.batch_size, 3, *card.size, device=hardware.device)
     batch = (images, torch.randint(len(classes), (len(images),), device=hardware.device))
     started = time.perf_counter()
-    speed = _loop(forward, create_optimiser(model, config.optim, fused=True), itertools.repeat(batch), steps, hardware)
-    return Outcome(time.perf_counter() - started, speed, None, *_peak_memory(hardware))
+    speeds = _loop(forward, create_optimiser(model, config.optim, fused=True), itertools.repeat(batch), steps, hardware)
+    return Outcome(time.perf_counter() - started, speeds, None, *_peak_memory(hardware))
 
 
 def ours(config: RunConfig) -> Outcome:
@@ -107,13 +116,13 @@ def ours(config: RunConfig) -> Outcome:
         seconds = Path(folder, "last.ckpt").stat().st_mtime - started
         with Path(folder, "metrics.csv").open() as file:
             rows = [row for row in csv.DictReader(file) if row["images_per_second"] and int(row["step"]) > WARM_STEPS]
-    speed = statistics.median(float(row["images_per_second"]) for row in rows)
-    return Outcome(seconds, speed, results.native.top1, *_peak_memory(config.trainer.start_hardware()))
+    speeds = [float(row["images_per_second"]) for row in rows]
+    return Outcome(seconds, speeds, results.native.top1, *_peak_memory(config.trainer.start_hardware()))
 
 
 def _loop(
     forward: Any, optimiser: Any, batches: Iterable[Any], steps: int, hardware: Hardware, schedule: Any = None
-) -> float:
+) -> list[float]:
     speeds, images, since = [], 0, time.perf_counter()
     for step, (inputs, labels) in enumerate(itertools.islice(batches, steps), start=1):
         with hardware.autocast():
@@ -128,7 +137,7 @@ def _loop(
             hardware.synchronize()
             speeds.append(images / (time.perf_counter() - since))
             images, since = 0, time.perf_counter()
-    return statistics.median(speeds[1:])
+    return speeds[1:]
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ output. The status is 1 unless every stage that ran passed. Nothing is installed
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -36,7 +37,7 @@ STAGES = {
 EXTRAS = {"cuda_graphs": 150, "jpeg_files": 240}
 WHOLE = {"machine": 35, "whole": 545}
 # Run briefly beside the tests, which are not timed, so that their kernels are in the compiler's cache.
-COMPILED = ("recipe", "timm_compiled", "vitpe_compiled", *EXTRAS)
+COMPILED = ("recipe", "timm_compiled", "vitpe_compiled")
 # Two CPU cores start Python more slowly than a GPU's host does.
 REHEARSAL_PATIENCE = 4
 
@@ -70,12 +71,11 @@ class Stage:
         paths = [ROOT, options.work / "site", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path), "HF_HUB_OFFLINE": "1"}
         environment |= {"CUDA_VISIBLE_DEVICES": ""} if options.rehearse else {}
-        # The extras must not slow the compiles that matter more.
-        politely = ["nice"] * (warm_up and name in EXTRAS)
+        environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "4"} if warm_up or name == "tests" else {}
         self.started = time.monotonic()
         with self.figures.open("wb") as figures, self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*politely, sys.executable, "-u", str(ROOT / "scripts/gpu_stages.py"), name, *folders, *flags],
+                [sys.executable, "-u", str(ROOT / "scripts/gpu_stages.py"), name, *folders, *flags],
                 stdout=figures,
                 stderr=log,
                 cwd=options.work,
@@ -108,6 +108,9 @@ def run_stage(name: str, limit: float, options: argparse.Namespace, warm_ups: li
     try:
         verdict, seconds = stage.finish(limit), time.monotonic() - stage.started
         lines = stage.figures.read_text(errors="replace").splitlines()
+        # The run goes on after either, but its figures are then not those of the stage's name.
+        if fallbacks := re.findall(r"Not compiling .*|skipping cudagraphs.*", stage.log.read_text(errors="replace")):
+            verdict, lines = "FAILED" if verdict == "passed" else verdict, [*lines, *dict.fromkeys(fallbacks)]
         report(options.out, "\n- ".join([f"\n## {name}: {verdict} in {seconds:.0f} s\n", *lines]))
         if verdict != "passed":
             ending = stage.log.read_text(errors="replace").splitlines()[-12:]
@@ -153,7 +156,7 @@ def main() -> int:
         left = deadline - time.monotonic()
         kept_for_later = sum(seconds for later, seconds in list(limits.items())[place + 1 :] if later not in EXTRAS)
         limit = patience * own if name in EXTRAS else max(patience * own, left - patience * kept_for_later)
-        if left < 60 and (name in EXTRAS or left < 5):
+        if left < (EXTRAS.get(name, 5) if not options.only else 5):
             report(options.out, f"\n## {name}: not run, for lack of time. Use: --only {name}")
             continue
         # A rehearsal has two cores, and no kernels to cache.

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 import yaml
+from torch._dynamo.utils import counters
 
 import gpu_bundle
 from vitpe.cli.main import main as vitpe_main
@@ -114,8 +115,8 @@ class Stages:
             unfinished.rename(files)
         data = {"dataset": str(files), "classes": None, "memory_gb": 0, "limit_val": 10}
         config = self._timed("imagenet_subset.yaml", {"data": data, "resolution": {"grow_from": 1}}, compiled=True)
-        speed = loops.ours(config).images_per_second
-        say(f"imagenet_subset.yaml at 224 px, compiled, from JPEG files of noise: {speed:,.0f} images/s.")
+        speed = loops.ours(config).sustained
+        say(f"{speed:,.0f} images/s from JPEG files of noise, at 224 px, compiled, with the recipe's patch dropout.")
 
     def resume(self) -> None:
         command = [sys.executable, str(ROOT / "scripts/kill_and_resume.py"), "--out", str(self._fresh("kills"))]
@@ -157,7 +158,7 @@ class Stages:
         vitpe("train", *configs, "--data.dataset", self.data, "--out", run, *flags)
 
     def _shortened(self, run: Path, trainer: Settings) -> None:
-        trainer = trainer | {"compile": True, "max_epochs": RECIPE_EPOCHS, "max_time": "00:00:01:25"}
+        trainer = trainer | {"compile": True, "max_epochs": RECIPE_EPOCHS}
         if self.warming_up:
             # The same length, so that the first step has the same shapes.
             self._train(run, trainer | {"max_time": "00:00:00:01"}, "--data.limit_val", 10, "--sweep.sizes", "[32]")
@@ -176,12 +177,13 @@ class Stages:
             f"{rows[-1]['epoch']} epochs{'' if training['finished'] else ' of a longer schedule'} in "
             f"{training['seconds']:.0f} s, at a median of {speed:,.0f} images/s, on {results['hardware']}."
         )
+        say(f"It compiled {counters['stats']['unique_graphs']} graphs, of which one tried the compiler.")
         shutil.copy(run / "metrics.csv", self.out / f"{run.name}.csv")
 
     def _timed(self, name: str, changes: Settings, compiled: bool) -> RunConfig:
         import benchmark
 
-        steps = 20 if self.rehearsing or self.warming_up else 200
+        steps = 20 if self.rehearsing or self.warming_up else 190
         trainer = {"compile": compiled, "max_epochs": -1, "max_steps": steps, "precision": choose_hardware().precision}
         layers = (read_config(name), self.toy, {"trainer": benchmark.QUIET | trainer}, changes)
         config = build(RunConfig, layered(*layers))
@@ -198,7 +200,7 @@ class Stages:
         outcome = (
             loops.ours(config) if loop == "vitpe" else loops.stock_timm(config, "adamw", 1e-3, steps, workers, False)
         )
-        say(f"{outcome.images_per_second:,.0f} images/s, at 32 px on all patches, with AdamW, crops and flips.")
+        say(f"{outcome.sustained:,.0f} images/s, at 32 px on all patches, with AdamW, crops and flips.")
 
 
 def main() -> None:

@@ -103,6 +103,14 @@ def test_augmentation_matches_the_cpus(policy):
     assert (augment(moved, config, RAW).images.cpu() - augment(raw, config, RAW).images).abs().mean() < 1e-3
 
 
+@pytest.mark.parametrize("method", vitpe.position.METHODS[:-1])
+@pytest.mark.parametrize("grid", [(14, 20), (5, 9)])
+def test_resampling_matches_the_cpus(method, grid):
+    table = torch.randn(1 + 14 * 14, 8)
+    moved = vitpe.resize_table(table.to(DEVICE), (14, 14), grid, 1, method)
+    assert_close(moved.cpu(), vitpe.resize_table(table, (14, 14), grid, 1, method), atol=1e-4, rtol=0)
+
+
 def test_training_through_a_resampled_table_is_deterministic():
     model, images = tiny_vit().to(DEVICE), torch.randn(8, 3, 40, 24, device=DEVICE)
     gradients = [torch.autograd.grad(model(images).square().sum(), model.position.weight)[0] for _ in range(2)]
@@ -142,9 +150,20 @@ def test_a_step_that_does_not_log_never_waits_for_the_gpu(train, monkeypatch):
         # Step 4 of 48 writes no log and ends no epoch.
         torch.cuda.set_sync_debug_mode("error" if module.global_step == 3 else "default")
 
+    precision = ("--trainer.precision", "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "32")
     monkeypatch.setattr(Classifier, "on_train_batch_end", between_steps)
     try:
-        train(*EVERYTHING, "--augment.policy", "trivial", "--optim.name", "muon", "--resolution.grow_from", 0.75)
+        # Under fp16, a step does wait.
+        train(
+            *EVERYTHING,
+            *precision,
+            "--augment.policy",
+            "trivial",
+            "--optim.name",
+            "muon",
+            "--resolution.grow_from",
+            0.75,
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert read_results("run")["training"]["finished"]

@@ -21,6 +21,8 @@ name = sys.argv[1]
 print(f"a figure of {name}")
 if name == "recipe" and "--warm_up" not in sys.argv:
     time.sleep(600)
+if name == "vitpe_compiled":
+    print("Not compiling the model: a reason", file=sys.stderr)
 if name == "tests":
     raise RuntimeError("the cause")
 """
@@ -71,7 +73,8 @@ def test_a_stage_that_fails_or_hangs_hides_no_other(monkeypatch, tmp_path):
     assert "tests: FAILED" in results and "RuntimeError: the cause" in results
     assert "recipe: TIMED OUT" in results and "- a figure of recipe" in results
     assert "cuda_graphs: not run" in results
-    assert "commands: passed" in results and "Failed: tests, recipe." in results
+    assert "commands: passed" in results and "Failed: tests, recipe, vitpe_compiled." in results
+    assert "- Not compiling the model: a reason" in results
 
 
 def test_few_operators_stay_outside_the_compiled_graphs(stripes):

@@ -180,3 +180,8 @@ def test_a_compiled_table_has_a_float32_gradient_under_autocast_and_is_exact_on_
 def test_cuda_graphs_refuse_accumulation(cli):
     flags = ("--trainer.cuda_graphs", "true", "--trainer.accumulate_grad_batches", 2)
     assert "cannot accumulate" in cli.refusal("train", "--config", "vit_small.yaml", *flags)
+
+
+def test_inductor_takes_the_options_for_cuda():
+    options = compiling._options_for_cuda(cuda_graphs=True)
+    assert options["triton.cudagraphs"] and torch._TorchCompileInductorWrapper(None, options, None).config == options

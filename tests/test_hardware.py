@@ -138,6 +138,13 @@ def test_a_run_resumes_in_the_precision_that_it_began_in(began_with_bf16, bf16_c
     assert all(torch.equal(value, weights("whole")[key]) for key, value in weights("run").items())
 
 
+def test_a_precision_that_a_resume_names_lasts(train, cli):
+    train(*STOP)
+    cli("train", "--resume", "run", "--trainer.precision", "bf16")
+    cli(*GO_ON)
+    assert read_results("run")["hardware"] == "CPU, bf16 mixed precision"
+
+
 def test_a_run_that_stored_auto_resumes_in_float32_on_a_cpu(bf16_cpu, cli):
     shutil.copytree(Path(__file__).with_name("format_1"), ".", dirs_exist_ok=True)
     assert yaml.safe_load(Path("stopped/config.yaml").read_text())["trainer"]["precision"] == "auto"
@@ -151,7 +158,8 @@ def test_a_run_that_began_in_fp16_goes_on_without_its_gpu(train, cli):
     content["vitpe"]["recipe"]["trainer"]["precision"] = "16-mixed"
     torch.save(content, "run/last.ckpt")
     Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("32-true", "16-mixed"))
-    assert "It goes on in float32" in cli(*GO_ON).err
+    assert "It goes on in float32" in cli("train", "--resume", "run").err
+    cli(*GO_ON)
     assert read_results("run")["training"]["finished"]
 
 

@@ -172,3 +172,20 @@ def test_one_axis_matches_pillow(new):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         resize_table(table((4, 4), 1), *arguments)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_grid_may_come_from_numpy_or_from_a_traced_shape():
+    table = torch.randn(17, 8)
+    expected = resize_table(table, (4, 4), (6, 5), 1)
+    assert torch.equal(resize_table(table, (4, 4), tuple(np.array([6, 5])), 1), expected)
+    frame = torch.zeros(6, 5)
+    traced = torch.jit.trace(lambda table, frame: resize_table(table, (4, 4), frame.shape, 1), (table, frame))
+    assert torch.allclose(traced(table, frame), expected)
+
+
+def test_torch_func_differentiates_through_a_compiled_resize():
+    table = torch.randn(17, 8)
+    gradient = torch.func.grad(lambda table: resize_table(table, (4, 4), (6, 5), 1).square().sum())
+    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    assert torch.allclose(compiled(table), gradient(table), atol=1e-5)

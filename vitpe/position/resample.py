@@ -48,7 +48,7 @@ def resize_table(
     _check_layout(table, old_grid, new_grid, prefix)
     change = sum(abs(new - old) for old, new in zip(old_grid, new_grid, strict=True))
     # To branch on a size that varies would cost a compiled run a second graph.
-    if statically_known_true(change == 0):
+    if statically_known_true(change == 0) if torch.compiler.is_compiling() else change == 0:
         return table
     if method == "crop" and any(new > old for old, new in zip(old_grid, new_grid, strict=True)):
         raise UserError(
@@ -70,7 +70,9 @@ def resample_axis(cells: Tensor, axis: int, new: int, method: str, change: int =
     if method == "crop":
         return cells.narrow(axis, (old - new) // 2, new)
     # In torch 2.9, is_exporting() is also true under torch.compile. The flag behind it is not.
-    if torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag:
+    compiling = torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+    # torch.func cannot differentiate a custom operator.
+    if compiling and not torch._C._are_functorch_transforms_active():
         return _opaque_resample(cells, axis, old, new, method, change, False)
     build: Any = _axis_matrix if torch.compiler.is_compiling() else _cached_axis_matrix
     return _along(cells, axis, build(old, new, method, cells.device))
@@ -96,8 +98,11 @@ def _axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tenso
         return torch.ones(new, 1, dtype=torch.float32, device=device)
     # A copy to a GPU would wait for it. MPS lacks some of these kernels.
     identity = torch.eye(old, dtype=torch.float32, device="cpu" if device.type == "mps" else device)[None, None]
-    target: dict[str, Any] = {"scale_factor": ((new + 0.1) / old, 1.0)} if method == "dino" else {"size": (new, old)}
-    return F.interpolate(identity, **target, **_KERNELS[method])[0, 0].to(device)
+    if method != "dino":
+        return F.interpolate(identity, (new, old), **_KERNELS[method])[0, 0].to(device)
+    # Each column is an image, and is widened: CUDA ignores the factor for an image whose size stays the same.
+    columns = F.interpolate(identity[0, ..., None], scale_factor=((new + 0.1) / old, 2.0), **_KERNELS[method])
+    return columns[0, :, :, 0].T.to(device)
 
 
 @lru_cache(maxsize=256)

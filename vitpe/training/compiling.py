@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import config as autograd_config
+from torch._inductor import list_options
 
 from vitpe import ranks
 from vitpe.console import note
@@ -24,14 +25,13 @@ class Compiled:
     """A function without side effects, compiled for as long as that works and run as it is from then on.
 
     `varying` lists, for each of the first arguments, the axes whose length changes between calls. The first axis of
-    the first argument is then the batch.
+    the first argument is then the batch. `options` go to `torch.compile`.
     """
 
     def __init__(
-        self, function: Callable[..., Any], name: str, varying: Sequence[Sequence[int]] = (), cuda_graphs: bool = False
+        self, function: Callable[..., Any], name: str, varying: Sequence[Sequence[int]] = (), **options: Any
     ) -> None:
         self.function, self.name, self.varying = function, name, varying
-        options: dict[str, Any] = {"mode": "reduce-overhead"} if cuda_graphs else {}
         self.compiled: Callable[..., Any] | None = torch.compile(function, **options)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -83,10 +83,17 @@ def compile_run(module: Classifier, data: ImageData, config: TrainerConfig, devi
         return apply_draws(pixels, labels, boxes, draws, frame, config_for_all_sizes, preprocessing)
 
     data.augment = partial(augment, compiled=Compiled(apply, "the augmentation", [pixels, [0], [0], [0], sides]))
+    options = {"options": _options_for_cuda(graphs)} if device.type == "cuda" else {}
     images = [0, *(axis + 2 for axis in sides)]
-    module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0], [0], [0]], graphs)
+    module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0], [0], [0]], **options)
     # On a CPU, Muon's time is all in its products.
     if device.type != "cpu":
-        module.orthogonalise_all = Compiled(module.orthogonalise_all, "Muon", cuda_graphs=graphs)
+        module.orthogonalise_all = Compiled(module.orthogonalise_all, "Muon", **options)
     module.cuda_graphs = graphs
     return True
+
+
+def _options_for_cuda(cuda_graphs: bool) -> dict[str, bool]:
+    # Where torch has this fusion, it applies only above a size, so an epoch's short last batch would compile again.
+    wanted = {"triton.cudagraphs": cuda_graphs, "triton.mix_order_reduction": False}
+    return {name: value for name, value in wanted.items() if name in list_options()}

@@ -24,10 +24,11 @@ from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Results, Row, Training
 from vitpe.workflows.config import CONFIG, RunConfig
+from vitpe.workflows.config_files import read_config
 from vitpe.workflows.folders import free_folder, holding
 from vitpe.workflows.run_data import training_data
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
-from vitpe.workflows.settings import plain
+from vitpe.workflows.settings import build, plain
 
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
@@ -67,8 +68,7 @@ class Run:
         """`trained_on` is what a checkpoint says of its data and ranks, which must not have changed."""
         config = self._resolved(model, catalogue)
         with holding(self.out, () if self.resuming else FILES):
-            if not self.resuming:
-                ranks.on_first(lambda: write_atomically(self.out / CONFIG, config.to_yaml()))
+            ranks.on_first(lambda: self._store(config))
             try:
                 trained, outcome = self._train(config, model, catalogue, before, trained_on)
             except (KeyboardInterrupt, SystemExit, Stopped) as stop:
@@ -121,6 +121,15 @@ class Run:
         )
         outcome = fit(module, data, config.trainer, self.hardware, self.out)
         return module.scored_model, outcome
+
+    def _store(self, config: RunConfig) -> None:
+        """Of what a resume changes, only the precision lasts."""
+        if self.resuming:
+            stored = build(RunConfig, read_config(self.out / CONFIG))
+            if stored.trainer.precision == config.trainer.precision:
+                return
+            config = replace(stored, trainer=replace(stored.trainer, precision=config.trainer.precision))
+        write_atomically(self.out / CONFIG, config.to_yaml())
 
     def _forget_if_unstarted(self) -> None:
         """A run that fails before its first step has nothing to keep, so the corrected command can use its folder."""
