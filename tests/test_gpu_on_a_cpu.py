@@ -147,6 +147,8 @@ def _broken(graph, inputs):
 
 @pytest.mark.parametrize(("broken", "named"), [("fw_compiler", "this run"), ("bw_compiler", "the model")])
 def test_a_compile_that_fails_falls_back_with_one_line(broken, named, train, monkeypatch):
+    if broken == "bw_compiler" and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9 compiles a backward pass too late")
     train(out="eager")
     use_backend(monkeypatch, aot_autograd(**{"fw_compiler": nop, "bw_compiler": nop, broken: _broken}))
     notes = train("--trainer.compile", "true").err

@@ -19,6 +19,8 @@ from vitpe.training.module import Classifier
 
 # A compile takes a minute or two, and saves some tens of milliseconds of each step.
 _STEPS_THAT_REPAY = 5_000
+# Otherwise the backward pass is compiled inside backward(), too late to fall back. torch 2.9 lacks the setting.
+_EARLY_BACKWARD = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(autograd_config, name)}
 
 
 class Compiled:
@@ -42,8 +44,7 @@ class Compiled:
             for axis in axes if isinstance(argument, Tensor) else ():
                 torch._dynamo.maybe_mark_dynamic(argument, axis)
         try:
-            # Otherwise the backward pass is compiled inside backward(), where it is too late to fall back.
-            with autograd_config.patch(force_non_lazy_backward_lowering=True):
+            with autograd_config.patch(_EARLY_BACKWARD):
                 return self.compiled(*arguments)
         except torch.OutOfMemoryError:
             raise
