@@ -30,6 +30,7 @@ from vitpe.workflows.settings import Settings, build, layered
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPE_EPOCHS = 15
+SLICE = "00:00:07:30"
 TOY: Settings = {
     "model": {"args": {"embed_dim": 32, "depth": 2, "num_heads": 2}},
     "data": {"batch_size": 16},
@@ -83,11 +84,13 @@ class Stages:
     def whole(self) -> None:
         run = self.work / "whole"
         if (run / "config.yaml").exists():
-            vitpe("train", "--resume", run)
+            vitpe("train", "--resume", run, "--trainer.max_time", SLICE)
         else:
-            self._train(run, {"max_time": "00:00:00:01" if self.rehearsing else "00:00:07:30"})
+            # A rehearsal stops after a step, so that it has to be resumed.
+            self._train(run, {"max_time": "00:00:00:00" if self.rehearsing else SLICE})
         self._report_run(run)
-        say("The run has ended." if results_of(run)["training"]["finished"] else "Run the same command again to go on.")
+        ended = results_of(run)["training"]["finished"]
+        say(f"The run has ended. To start another, remove {run}." if ended else "Run the same command again to go on.")
 
     def timm_eager(self) -> None:
         self._speed("timm", compiled=False)
@@ -177,7 +180,7 @@ class Stages:
             f"{rows[-1]['epoch']} epochs{'' if training['finished'] else ' of a longer schedule'} in "
             f"{training['seconds']:.0f} s, at a median of {speed:,.0f} images/s, on {results['hardware']}."
         )
-        say(f"It compiled {counters['stats']['unique_graphs']} graphs, of which one tried the compiler.")
+        say(f"Graphs compiled, with the trial of the compiler: {counters['stats']['unique_graphs']}.")
         shutil.copy(run / "metrics.csv", self.out / f"{run.name}.csv")
 
     def _timed(self, name: str, changes: Settings, compiled: bool) -> RunConfig:

@@ -15,7 +15,7 @@ _DTYPES = {
     **dict.fromkeys(["32-true", "32", "fp32", "float32"], torch.float32),
 }
 _WORDS = {torch.bfloat16: "bf16 mixed precision", torch.float16: "fp16 mixed precision", torch.float32: "float32"}
-# In a smaller model, a CPU spends on casts what it saves on products.
+# A smaller model saves a quarter of a short time at best, which is not worth the rounding.
 _LEAST_PARAMETERS_FOR_BF16 = 250_000
 
 
@@ -46,7 +46,7 @@ class Hardware:
         if not self.reason or self.device.type != "cpu" or not cpu_has_bf16():
             return self
         if max(sum(weight.numel() for weight in model.parameters()) for model in models) < _LEAST_PARAMETERS_FOR_BF16:
-            return replace(self, dtype=torch.float32, reason="the model is too small to gain from bf16")
+            return replace(self, dtype=torch.float32, reason="the model is too small to gain much from bf16")
         return replace(self, dtype=torch.bfloat16, reason="this CPU has bf16 instructions")
 
     def autocast(self) -> torch.autocast:

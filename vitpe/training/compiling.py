@@ -84,7 +84,7 @@ def compile_run(module: Classifier, data: ImageData, config: TrainerConfig, devi
         return apply_draws(pixels, labels, boxes, draws, frame, config_for_all_sizes, preprocessing)
 
     data.augment = partial(augment, compiled=Compiled(apply, "the augmentation", [pixels, [0], [0], [0], sides]))
-    options = {"options": _options_for_cuda(graphs)} if device.type == "cuda" else {}
+    options: dict[str, Any] = {"options": _options_for_cuda(graphs)} if device.type == "cuda" else {}
     images = [0, *(axis + 2 for axis in sides)]
     module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0], [0], [0]], **options)
     # On a CPU, Muon's time is all in its products.
