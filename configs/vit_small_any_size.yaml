@@ -22,6 +22,7 @@ augment:
   mixup: 0.8
   cutmix: 1.0
   mix_prob: 0.5
+  # Enlarged patches are smooth. Blurring the largest training size prepares the model for sizes above it.
   blur: 1.0
 resolution:
   sizes: [16, 24, 32, 48]
@@ -30,6 +31,7 @@ resolution:
   val_sizes: [16, 64]
 optim:
   name: muon
+  # The best rate at width 96, about 8e-3, scaled down by this model's width.
   lr: 2e-3
   muon_momentum: 0.9
   weight_decay: 0.1

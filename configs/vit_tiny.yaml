@@ -28,6 +28,7 @@ resolution:
   batch_follows: true
 optim:
   name: muon
+  # The best rate at width 96, about 8e-3, scaled down by this model's width.
   lr: 4e-3
   muon_momentum: 0.9
   weight_decay: 0.1
