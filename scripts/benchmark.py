@@ -28,11 +28,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vitpe.config.files import read_config
+from vitpe.config.run import RunConfig
 from vitpe.hardware import Hardware, choose_hardware
+from vitpe.settings import build, layered
 from vitpe.sizes import parse_size
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
-from vitpe.workflows.settings import build, layered
 
 # The same work for every loop: one size, AdamW, and crops and flips alone.
 SAME_WORK = {
@@ -93,7 +93,7 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
         trainer = {"max_epochs": -1, "max_steps": steps, "compile": hardware.device.type == "cuda"}
         return same_work(options, {"trainer": trainer, "data": data})
 
-    steps, card = options.steps, check_new_model(config(1))
+    steps, spec = options.steps, check_new_model(config(1))
     eager = replace(config(steps), trainer=replace(config(steps).trainer, compile=False))
     adamw = ("adamw", options.adamw_lr, steps, options.workers, False)
     jobs: dict[str, tuple[Any, ...]] = {
@@ -112,7 +112,7 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
     for name in ("(c) bare loop", "vitpe") * (options.rounds - 1):
         rounds[name].append(alone(*jobs[name]))
     outcomes = {name: replace(own[0], speeds=[each.images_per_second for each in own]) for name, own in rounds.items()}
-    peak, flops = matrix_rate(hardware), 3 * forward_flops(ViT(card), card.size)
+    peak, flops = matrix_rate(hardware), 3 * forward_flops(ViT(spec), spec.size)
     first, ceiling = (outcomes[name].images_per_second for name in ("(a) timm, AdamW", "(c) bare loop"))
     print(f"\n{hardware}; a large product reaches {peak / 1e9:,.0f} GFLOP/s; an image is {flops / 1e9:.3g} GFLOP.")
     print("| Loop | Images/s | Times (a) | Of (c) | Of the matrix rate | Host MB | Device MB |\n" + "|---" * 7 + "|")

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from vitpe.data.batches import TrainBatches
-from vitpe.data.catalogue import read_catalogue
 from vitpe.data.config import AugmentConfig, DataConfig
-from vitpe.data.timetable import Stage, Timetable
+from vitpe.data.loading.schedule import BatchSchedule, Stage
+from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.preprocessing import Preprocessing
 
 CLASSES = 1000
@@ -43,7 +43,7 @@ def main() -> None:
         started = time.perf_counter()
         walked = sum(len(names) for _, _, names in os.walk(root))
         baseline, started = time.perf_counter() - started, time.perf_counter()
-        split = read_catalogue(DataConfig(dataset=root)).train
+        split = read_dataset(DataConfig(dataset=root)).train
         seconds = time.perf_counter() - started
         assert split is not None and len(split) == walked
         print(f"Listed {walked:,} files in {seconds:.1f} s, {seconds / baseline:.1f} times as long as os.walk.")
@@ -51,7 +51,7 @@ def main() -> None:
 
         batches, plans = (
             TrainBatches(split, AugmentConfig(), Preprocessing()),
-            Timetable(walked, [Stage((64, 64), 1, 100)], seed=0, max_epochs=1).plans(0),
+            BatchSchedule(walked, [Stage((64, 64), 1, 100)], seed=0, max_epochs=1).plans(0),
         )
         streamed = 0
         for count in (20, 180):

@@ -21,9 +21,9 @@ from timm.data import create_dataset, create_loader
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 
+from vitpe.config.run import RunConfig
 from vitpe.hardware import Hardware
 from vitpe.sizes import parse_size
-from vitpe.workflows.config import RunConfig
 
 WARM_STEPS = 10
 
@@ -93,13 +93,13 @@ def bare(config: RunConfig, steps: int) -> Outcome:
     from vitpe.training.optimiser import create_optimiser
     from vitpe.workflows.train import check_new_model
 
-    hardware, card = config.trainer.start_hardware(), check_new_model(config)
+    hardware, spec = config.trainer.start_hardware(), check_new_model(config)
     if hardware.device.type == "cpu":
         keep_freed_memory()
     classes = tuple(path.name for path in Path(config.data.dataset or "", "train").iterdir())
-    model = ViT(replace(card, classes=classes)).to(hardware.device)
+    model = ViT(replace(spec, classes=classes)).to(hardware.device)
     forward = torch.compile(model.lean_forward) if config.trainer.compile is True else model.lean_forward
-    images = torch.randn(config.data.batch_size, 3, *card.size, device=hardware.device)
+    images = torch.randn(config.data.batch_size, 3, *spec.size, device=hardware.device)
     batch = (images, torch.randint(len(classes), (len(images),), device=hardware.device))
     started = time.perf_counter()
     speeds = _loop(forward, create_optimiser(model, config.optim, fused=True), itertools.repeat(batch), steps, hardware)

@@ -12,11 +12,11 @@ from unittest.mock import patch
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vitpe.data.augment import apply_draws
-from vitpe.data.module import ImageData
-from vitpe.training.module import Classifier
+from vitpe.config.run import RunConfig
+from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.transforms.augment import apply_draws
+from vitpe.training.classifier import Classifier
 from vitpe.training.monitor import Monitor
-from vitpe.workflows.config import RunConfig
 from vitpe.workflows.train import train
 
 PARTS = ("augmentation", "model and loss", "clipping and optimiser", "loading and the loop")
@@ -73,9 +73,9 @@ def count_operators(config: RunConfig) -> Counter[tuple[str, bool]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("vitpe.training.trainer.compile_run", label),
-        patch("vitpe.data.augment.apply_draws", mode.labelled(apply_draws, augmentation, True)),
+        patch("vitpe.data.transforms.augment.apply_draws", mode.labelled(apply_draws, augmentation, True)),
         patch.object(Monitor, "on_train_batch_end", end_step),
-        patch.object(ImageData, "_training_batch", mode.labelled(ImageData._training_batch, augmentation)),
+        patch.object(ImageDataModule, "_training_batch", mode.labelled(ImageDataModule._training_batch, augmentation)),
         patch.object(Classifier, "training_step", mode.labelled(Classifier.training_step, model)),
         patch.object(Classifier, "optimizer_step", mode.labelled(Classifier.optimizer_step, optimiser)),
         mode,

@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from vitpe.config.files import read_config
+from vitpe.config.run import RunConfig
+from vitpe.settings import build, layered
 from vitpe.workflows.adapt import adapt
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
 from vitpe.workflows.evaluate import evaluate
-from vitpe.workflows.settings import build, layered
 from vitpe.workflows.train import train
 
 SOURCE = "google/vit-base-patch16-224"

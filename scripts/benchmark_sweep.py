@@ -9,8 +9,8 @@ import time
 import torch
 
 import vitpe
-from vitpe.data.catalogue import choose_splits, read_catalogue
 from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import choose_splits, read_dataset
 from vitpe.hardware import choose_hardware
 from vitpe.sizes import scaled_sizes
 from vitpe.workflows.scoring import score
@@ -24,8 +24,8 @@ def main() -> None:
     options = parser.parse_args()
     hardware, config = choose_hardware(), DataConfig(dataset=options.data, limit_val=options.images)
     model = vitpe.load(options.source).to(hardware.device)
-    sizes = scaled_sizes(model.card.size, model.patch, (0.5, 0.75, 1.0))
-    catalogue = choose_splits(read_catalogue(config), config, need_both=False)
+    sizes = scaled_sizes(model.spec.size, model.patch, (0.5, 0.75, 1.0))
+    splits = choose_splits(read_dataset(config), config, need_both=False)
 
     bare = 0.0
     for size in sizes:
@@ -40,7 +40,7 @@ def main() -> None:
         bare += time.perf_counter() - started
 
     started = time.perf_counter()
-    score({options.source: model}, catalogue, config, hardware, sizes, [model.card.method])
+    score({options.source: model}, splits, config, hardware, sizes, [model.spec.method])
     swept = time.perf_counter() - started
     print(f"{hardware}: stock timm {bare:.1f} s, the sweep {swept:.1f} s, which is {bare / swept:.0%} of its speed.")
 

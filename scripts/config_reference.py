@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from docstring_parser import parse
 
-from vitpe.workflows.config import RunConfig
+from vitpe.config.run import RunConfig
 
 HEAD = """# Config reference
 

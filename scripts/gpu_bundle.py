@@ -121,15 +121,15 @@ def unpack_images(bundle: Path, folder: Path, most: int | None = None) -> None:
 
 
 def read_groups(dataset: str) -> dict[str, np.ndarray]:
-    from vitpe.data.catalogue import read_catalogue
     from vitpe.data.config import DataConfig
+    from vitpe.data.readers.dataset import read_dataset
 
-    catalogue = read_catalogue(DataConfig(dataset=dataset))
+    splits = read_dataset(DataConfig(dataset=dataset))
     groups: dict[str, np.ndarray] = {}
-    for name, split in (("train", catalogue.train), ("test", catalogue.val)):
-        if split is None or len(catalogue.classes) != 10 or split.image(0).size != (SIDE, SIDE):
+    for name, split in (("train", splits.train), ("test", splits.val)):
+        if split is None or len(splits.classes) != 10 or split.image(0).size != (SIDE, SIDE):
             sys.exit(f"{dataset} is not CIFAR-10, with a training and a test split.")
-        for label, word in enumerate(catalogue.classes):
+        for label, word in enumerate(splits.classes):
             places = np.flatnonzero(split.labels == label).tolist()
             groups[f"{name}/{word}"] = np.stack([np.asarray(split.image(place)) for place in places])
     return groups

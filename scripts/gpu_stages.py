@@ -17,16 +17,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import gpu_bundle
 import torch
 import yaml
 from torch._dynamo.utils import counters
 
-import gpu_bundle
 from vitpe.cli.main import main as vitpe_main
+from vitpe.config.files import read_config
+from vitpe.config.run import RunConfig
 from vitpe.hardware import choose_hardware
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
-from vitpe.workflows.settings import Settings, build, layered
+from vitpe.settings import Settings, build, layered
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPE_EPOCHS = 15

@@ -9,7 +9,7 @@ import timm
 import torch
 from PIL import Image
 
-from vitpe.model.card import ModelCard
+from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
 
@@ -41,7 +41,7 @@ def shake(model, spread=0.1):
 
 
 def tiny_vit(size=(16, 16), name=NAME, position="learned_1d", classes=("a", "b", "c"), scheme=None, **args):
-    return shake(ViT(ModelCard(name, size, TINY | args, position=position, classes=classes, **scheme or {})))
+    return shake(ViT(ModelSpec(name, size, TINY | args, position=position, classes=classes, **scheme or {})))
 
 
 def tiny_timm(name=NAME, img_size=16, **args):

@@ -6,11 +6,12 @@ import pytest
 import vitpe
 
 PACKAGE = Path(vitpe.__file__).parent
-LAYERS = ["cli", "workflows", "report", "training", "transfer", "checkpoints", "analysis", "data", "model", "position"]
+LAYERS = ["cli", "workflows", "config", "report", "training", "transfer", "checkpoints", "analysis", "data", "model"]
+LAYERS += ["position"]
 
 
 def imported_by(layer):
-    nodes = (node for path in (PACKAGE / layer).glob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    nodes = (node for path in (PACKAGE / layer).rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
     modules = set()
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -30,5 +31,5 @@ def test_data_knows_no_model_and_position_no_timm():
 
 def test_code_that_is_compiled_uses_no_einops():
     """A compiled graph would depend on einops' global cache, and be compiled again whenever that grows."""
-    paths = [path for layer in ("model", "data", "position", "training") for path in (PACKAGE / layer).glob("*.py")]
+    paths = [path for layer in ("model", "data", "position", "training") for path in (PACKAGE / layer).rglob("*.py")]
     assert [path.name for path in paths if "einops" in path.read_text()] == ["sequence.py"]

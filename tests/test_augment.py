@@ -10,13 +10,13 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from tests.builders import RAW, noise
-from vitpe.data.augment import augment
-from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
-from vitpe.data.crops import crop_batch, draw_boxes
-from vitpe.data.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
+from vitpe.data.loading.schedule import BatchPlan
+from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.timetable import Plan
+from vitpe.data.transforms.augment import augment
+from vitpe.data.transforms.crops import crop_batch, draw_boxes
+from vitpe.data.transforms.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
 
 NOTHING = {"crop_scale": 1, "crop_ratio": 1, "flip": 0}
 OPERATIONS = [*GEOMETRIC, *PHOTOMETRIC]
@@ -47,7 +47,7 @@ ORACLES = {
 def augmented(pixels, labels=None, seed=0, **options):
     config = AugmentConfig(**NOTHING | options)
     split = Split("train", pixels, np.arange(len(pixels)) if labels is None else labels)
-    raw = TrainBatches(split, config, RAW)[Plan(np.arange(len(pixels)), pixels.shape[1:3], seed)]
+    raw = TrainBatches(split, config, RAW)[BatchPlan(np.arange(len(pixels)), pixels.shape[1:3], seed)]
     return augment(raw, config, RAW)
 
 
@@ -83,7 +83,9 @@ def test_a_batched_crop_matches_pillows(shape, size, interpolation, seed):
 def test_files_of_many_shapes_are_cropped_to_the_size():
     images = np.empty(2, object)
     images[:] = [np.full((30, 50, 3), 10, np.uint8), np.full((9, 7, 3), 200, np.uint8)]
-    batch = TrainBatches(Split("train", images, np.arange(2)), AugmentConfig(), RAW)[Plan(np.array([1, 0]), (8, 12), 0)]
+    batch = TrainBatches(Split("train", images, np.arange(2)), AugmentConfig(), RAW)[
+        BatchPlan(np.array([1, 0]), (8, 12), 0)
+    ]
     assert batch.images.shape == (2, 8, 12, 3)
     assert batch.images.flatten(1).float().mean(1).tolist() == [200, 10]
     assert batch.labels.tolist() == [1, 0]

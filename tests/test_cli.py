@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.builders import read_checkpoint, write_stripes, write_tree
 from vitpe.cli.main import COMMANDS, main
-from vitpe.workflows.config_files import SHIPPED, read_config
-from vitpe.workflows.settings import flattened, layered
+from vitpe.config.files import SHIPPED, read_config
+from vitpe.settings import flattened, layered
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ("train", "--config", "quickstart.yaml")
@@ -146,7 +146,7 @@ def test_a_no_break_space_inside_a_value_or_a_comment_is_text(tmp_path):
     ],
 )
 def test_a_mistake_is_refused_before_any_data_is_read(cli, flags, message, monkeypatch):
-    monkeypatch.setattr("vitpe.data.catalogue.read_catalogue", lambda config: pytest.fail("read the data"))
+    monkeypatch.setattr("vitpe.data.readers.dataset.read_dataset", lambda config: pytest.fail("read the data"))
     assert message in cli.refusal(*QUICKSTART, *flags)
     assert not Path("runs").exists()
 

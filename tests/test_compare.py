@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.builders import TINY_FLAGS, read_csv, read_results
-from vitpe.training.module import Classifier
+from vitpe.training.classifier import Classifier
 
 STUDY = """
 seeds: [3, 4]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vitpe.data import decode as decoding
-from vitpe.data.decode import UnreadableImage, decode
+from vitpe.data.images import decode as decoding
+from vitpe.data.images.decode import UnreadableImage, decode
 
 RED = (200, 30, 30)
 

@@ -10,13 +10,13 @@ from PIL import Image
 from torch.testing import assert_close
 
 from tests.builders import read_results, weights, write_image
-from vitpe.data.augment import augment
-from vitpe.data.batches import TrainBatches
-from vitpe.data.cache import cached
 from vitpe.data.config import AugmentConfig
-from vitpe.data.memory import keep_in_memory
+from vitpe.data.loading.cache import cached
+from vitpe.data.loading.memory import keep_in_memory
+from vitpe.data.loading.schedule import BatchPlan
+from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.timetable import Plan
+from vitpe.data.transforms.augment import augment
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 
@@ -52,7 +52,7 @@ def test_a_crop_from_the_cache_is_the_crop_from_the_file(shape):
     split, config = Split.of_files("train", "set", ["a.png"], [0]), AugmentConfig(crop_scale=0.2)
     raw = Preprocessing((0, 0, 0), (1, 1, 1))
     for seed in range(5):
-        plan = Plan(np.array([0]), (32, 32), seed)
+        plan = BatchPlan(np.array([0]), (32, 32), seed)
         from_file, from_cache = (
             augment(TrainBatches(each, config, raw)[plan], config, raw).images
             for each in (split, cached(split, Path("cache"), 40))

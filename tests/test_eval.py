@@ -214,13 +214,13 @@ def test_classes_stay_text_and_are_stored_in_order(cli):
     classes = ("1", "10", "2", "<script>", "=1+1")
     write_stripes(Path("set"), classes, counts=(("train", 2), ("val", 1)))
     cli("train", *TINY_FLAGS, "--data.dataset", "set", "--trainer.max_steps", 1, "--out", "run")
-    assert vitpe.load("run").card.classes == classes
+    assert vitpe.load("run").spec.classes == classes
     printed = cli("predict", "run", "set/val/1", "--top", 5).out
     assert all(f" {name} " in printed for name in classes)
 
 
 def test_a_size_between_patches_is_refused_before_the_data_is_read(cli, trained, monkeypatch):
-    monkeypatch.setattr("vitpe.data.catalogue.read_path", lambda folder: pytest.fail("read the data"))
+    monkeypatch.setattr("vitpe.data.readers.dataset.read_path", lambda folder: pytest.fail("read the data"))
     for command, flag in (("eval", "--sizes"), ("finetune", "--size"), ("adapt", "--size")):
         assert "28 or 32" in cli.refusal(command, trained, flag, 30)
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch.testing import assert_close
 
 from tests.builders import EVERYTHING, column, read_checkpoint, read_csv, read_results, weights
-from vitpe.training.module import Classifier
+from vitpe.training.classifier import Classifier
 from vitpe.transfer.sweep import Sweep
 
 SIZES = ("--resolution.sizes", "[8,16,16x24]", "--resolution.batch_follows", "true")

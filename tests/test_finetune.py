@@ -52,7 +52,7 @@ def test_train_finetune_export_and_open_in_stock_timm(cli, stripes, position, si
     images, labels, logits, names = torch.load("stock.pt")
     shutil.copy("tuned/last.ckpt", "alone.ckpt")
     model, row = vitpe.load("alone.ckpt"), read_results("report")["rows"][0]
-    assert (model.card.position, model.position.grid) == (position, (images.shape[2] // 4, 6))
+    assert (model.spec.position, model.position.grid) == (position, (images.shape[2] // 4, 6))
     assert_close(model(images), logits, atol=1e-4, rtol=0)
     assert row["top1"] == pytest.approx(100 * (logits.argmax(1) == labels).float().mean().item())
     assert row["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-5)
@@ -92,7 +92,7 @@ def test_new_classes_get_a_new_head_that_starts_useful(cli, trained):
     write_stripes(Path("other"), classes=("x", "y"))
     notes = cli("finetune", trained, "--data.dataset", "other", *SHORT).err
     assert "re-initialised the head (2 classes" in notes
-    assert vitpe.load("tuned").card.classes == ("x", "y")
+    assert vitpe.load("tuned").spec.classes == ("x", "y")
     assert read_results("tuned")["before"]["top1"] > 80
 
 
@@ -146,10 +146,10 @@ def test_numbered_labels_do_not_inherit_imagenets_names(cli):
     write_tree("leaves/images", *(f"{index}.png" for index in range(8)))
     Path("leaves/labels.csv").write_text("".join(f"{index}.png,{index % 2}\n" for index in range(8)))
     cli("finetune", save_timm(tiny_timm(), "source"), "--data.dataset", "leaves", *SHORT)
-    assert vitpe.load("tuned").card.classes == ("0", "1")
+    assert vitpe.load("tuned").spec.classes == ("0", "1")
 
 
 def test_preprocessing_that_an_export_changed_is_kept(cli, trained):
     cli("export", trained, "--data.crop_pct", 0.5, "--out", "exported")
     cli("finetune", "exported", *SHORT)
-    assert vitpe.load("tuned").card.preprocessing.crop_pct == 0.5
+    assert vitpe.load("tuned").spec.preprocessing.crop_pct == 0.5

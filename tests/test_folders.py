@@ -8,26 +8,26 @@ from hypothesis import strategies as st
 
 from tests.builders import write_tree
 from vitpe.checkpoints.class_names import name_outputs
-from vitpe.data.catalogue import choose_splits, read_catalogue
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 
 TENCH, SPRINGER = "n01440764", "n02102040"
 
 
 def read(folder="set", **options):
-    return read_catalogue(DataConfig(dataset=str(folder), **options))
+    return read_dataset(DataConfig(dataset=str(folder), **options))
 
 
-def labels(catalogue, split):
-    return {Path(split.path(index)).name: catalogue.classes[label] for index, label in enumerate(split.labels)}
+def labels(splits, split):
+    return {Path(split.path(index)).name: splits.classes[label] for index, label in enumerate(split.labels)}
 
 
 def test_a_class_missing_from_validation_shifts_nothing():
-    catalogue = read(write_tree("set", "train/a/1.png", "train/b/1.png", "train/c/1.png", "val/b/1.png", "val/c/1.png"))
-    assert catalogue.val.labels.tolist() == [1, 2]
+    splits = read(write_tree("set", "train/a/1.png", "train/b/1.png", "train/c/1.png", "val/b/1.png", "val/c/1.png"))
+    assert splits.val.labels.tolist() == [1, 2]
 
 
 def test_a_class_found_only_in_validation_is_named():
@@ -39,15 +39,15 @@ def test_litter_is_ignored():
     write_tree("set", "1/a.jpg", "2/a.jpg", "10/a.jpg", ".ipynb_checkpoints/a.jpg", "__MACOSX/1/a.jpg", "1/._a.jpg")
     for name in (".DS_Store", "1/Thumbs.db", "LICENSE.txt"):
         Path("set", name).write_text("litter")
-    catalogue = read()
-    assert catalogue.classes == ("1", "10", "2")
-    assert len(catalogue.train) == 3
+    splits = read()
+    assert splits.classes == ("1", "10", "2")
+    assert len(splits.train) == 3
 
 
 @pytest.mark.parametrize("name", ["val", "valid", "validation", "test", "Val"])
 def test_splits_are_found_by_any_usual_name(name):
-    catalogue = read(write_tree("set", "Train/a/1.png", "Train/b/1.png", f"{name}/b/2.png"))
-    assert (len(catalogue.train), catalogue.val.name) == (2, name)
+    splits = read(write_tree("set", "Train/a/1.png", "Train/b/1.png", f"{name}/b/2.png"))
+    assert (len(splits.train), splits.val.name) == (2, name)
 
 
 def test_a_class_may_be_called_train():
@@ -64,18 +64,18 @@ def test_with_no_split_a_seeded_stratified_one_is_made_and_reported():
 
 
 def test_a_holdout_takes_the_place_of_the_test_split(stripes):
-    catalogue = choose_splits(read(stripes), DataConfig(holdout=0.25), need_both=True)
-    assert (len(catalogue.train), len(catalogue.val), catalogue.val.name) == (72, 24, "holdout")
-    assert "/train/" in catalogue.val.path(0)
+    splits = choose_splits(read(stripes), DataConfig(holdout=0.25), need_both=True)
+    assert (len(splits.train), len(splits.val), splits.val.name) == (72, 24, "holdout")
+    assert "/train/" in splits.val.path(0)
 
 
 def test_odd_names_and_links_are_read():
     write_tree(".", "set/cafe\u0301 au lait/DSC 1.JPG", "elsewhere/x.PNG")
     Path("set/linked").symlink_to(Path("elsewhere").resolve())
     Path("elsewhere/loop").symlink_to(Path("elsewhere").resolve())
-    catalogue = read()
-    assert labels(catalogue, catalogue.train) == {"DSC 1.JPG": "caf\u00e9 au lait", "x.PNG": "linked"}
-    assert catalogue.train.image(0).size == (16, 16)
+    splits = read()
+    assert labels(splits, splits.train) == {"DSC 1.JPG": "caf\u00e9 au lait", "x.PNG": "linked"}
+    assert splits.train.image(0).size == (16, 16)
 
 
 def test_the_kaggle_layout():
@@ -83,25 +83,25 @@ def test_the_kaggle_layout():
     write_tree("set/ILSVRC/Data/CLS-LOC", *paths)
     lines = f"ImageId,PredictionString\nv2,{TENCH} 1 2 3 4 {TENCH} 5 6 7 8 \nv1,{SPRINGER} 1 2 3 4 \n"
     Path("set/LOC_val_solution.csv").write_text(lines)
-    catalogue = read()
-    assert labels(catalogue, catalogue.val) == {"v1.JPEG": SPRINGER, "v2.JPEG": TENCH}
+    splits = read()
+    assert labels(splits, splits.val) == {"v1.JPEG": SPRINGER, "v2.JPEG": TENCH}
 
 
 def test_the_tiny_imagenet_layout():
     write_tree("set", f"train/{TENCH}/images/t.JPEG", f"train/{SPRINGER}/images/s.JPEG", "val/images/val_0.JPEG")
     Path("set/val/val_annotations.txt").write_text(f"val_0.JPEG\t{SPRINGER}\t0\t32\t44\t62\n")
-    catalogue = read()
-    assert labels(catalogue, catalogue.train) == {"t.JPEG": TENCH, "s.JPEG": SPRINGER}
-    assert labels(catalogue, catalogue.val) == {"val_0.JPEG": SPRINGER}
+    splits = read()
+    assert labels(splits, splits.train) == {"t.JPEG": TENCH, "s.JPEG": SPRINGER}
+    assert labels(splits, splits.val) == {"val_0.JPEG": SPRINGER}
 
 
 @pytest.mark.parametrize("folder", ["set", "set/val"])
 def test_numbers_in_a_label_file_index_the_head(folder):
     write_tree("set", "val/a.JPEG", "val/b.JPEG")
     Path("set/val.txt").write_text("a.JPEG 970\nb.JPEG 65\n")
-    catalogue = choose_splits(read(folder), DataConfig(), need_both=False)
-    outputs, _ = head_outputs(catalogue, *name_outputs(1000))
-    assert [outputs[label] for label in catalogue.val.labels] == [970, 65]
+    splits = choose_splits(read(folder), DataConfig(), need_both=False)
+    outputs, _ = head_outputs(splits, *name_outputs(1000))
+    assert [outputs[label] for label in splits.val.labels] == [970, 65]
 
 
 def test_numbers_beside_class_folders_count_from_zero():
@@ -114,17 +114,17 @@ def test_numbers_beside_class_folders_count_from_zero():
 
 
 def test_a_flat_folder_is_unlabelled_and_never_one_class():
-    catalogue = read(write_tree("set", "val/a.JPEG", "val/b.JPEG"))
-    assert catalogue.classes == ()
-    assert not catalogue.val.labelled
+    splits = read(write_tree("set", "val/a.JPEG", "val/b.JPEG"))
+    assert splits.classes == ()
+    assert not splits.val.labelled
 
 
 def test_classes_are_chosen_by_file_or_by_count():
     write_tree("set", *(f"{split}/{name}/1.png" for split in ("train", "val") for name in ("n1", "n2", "n3", "n4")))
     Path("ids.txt").write_bytes(b"\xef\xbb\xbfn4 a fish\r\n\r\nn2\r\n")
-    catalogue = read(classes="ids.txt")
-    assert catalogue.classes == ("n2", "n4")
-    assert [Path(catalogue.val.path(index)).parent.name for index in catalogue.val.labels] == ["n2", "n4"]
+    splits = read(classes="ids.txt")
+    assert splits.classes == ("n2", "n4")
+    assert [Path(splits.val.path(index)).parent.name for index in splits.val.labels] == ["n2", "n4"]
     assert len(read(classes=3).classes) == len(read(classes=3).train) == 3
     with pytest.raises(UserError, match="n9"):
         read(classes=["n1", "n9"])
@@ -150,13 +150,13 @@ def test_a_subset_is_as_balanced_as_the_classes_allow(sizes, count, seed):
     ("classes", "expected"), [((TENCH, SPRINGER), [0, 217]), (("Tench", "english_springer"), [0, 217])]
 )
 def test_a_subset_of_imagenet_keeps_its_indices(classes, expected):
-    assert head_outputs(Catalogue(None, None, classes), *name_outputs(1000))[0] == expected
+    assert head_outputs(DatasetSplits(None, None, classes), *name_outputs(1000))[0] == expected
 
 
 @pytest.mark.parametrize("classes", [("cats", "dogs"), ("0", "1"), (TENCH, "crane")])
 def test_classes_that_the_head_lacks_are_an_error(classes):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(Catalogue(None, None, classes), *name_outputs(1000))
+        head_outputs(DatasetSplits(None, None, classes), *name_outputs(1000))
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,8 @@ def test_classes_that_the_head_lacks_are_an_error(classes):
     [("training_set", "test_set"), ("ILSVRC2012_img_train", "ILSVRC2012_img_val"), ("TrainData", "testset")],
 )
 def test_longer_split_names_are_not_classes(train, val):
-    catalogue = read(write_tree("set", f"{train}/a/1.png", f"{train}/b/1.png", f"{val}/b/2.png"))
-    assert (catalogue.classes, catalogue.val.name) == (("a", "b"), val)
+    splits = read(write_tree("set", f"{train}/a/1.png", f"{train}/b/1.png", f"{val}/b/2.png"))
+    assert (splits.classes, splits.val.name) == (("a", "b"), val)
 
 
 def test_classes_that_sound_like_splits_stay_classes():
@@ -182,21 +182,23 @@ def test_classes_that_sound_like_splits_stay_classes():
 @pytest.mark.parametrize(("classes", "head"), [(("cat", "dog"), ("0", "1")), (("0", "1"), ("1", "2"))])
 def test_a_head_that_was_trained_on_numbers_is_matched_only_by_name(classes, head):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(Catalogue(None, None, classes, indexed=classes[0] == "0"), head, {})
+        head_outputs(DatasetSplits(None, None, classes, indexed=classes[0] == "0"), head, {})
 
 
 def test_an_unnamed_head_is_matched_in_order_and_says_so():
-    outputs, notes = head_outputs(Catalogue(None, None, ("cat", "dog")), *name_outputs(2))
+    outputs, notes = head_outputs(DatasetSplits(None, None, ("cat", "dog")), *name_outputs(2))
     assert outputs == [0, 1] and "in order" in notes[0]
 
 
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
 def test_a_holdout_stays_put_when_classes_or_a_few_files_go(seed, removed):
     whole = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
-    trained_on = set(whole.carve(0.25, seed, "holdout")[0].images)
-    assert not trained_on & set(whole.take(np.flatnonzero(whole.labels)).carve(0.25, seed, "holdout")[1].images)
+    trained_on = set(whole.stratified_split(0.25, seed, "holdout")[0].images)
+    assert not trained_on & set(
+        whole.take(np.flatnonzero(whole.labels)).stratified_split(0.25, seed, "holdout")[1].images
+    )
     fewer = whole.take(np.delete(np.arange(120), list(removed)))
-    assert len(trained_on & set(fewer.carve(0.25, seed, "holdout")[1].images)) <= len(removed)
+    assert len(trained_on & set(fewer.stratified_split(0.25, seed, "holdout")[1].images)) <= len(removed)
 
 
 def test_training_on_a_flat_validation_folder_without_labels_is_refused(cli):

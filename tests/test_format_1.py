@@ -33,7 +33,7 @@ def assert_logits(logits, name):
 @pytest.mark.parametrize("source", [FINISHED, f"{FINISHED}/best.ckpt", "stopped", "exported"])
 def test_a_stored_model_gives_its_logits_at_another_size(source):
     model = vitpe.load(source)
-    assert list(model.card.classes) == EXPECTED["classes"]
+    assert list(model.spec.classes) == EXPECTED["classes"]
     assert_logits(model(wave(28, 42)), source)
 
 

@@ -20,12 +20,12 @@ from tests.builders import (
     read_results,
     tiny_vit,
 )
-from vitpe.data.augment import augment
-from vitpe.data.batches import TrainBatches
 from vitpe.data.config import AugmentConfig
+from vitpe.data.loading.schedule import BatchPlan
+from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.timetable import Plan
-from vitpe.training.module import Classifier
+from vitpe.data.transforms.augment import augment
+from vitpe.training.classifier import Classifier
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -98,7 +98,7 @@ def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
 def test_augmentation_matches_the_cpus(policy):
     config = AugmentConfig(policy=policy, blur=0.5, erase=0.5, mixup=1, cutmix=1)
     split = Split("train", noise(64), torch.arange(64).numpy())
-    raw = TrainBatches(split, config, RAW)[Plan(split.labels, (24, 32), 0)]
+    raw = TrainBatches(split, config, RAW)[BatchPlan(split.labels, (24, 32), 0)]
     moved = raw._replace(images=raw.images.to(DEVICE), labels=raw.labels.to(DEVICE), boxes=raw.boxes.to(DEVICE))
     assert (augment(moved, config, RAW).images.cpu() - augment(raw, config, RAW).images).abs().mean() < 1e-3
 

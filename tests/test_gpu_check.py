@@ -4,16 +4,16 @@ import sys
 import zipfile
 from pathlib import Path
 
+import gpu_bundle
 import gpu_check
 import numpy as np
 import pytest
 from benchmark_operators import PARTS, count_operators
 from PIL import Image
 
-import gpu_bundle
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
-from vitpe.workflows.settings import build, layered
+from vitpe.config.files import read_config
+from vitpe.config.run import RunConfig
+from vitpe.settings import build, layered
 
 STAGES = """
 import sys, time

@@ -12,13 +12,13 @@ from torchvision.transforms.v2 import functional as TF
 
 from tests.builders import column, tiny_vit, weights, write_stripes
 from tests.pretend_gpu import HARDWARE, META, Watch, watch_training
+from vitpe.config.files import SHIPPED, read_config
 from vitpe.training import compiling
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import orthogonalise_all
 from vitpe.training.optimiser import create_optimiser
 from vitpe.transfer import distil
-from vitpe.transfer.lessons import Lessons, read
-from vitpe.workflows.config_files import SHIPPED, read_config
+from vitpe.transfer.teacher import TeacherTargets, activations
 
 GPU_RECIPES = sorted(path.name for path in SHIPPED.glob("*.yaml") if "for one GPU" in path.read_text())
 SMALL = ("--model.args.embed_dim", 32, "--model.args.depth", 2, "--model.args.num_heads", 2)
@@ -81,8 +81,8 @@ def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, recipe,
 def test_a_step_of_adapt_stays_on_the_device_and_never_waits(monkeypatch):
     model, pixels = tiny_vit(), torch.randint(256, (32, 3, 16, 16), dtype=torch.uint8)
     with torch.no_grad():
-        lessons = Lessons(torch.arange(32), pixels[..., ::2, ::2], pixels, *read(model, pixels / 255))
-    model.card = replace(model.card, size=(8, 8))
+        targets = TeacherTargets(torch.arange(32), pixels[..., ::2, ::2], pixels, *activations(model, pixels / 255))
+    model.spec = replace(model.spec, size=(8, 8))
     watch, batches = Watch(), distil._batches
 
     def counted(*arguments):
@@ -91,7 +91,7 @@ def test_a_step_of_adapt_stays_on_the_device_and_never_waits(monkeypatch):
 
     monkeypatch.setattr(distil, "_batches", counted)
     with watch:
-        distil.distil(model.to(META), lessons, distil.Budget(6), HARDWARE, same_view=True, flip=True, seed=0)
+        distil.distil(model.to(META), targets, distil.Budget(6), HARDWARE, same_view=True, flip=True, seed=0)
     assert watch.step == 7
     assert [fault for fault in watch.faults if fault[0]] == []
 

@@ -106,9 +106,9 @@ def test_the_blocks_are_counted_but_not_read(cli, trained, kind, no_page):
         config = hf.ViTConfig(**SMALL, intermediate_size=8, image_size=16, patch_size=4)
         hf.ViTForImageClassification(config).save_pretrained("model")
     source = trained if kind == "run" else "model"
-    whole, hollow = read_source(source).model, read_source(source, without_blocks=True).model
-    assert all(parameter.is_meta for parameter in hollow.backbone.blocks.parameters())
-    assert torch.equal(hollow.position.weight, whole.position.weight)
+    whole, on_meta = read_source(source).model, read_source(source, without_blocks=True).model
+    assert all(parameter.is_meta for parameter in on_meta.backbone.blocks.parameters())
+    assert torch.equal(on_meta.position.weight, whole.position.weight)
     assert inspected(cli, source)["model_parameters"] == sum(parameter.numel() for parameter in whole.parameters())
 
 

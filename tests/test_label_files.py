@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitpe.data.label_files import read_labels
+from vitpe.data.readers.label_files import read_labels
 from vitpe.errors import UserError
 
 IMAGES = ["1.jpg", "2.jpg", "my photo.JPG"]

@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import vitpe
 from tests.builders import TINY, assert_same_outputs, shake, tiny_vit
 from vitpe.errors import UserError
-from vitpe.model.card import ModelCard
 from vitpe.model.cost import forward_flops
+from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 
 LAYOUTS = [
@@ -51,8 +51,8 @@ def test_to_timm_is_a_plain_independent_model(name, args, position):
 
 
 def test_a_hybrid_runs_at_another_size():
-    card = ModelCard("vit_tiny_r_s16_p8_224", (64, 64), {"embed_dim": 24, "depth": 1}, classes=("a", "b"))
-    model, images = ViT(card).eval(), torch.randn(1, 3, 96, 64)
+    spec = ModelSpec("vit_tiny_r_s16_p8_224", (64, 64), {"embed_dim": 24, "depth": 1}, classes=("a", "b"))
+    model, images = ViT(spec).eval(), torch.randn(1, 3, 96, 64)
     assert_same_outputs(vitpe.to_timm(model, (96, 64))(images), model(images))
 
 
@@ -111,7 +111,7 @@ def test_flops_match_torchs_counter():
 )
 def test_wrong_architectures_are_named(name, args, message):
     with pytest.raises(UserError, match=message):
-        ViT(ModelCard(name, (32, 32), args))
+        ViT(ModelSpec(name, (32, 32), args))
 
 
 @pytest.mark.parametrize(

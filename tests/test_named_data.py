@@ -16,9 +16,9 @@ import pytest
 from torchvision.datasets import Imagenette
 
 from tests.builders import write_tree
-from vitpe.data import named
-from vitpe.data.catalogue import read_catalogue
 from vitpe.data.config import DataConfig
+from vitpe.data.readers import named
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.errors import UserError
 
 
@@ -65,13 +65,13 @@ def make_cifar(name, root, monkeypatch):
 
 
 def read(name):
-    return read_catalogue(DataConfig(dataset=name, root="cache"))
+    return read_dataset(DataConfig(dataset=name, root="cache"))
 
 
 def test_the_built_in_sample_is_balanced_and_small():
-    catalogue = read("fashion_sample")
-    assert np.bincount(catalogue.train.labels).tolist() == [500] * 10
-    assert np.bincount(catalogue.val.labels).tolist() == [100] * 10
+    splits = read("fashion_sample")
+    assert np.bincount(splits.train.labels).tolist() == [500] * 10
+    assert np.bincount(splits.val.labels).tolist() == [100] * 10
     assert sum(path.stat().st_size for path in Path(named.__file__).with_name("fashion_sample").iterdir()) < 3e6
 
 
@@ -81,10 +81,10 @@ def test_cifar_is_downloaded_once(name, serve, monkeypatch):
     archive = serve(name)
     read(name)
     archive.unlink()
-    catalogue = read(name)
-    assert catalogue.classes == ("cat", "dog")
-    assert catalogue.val.labels.tolist() == [1, 0]
-    assert catalogue.train.image(0).getpixel((5, 5)) == (255, 0, 0)
+    splits = read(name)
+    assert splits.classes == ("cat", "dog")
+    assert splits.val.labels.tolist() == [1, 0]
+    assert splits.train.image(0).getpixel((5, 5)) == (255, 0, 0)
 
 
 @pytest.mark.parametrize("dataset", ["cifar10", "data", "data/cifar-10-batches-py"])

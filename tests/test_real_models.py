@@ -29,7 +29,7 @@ def test_googles_vit_matches_transformers(cli):
         images = torch.randn(1, 3, *size)
         expected = oracle(images, interpolate_pos_encoding=True).logits
         assert_same_outputs(model(images), expected)
-    assert (model.card.classes[217], model.card.preprocessing.crop_mode) == ("n02102040", "squash")
+    assert (model.spec.classes[217], model.spec.preprocessing.crop_mode) == ("n02102040", "squash")
     cli("export", name, "--size", "96x160", "--out", "exported")
     assert_same_outputs(timm.create_model("local-dir:exported", pretrained=True).eval()(images), expected)
 
@@ -38,7 +38,7 @@ def test_googles_vit_matches_transformers(cli):
 def test_dinov2_matches_transformers():
     name = require("facebook/dinov2-small")
     model, oracle = vitpe.load(name), transformers.AutoModel.from_pretrained(name).eval()
-    assert (model.card.size, model.position.grid, model.card.preprocessing.crop_pct) == ((224, 224), (37, 37), 0.875)
+    assert (model.spec.size, model.position.grid, model.spec.preprocessing.crop_pct) == ((224, 224), (37, 37), 0.875)
     for size in [(224, 224), (168, 224)]:
         images = torch.randn(1, 3, *size)
         assert_same_outputs(model(images), oracle(images).pooler_output)

@@ -17,8 +17,8 @@ import vitpe
 from tests.builders import NAME, TINY, assert_same_outputs, read_checkpoint, save_timm, shake, tiny_timm
 from vitpe.checkpoints import files
 from vitpe.checkpoints.source import read_source
+from vitpe.data.loading.views import View, read_view
 from vitpe.data.split import Split
-from vitpe.data.views import View, read_view
 from vitpe.errors import UserError
 
 TIMM_FAMILIES = [
@@ -62,11 +62,11 @@ def test_each_timm_family_matches_timm(name):
         images = torch.randn(2, 3, *size)
         assert_same_outputs(model(images), oracle(images))
     expected = timm.data.resolve_model_data_config(oracle)
-    assert (model.card.preprocessing.mean, model.card.preprocessing.crop_pct) == (
+    assert (model.spec.preprocessing.mean, model.spec.preprocessing.crop_pct) == (
         expected["mean"],
         expected["crop_pct"],
     )
-    assert len(model.card.classes) == (1000 if name.endswith("in1k") else 0)
+    assert len(model.spec.classes) == (1000 if name.endswith("in1k") else 0)
 
 
 def test_a_timm_name_and_a_hub_id_load_pretrained_weights(monkeypatch):
@@ -102,7 +102,7 @@ def test_a_transformers_id_is_fetched_with_its_shards_and_class_names(monkeypatc
         return f"folder/{name}"
 
     monkeypatch.setattr(files, "hf_hub_download", download)
-    assert vitpe.load("owner/pets").card.classes == ("cat", "dog")
+    assert vitpe.load("owner/pets").spec.classes == ("cat", "dog")
 
 
 @pytest.mark.parametrize(
@@ -118,10 +118,10 @@ def test_pixels_match_the_image_processor(kind, processor):
     processor().save_pretrained("folder")
     image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
     image.save("a.png")
-    card = vitpe.load("folder").card
-    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(card.size, card.preprocessing))
+    spec = vitpe.load("folder").spec
+    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(spec.size, spec.preprocessing))
     expected = processor()(image, return_tensors="pt").pixel_values
-    assert (card.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
+    assert (spec.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
 
 
 def test_a_torchvision_state_dict_matches_torchvision():
@@ -145,9 +145,9 @@ def test_wrapped_keys_load(wrapper, prefix):
 def test_an_mae_checkpoint_reports_what_it_dropped_and_assumed(capsys):
     spare = {"mask_token": torch.zeros(1, 1, 8), "decoder_pos_embed": torch.zeros(1, 17, 8)}
     torch.save({"model": tiny_timm(num_classes=0).state_dict() | spare}, "a.pth")
-    card = load_bare("a.pth").card
+    spec = load_bare("a.pth").spec
     report = capsys.readouterr().err
-    assert (card.method, card.preprocessing.mean[0]) == ("bicubic", 0.485)
+    assert (spec.method, spec.preprocessing.mean[0]) == ("bicubic", 0.485)
     assert all(words in report for words in ("Kept 30", "decoder_pos_embed", "mask_token", "square, 4x4"))
 
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from vitpe.cli.main import COMMANDS
-from vitpe.data.timetable import Stage, Timetable
+from vitpe.config.files import SHIPPED
+from vitpe.data.loading.schedule import BatchSchedule, Stage
 from vitpe.errors import UserError
 from vitpe.training import monitor
-from vitpe.workflows.config_files import SHIPPED
 from vitpe.workflows.run import Run
 
 WITHOUT_TORCH = """
@@ -92,12 +92,12 @@ def test_a_shortened_run_says_how_long_the_whole_would_take(train):
     assert "would take" not in train(out="short").err
 
 
-def test_the_timetable_counts_the_pixels_of_its_plans():
-    timetable = Timetable(50, [Stage((8, 8), 0.5, 16), Stage((12, 20), 0.5, 7)], 0, max_epochs=3, parts=2)
+def test_the_schedule_counts_the_pixels_of_its_plans():
+    schedule = BatchSchedule(50, [Stage((8, 8), 0.5, 16), Stage((12, 20), 0.5, 7)], 0, max_epochs=3, parts=2)
     seen = 0
-    for step in range(timetable.steps):
-        assert timetable.pixels_before(step) == seen
+    for step in range(schedule.steps):
+        assert schedule.pixels_before(step) == seen
         seen += sum(
-            len(plan.indices) * plan.size[0] * plan.size[1] for plan in itertools.islice(timetable.plans(step), 2)
+            len(plan.indices) * plan.size[0] * plan.size[1] for plan in itertools.islice(schedule.plans(step), 2)
         )
-    assert timetable.pixels_before(timetable.steps) == seen
+    assert schedule.pixels_before(schedule.steps) == seen

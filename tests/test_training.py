@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.builders import EVERYTHING, column, read_checkpoint, read_results, weights, write_tree
-from vitpe.training.module import Classifier
+from vitpe.training.classifier import Classifier
 from vitpe.training.saving import SaveCheckpoints
 
 
@@ -101,7 +101,7 @@ def test_last_is_the_last_epoch_and_best_the_best(train, monkeypatch):
     monkeypatch.setattr(SaveCheckpoints, "on_validation_end", worsening)
     train("--trainer.max_epochs", 3)
     assert [read_checkpoint(f"run/{name}.ckpt")["global_step"] for name in ("best", "last")] == [6, 18]
-    assert vitpe.load("run/best.ckpt").card.size == (16, 16)
+    assert vitpe.load("run/best.ckpt").spec.size == (16, 16)
 
 
 def test_a_run_that_ends_within_an_epoch_is_validated_and_saved(train):

@@ -13,8 +13,8 @@ import vitpe
 from tests.builders import NAME, assert_same_outputs, read_results, save_timm, tiny_timm, tiny_vit
 from vitpe.transfer import adapt
 from vitpe.transfer.auto import by_rule
-from vitpe.transfer.lessons import Lessons, on_grid
 from vitpe.transfer.methods import Move, apply_move, sampled_move
+from vitpe.transfer.teacher import TeacherTargets, on_grid
 
 
 def record(folder):
@@ -104,9 +104,9 @@ def test_a_lessons_tokens_follow_its_crop_and_its_mirroring(seed):
         return torch.stack(torch.meshgrid(*axes, indexing="ij")).expand(2, -1, -1, -1)
 
     unused = torch.zeros(2)
-    lessons = Lessons(unused, places(16, 24), places(32, 48), unused, unused, places(8, 12)[:, None])
-    batch = lessons.cropped("bilinear", torch.Generator().manual_seed(seed)).mirrored(torch.tensor([True, False]))
-    assert batch.images.shape == lessons.images.shape and batch.tokens.numel() < lessons.tokens.numel()
+    targets = TeacherTargets(unused, places(16, 24), places(32, 48), unused, unused, places(8, 12)[:, None])
+    batch = targets.cropped("bilinear", torch.Generator().manual_seed(seed)).mirrored(torch.tensor([True, False]))
+    assert batch.images.shape == targets.images.shape and batch.tokens.numel() < targets.tokens.numel()
     assert (on_grid(batch.tokens, (2, 2)) - on_grid(batch.images[:, None], (2, 2))).abs().max() < 2
     assert torch.equal(batch.images[0], batch.images[1].flip(-1))
 
@@ -134,7 +134,7 @@ def test_a_spent_time_budget_still_ends_in_a_model(cli, trained, monkeypatch):
     monkeypatch.setattr(adapt.time, "monotonic", lambda: next(clock))
     cli("adapt", trained, "--size", 8, "--minutes", 1, "--out", "adapted")
     assert record("adapted")["adapted"]["steps"] == 0
-    assert vitpe.load("adapted").card.size == (8, 8)
+    assert vitpe.load("adapted").spec.size == (8, 8)
 
 
 def test_too_few_images_get_a_clear_message(cli, trained, stripes):

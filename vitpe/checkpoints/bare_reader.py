@@ -7,15 +7,15 @@ from typing import Any
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor
 
-from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
 from vitpe.checkpoints.timm_reader import registered_preprocessing
 from vitpe.errors import UserError, first_few
 from vitpe.model.backbone import create_backbone
-from vitpe.model.card import ModelCard
 from vitpe.model.config import Architecture
+from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_grid, parse_size
 
@@ -67,7 +67,7 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
         preprocessing = Preprocessing(crop_pct=0.875) if method == "bicubic" else registered_preprocessing(name)
     notes.append(f"Assumed: {preprocessing}; resampling by '{method}'. --data.mean and its like change that.")
     classes, descriptions = name_outputs(len(state.get("head.weight", ())))
-    card = ModelCard(
+    spec = ModelSpec(
         name.partition(".")[0],
         size,
         args,
@@ -80,7 +80,7 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
     probe.set_input_size(size)
     spare = {key: value for key, value in state.items() if key == "mask_token" or "pre_logits" in key}
     converted = checkpoint_filter_fn(state, probe, adapt_layer_scale=True)
-    source = assemble_from_timm_keys(card, hollowed(converted | spare, without_blocks), path)
+    source = assemble_from_timm_keys(spec, blocks_on_meta(converted | spare, without_blocks), path)
     source.notes += notes
     return source
 

@@ -33,10 +33,10 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
     def report(self) -> str:
-        card, table = self.model.card, self.model.position
-        position = f"{card.position} table on a {format_grid(table.grid)} grid" if table else "no table"
-        position += "" if card.relative == "none" else f", {card.relative} in attention"
-        head = f"{len(card.classes)} classes" if card.classes else "no classifier"
+        spec, table = self.model.spec, self.model.position
+        position = f"{spec.position} table on a {format_grid(table.grid)} grid" if table else "no table"
+        position += "" if spec.relative == "none" else f", {spec.relative} in attention"
+        head = f"{len(spec.classes)} classes" if spec.classes else "no classifier"
         kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
         changes = [
             f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.weights == "ema" else ""),
@@ -44,5 +44,5 @@ class Source:
             f"re-initialised {first_few(self.reinitialised) or 'none'}",
             *([f"dropped {first_few(self.dropped)}"] if self.dropped else []),
         ]
-        heading = f"Loaded {self.name}: {card.name} at {format_size(card.size)}, {position}, {head}."
+        heading = f"Loaded {self.name}: {spec.name} at {format_size(spec.size)}, {position}, {head}."
         return "\n  ".join([heading, "; ".join(changes) + ".", *self.notes])

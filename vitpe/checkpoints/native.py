@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from vitpe.checkpoints.assemble import assemble, hollowed
+from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import check_format
-from vitpe.model.card import ModelCard
+from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 
 FORMAT = 1
@@ -19,7 +19,7 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
     """Plain values only, so that `torch.load(weights_only=True)` opens the file."""
     return {
         "format": FORMAT,
-        "model": model.card.to_dict(),
+        "model": model.spec.to_dict(),
         "prefix_rows": model.prefix_rows,
         "weights": weights,
     }
@@ -30,7 +30,7 @@ def read_native(content: dict[str, Any], path: Path, without_blocks: bool) -> So
     check_format(description, FORMAT, path)
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
-    source = assemble(ModelCard.from_dict(description["model"]), hollowed(state, without_blocks), path)
+    source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.recipe, source.weights = description["recipe"], description["weights"]
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     return source

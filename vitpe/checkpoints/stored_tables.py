@@ -39,7 +39,7 @@ def _vision_table(source: Source) -> StoredTable:
     if settings.get("table_init") == "sincos":
         initial = LearnedTable1D(table.grid, table.dim, init="sincos")()[0].detach().unflatten(0, table.grid)
     return StoredTable(
-        name=model.card.position,
+        name=model.spec.position,
         rows=table.baked()[0].detach().float(),
         grid=table.grid,
         prefix=table.prefix,

@@ -79,7 +79,7 @@ def load_table(
 
 
 def write_table(model: ViT, path: Path) -> None:
-    table = _vitpe_table(model, model.grid_at(model.card.size))
+    table = _vitpe_table(model, model.grid_at(model.spec.size))
     description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
     write_atomically(path, save({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)}))
 
@@ -127,7 +127,7 @@ def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:
     if model.position is None:
         raise UserError("The source has no position table: it was trained with model.position none.")
     owners = _owners(dict(model.backbone.named_parameters()))[: model.prefix_rows]
-    return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.card.method)
+    return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.spec.method)
 
 
 def _timm_table(model: Any) -> Table:

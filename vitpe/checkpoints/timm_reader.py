@@ -13,13 +13,13 @@ from timm.models import get_pretrained_cfg
 from torch import Tensor
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import RESERVED_ARGS, check_architecture
-from vitpe.model.card import ModelCard
+from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
 
@@ -33,7 +33,7 @@ def read_timm_folder(home: Path | str, config: Mapping[str, Any], without_blocks
     if without_blocks:
         # timm converts some files as it loads them, and those have to be read whole.
         with suppress(UserError):
-            return _read(locator, config, hollowed(read_folder_tensors(home), without_blocks))
+            return _read(locator, config, blocks_on_meta(read_folder_tensors(home), without_blocks))
     return _read(locator, config)
 
 
@@ -62,7 +62,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
     stated = size = parse_size(settings["input_size"][1:])
     if stated[0] % patch[0] or stated[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
         size = (grid[0] * patch[0], grid[1] * patch[1])
-    card = ModelCard(
+    spec = ModelSpec(
         name=name.partition(".")[0],
         args=args,
         size=size,
@@ -74,7 +74,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
         projection=stock.num_classes if projects else 0,
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
-    source = assemble_from_timm_keys(card, state or stock.state_dict(), locator)
+    source = assemble_from_timm_keys(spec, state or stock.state_dict(), locator)
     if size != stated:
         source.notes.append(
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."

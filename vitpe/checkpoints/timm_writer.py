@@ -23,16 +23,16 @@ FILES = ("config.json", "model.safetensors")
 def bake(model: ViT) -> VisionTransformer:
     """An independent, plain timm model for the model's own size, in eval mode."""
     require_exportable(model)
-    card = model.card
-    stock = create_backbone(card.name, _inference_args(model), card.size, card.outputs, pos_embed=_table_arg(model))
+    spec = model.spec
+    stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, pos_embed=_table_arg(model))
     state = model.backbone.state_dict()
     if model.position is not None:
-        state["pos_embed"] = model.position(model.grid_at(card.size)).detach()
+        state["pos_embed"] = model.position(model.grid_at(spec.size)).detach()
     elif stock.pos_embed is not None:  # A distilled DeiT always has a table.
         state["pos_embed"] = torch.zeros_like(stock.pos_embed)
     stock.load_state_dict(state)
-    set_norm_eps(stock, card.norm_eps)
-    labels = {"label_names": list(card.classes), "label_descriptions": card.descriptions} if card.classes else {}
+    set_norm_eps(stock, spec.norm_eps)
+    labels = {"label_names": list(spec.classes), "label_descriptions": spec.descriptions} if spec.classes else {}
     stock.pretrained_cfg = stock.default_cfg = _pretrained_cfg(model, stock) | labels
     reference = next(model.parameters())
     return stock.to(reference.device, reference.dtype).eval()
@@ -40,21 +40,21 @@ def bake(model: ViT) -> VisionTransformer:
 
 def write_timm_folder(source: Source, out: Path, history: dict[str, Any]) -> None:
     """Write what `timm.create_model("local-dir:...", pretrained=True)` opens. `history` says how it was made."""
-    model, card = source.model, source.model.card
+    model, spec = source.model, source.model.spec
     stock = bake(model).cpu()
     config: dict[str, Any] = {
-        "architecture": card.name.partition(".")[0],
-        "num_classes": card.outputs,
+        "architecture": spec.name.partition(".")[0],
+        "num_classes": spec.outputs,
         "num_features": model.width,
-        "model_args": _inference_args(model) | {"img_size": list(card.size), "pos_embed": _table_arg(model)},
+        "model_args": _inference_args(model) | {"img_size": list(spec.size), "pos_embed": _table_arg(model)},
         "pretrained_cfg": _pretrained_cfg(model, stock),
-        native.KEY: {"format": native.FORMAT, "method": card.method, "weights": source.weights, "recipe": source.recipe}
+        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": source.weights, "recipe": source.recipe}
         | history,
     }
-    if card.classes:
-        config["label_names"] = list(card.classes)
-    if card.descriptions:
-        config["label_descriptions"] = card.descriptions
+    if spec.classes:
+        config["label_names"] = list(spec.classes)
+    if spec.descriptions:
+        config["label_descriptions"] = spec.descriptions
     write_atomically(out / FILES[1], save({key: value.contiguous() for key, value in stock.state_dict().items()}))
     write_atomically(out / FILES[0], json.dumps(config, indent=2) + "\n")
 
@@ -62,7 +62,7 @@ def write_timm_folder(source: Source, out: Path, history: dict[str, Any]) -> Non
 def require_exportable(model: ViT) -> None:
     if model.relative is not None:
         raise UserError(
-            f"This model applies '{model.card.relative}' in attention, and timm's VisionTransformer has no place for "
+            f"This model applies '{model.spec.relative}' in attention, and timm's VisionTransformer has no place for "
             "that, so it would give other outputs there. Use it through vitpe.load, or train with model.relative none."
         )
 
@@ -72,16 +72,16 @@ def _table_arg(model: ViT) -> str:
 
 
 def _inference_args(model: ViT) -> dict[str, Any]:
-    return {key: value for key, value in model.card.args.items() if key not in TRAINING_ARGS}
+    return {key: value for key, value in model.spec.args.items() if key not in TRAINING_ARGS}
 
 
 def _pretrained_cfg(model: ViT, stock: VisionTransformer) -> dict[str, Any]:
     """The registered weights' address, licence and preprocessing do not describe this model, so none is copied."""
     return {
-        "architecture": model.card.name.partition(".")[0],
-        "input_size": (3, *model.card.size),
+        "architecture": model.spec.name.partition(".")[0],
+        "input_size": (3, *model.spec.size),
         "fixed_input_size": True,
-        "num_classes": model.card.outputs,
-        **asdict(model.card.preprocessing),
+        "num_classes": model.spec.outputs,
+        **asdict(model.spec.preprocessing),
         **{key: stock.pretrained_cfg.get(key) for key in ("first_conv", "classifier")},
     }

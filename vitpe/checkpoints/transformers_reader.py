@@ -9,15 +9,15 @@ import timm
 import torch
 from torch import Tensor
 
-from vitpe.checkpoints.assemble import assemble_from_timm_keys, hollowed
+from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import find_file, read_folder_tensors, read_json
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
 from vitpe.errors import UserError
 from vitpe.model.backbone import refuse_windowed
-from vitpe.model.card import ModelCard
 from vitpe.model.config import Plain
+from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Interpolation, Preprocessing
 from vitpe.sizes import Size, as_timm_arg, parse_size
 
@@ -66,7 +66,7 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
     word = "giant" if config.get("use_swiglu_ffn") else _SIZE_WORDS.get(config.get("hidden_size", 768), "base")
     if timm.is_model(sized := name.replace("base", word)):
         name = sized
-    state = hollowed(rename(read_folder_tensors(home), _RENAMES), without_blocks)
+    state = blocks_on_meta(rename(read_folder_tensors(home), _RENAMES), without_blocks)
     notes = _to_timm_layout(state, kind)
     if "pos_embed" not in state:
         raise UserError(f"{home} holds no position table under the names that transformers uses.")
@@ -82,7 +82,7 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
     classes, descriptions = name_outputs(
         outputs, [labels.get(str(index), f"LABEL_{index}") for index in range(outputs)]
     )
-    card = ModelCard(
+    spec = ModelSpec(
         name=name,
         args=_timm_args(config, state, patch),
         size=size,
@@ -93,7 +93,7 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
         descriptions=descriptions,
         norm_eps=config.get("layer_norm_eps", 1e-6 if kind.startswith("dinov2") else 1e-12),
     )
-    source = assemble_from_timm_keys(card, state, home)
+    source = assemble_from_timm_keys(spec, state, home)
     source.notes += notes
     return source
 

@@ -16,9 +16,9 @@ def run(arguments: list[str]) -> int:
     unused = [key for key in DataConfig.__dataclass_fields__ if key not in ("root", "classes", "seed")]
     parser.add_section(DataConfig, "data", skip=unused)
     options = parser.parse(arguments)
-    from vitpe.report.survey import print_survey
+    from vitpe.report.dataset_summary import print_summary
     from vitpe.workflows.check import check
 
-    survey = check(**options)
-    print_survey(survey)
-    return int(any(split.unreadable for split in survey.splits))
+    summary = check(**options)
+    print_summary(summary)
+    return int(any(split.unreadable for split in summary.splits))

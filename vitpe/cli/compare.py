@@ -13,9 +13,9 @@ example:
 
 from vitpe.cli.parser import CommandParser
 from vitpe.cli.runs import add_config_option, quieten_lightning, under_flags
+from vitpe.config.run import RunConfig
 from vitpe.console import show
 from vitpe.errors import UserError, did_you_mean
-from vitpe.workflows.config import RunConfig
 
 
 def run(arguments: list[str]) -> None:

@@ -20,8 +20,8 @@ def run(arguments: list[str]) -> None:
     only_print = flags.pop("print_config", False)
     if flags.get("source") is None:
         flags.pop("source", None)
+    from vitpe.config.resolve import finetune_config
     from vitpe.workflows.finetune import finetune
-    from vitpe.workflows.finetune_config import finetune_config
 
     quieten_lightning()
     config, source = finetune_config(under_flags(flags), will_run=not only_print)

@@ -8,7 +8,7 @@ from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from vitpe.errors import UserError, first_line
 from vitpe.model.config import Architecture
-from vitpe.workflows.settings import Settings, explain, known_keys, unknown_key
+from vitpe.settings import Settings, explain, known_keys, unknown_key
 
 SOURCE_HELP = "A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder."
 SIZE_HELP = "The image size, as 224 or HEIGHTxWIDTH."

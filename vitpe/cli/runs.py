@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitpe.cli.parser import CommandParser
+from vitpe.config.files import read_config
+from vitpe.config.run import RunConfig
 from vitpe.console import show
+from vitpe.settings import Settings, layered
 from vitpe.sizes import format_size
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.config_files import read_config
-from vitpe.workflows.settings import Settings, layered
 
 if TYPE_CHECKING:
     from vitpe.transfer.results import Results

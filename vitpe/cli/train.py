@@ -11,10 +11,10 @@ from pathlib import Path
 
 from vitpe.cli.parser import CommandParser
 from vitpe.cli.runs import add_run_options, print_run, quieten_lightning, under_flags
+from vitpe.config.run import RunConfig
+from vitpe.config.stored import resume_config
 from vitpe.console import note
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.resume_config import resume_config
-from vitpe.workflows.settings import build
+from vitpe.settings import build
 
 
 def run(arguments: list[str]) -> None:

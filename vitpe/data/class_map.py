@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from vitpe.data.split import Catalogue
+from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few
 
 
@@ -13,19 +13,19 @@ def unnamed(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{index}" for index in range(count))
 
 
-def names_every_class(catalogue: Catalogue, head: Sequence[str], descriptions: Mapping[str, str]) -> bool:
+def names_every_class(splits: DatasetSplits, head: Sequence[str], descriptions: Mapping[str, str]) -> bool:
     """Whether the head was surely trained for these classes. Labels 0 to 4 could be any five things."""
-    found = _by_name(catalogue.classes, head, descriptions)
-    return (None not in found and len(set(found)) == len(found)) or _are_all_indices(catalogue, head)
+    found = _by_name(splits.classes, head, descriptions)
+    return (None not in found and len(set(found)) == len(found)) or _are_all_indices(splits, head)
 
 
 def head_outputs(
-    catalogue: Catalogue, head: Sequence[str], descriptions: Mapping[str, str]
+    splits: DatasetSplits, head: Sequence[str], descriptions: Mapping[str, str]
 ) -> tuple[list[int], list[str]]:
     """The output for each class, and what was assumed. Ten ImageNet classes keep their places among the 1000."""
-    classes, notes = catalogue.classes, []
+    classes, notes = splits.classes, []
     found = _by_name(classes, head, descriptions)
-    if None in found and _are_indices(catalogue, head):
+    if None in found and _are_indices(splits, head):
         if (largest := max(int(name) for name in classes)) >= len(head):
             raise UserError(
                 f"The data has label {largest}, but the model's outputs are numbered from 0 to {len(head) - 1}. "
@@ -46,17 +46,17 @@ def head_outputs(
     return [index for index in found if index is not None], notes
 
 
-def _are_indices(catalogue: Catalogue, head: Sequence[str]) -> bool:
+def _are_indices(splits: DatasetSplits, head: Sequence[str]) -> bool:
     # A head that was trained on numbers has them as its names, wherever they stand.
     if any(name.isdecimal() for name in head):
         return False
-    return catalogue.indexed or _are_all_indices(catalogue, head)
+    return splits.indexed or _are_all_indices(splits, head)
 
 
-def _are_all_indices(catalogue: Catalogue, head: Sequence[str]) -> bool:
+def _are_all_indices(splits: DatasetSplits, head: Sequence[str]) -> bool:
     """Folders 0 to 999 are ImageNet's classes, as in ImageNetV2. Folders 0 to 9 need not be CIFAR-10's."""
     vouched_for = len(head) >= 1000 or tuple(head) == unnamed(len(head))
-    return vouched_for and set(catalogue.classes) == {str(index) for index in range(len(head))}
+    return vouched_for and set(splits.classes) == {str(index) for index in range(len(head))}
 
 
 def _by_name(classes: Sequence[str], head: Sequence[str], descriptions: Mapping[str, str]) -> list[int | None]:

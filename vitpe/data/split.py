@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from vitpe.data.decode import UnreadableImage, decode
+from vitpe.data.images.decode import UnreadableImage, decode
 from vitpe.errors import UserError
 
 UNLABELLED = -1
@@ -24,7 +24,7 @@ class Split:
         name: What results call it.
         images: One of three arrays: uint8 `[N, H, W, 3]`; N uint8 arrays of differing shapes; or N file paths, as
             bytes and relative to `folder`. A list of paths would be copied into every worker, page by page.
-        labels: Indices into the catalogue's classes, or `UNLABELLED`.
+        labels: Indices into the splits's classes, or `UNLABELLED`.
         shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
     """
 
@@ -96,7 +96,7 @@ class Split:
         ranks = self._ranks_within_class(shuffled)
         return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
 
-    def carve(self, share: float, seed: int, name: str) -> tuple[Self, Self]:
+    def stratified_split(self, share: float, seed: int, name: str) -> tuple[Self, Self]:
         """The rest, and `share` of every class. A class of two or more images is in both; one of one, in the rest.
 
         An image's turn follows from its own name or pixels. So fewer classes, or a few more files, do not deal
@@ -127,7 +127,7 @@ class _Mapped:
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class DatasetSplits:
     """A data set's splits and classes.
 
     Attributes:

@@ -9,7 +9,7 @@ from vitpe.errors import require_range
 Position = Literal["learned_1d", "learned_2d", "sincos", "none"]
 Relative = Literal["rope", "alibi", "bias", "none"]
 RopeKind = Literal["axial", "mixed"]
-# The keys that a config and a card share, and that a fine-tune cannot change.
+# The keys that a config and a spec share, and that a fine-tune cannot change.
 SCHEME_KEYS = ("position", "combine", "relative", "rope", "offsets")
 # Plain values only, so that no config or checkpoint can name a class to import.
 Plain = bool | int | float | list[int] | str | None

@@ -17,7 +17,7 @@ _FALL = 1.2
 def patch_rms(model: ViT) -> float:
     """The root mean square of the embeddings of seeded noise with the spectrum of photographs."""
     height, width = (
-        min(side, _LONGEST_SIDE // step * step or step) for side, step in zip(model.card.size, model.patch, strict=True)
+        min(side, _LONGEST_SIDE // step * step or step) for side, step in zip(model.spec.size, model.patch, strict=True)
     )
     white = torch.randn(_IMAGES, 4, height, width, generator=torch.Generator().manual_seed(0))
     frequencies = torch.fft.fftfreq(height)[:, None].hypot(torch.fft.rfftfreq(width)).clamp_min(1 / max(height, width))
@@ -26,5 +26,5 @@ def patch_rms(model: ViT) -> float:
     pixels = 255 * (_BRIGHTNESS + _CONTRAST * pixels / pixels.std()).clamp(0, 1)
     # A copy, since a hybrid's stem in training mode would take the noise into its batch statistics.
     layer = copy.deepcopy(model.backbone.patch_embed).eval()
-    embeddings = layer(model.card.preprocessing.normalise(pixels.to(model.device)))
+    embeddings = layer(model.spec.preprocessing.normalise(pixels.to(model.device)))
     return embeddings.float().square().mean().sqrt().item()

@@ -21,8 +21,8 @@ from vitpe.model.blocks import (
     run_prefix_only,
     run_written_out,
 )
-from vitpe.model.card import ModelCard
 from vitpe.model.schemes import create_relative, create_table
+from vitpe.model.spec import ModelSpec
 from vitpe.position.tables import TableInit
 from vitpe.sizes import Size, format_size, patch_grid
 
@@ -36,7 +36,7 @@ class ViT(nn.Module):
 
     def __init__(
         self,
-        card: ModelCard,
+        spec: ModelSpec,
         *,
         table_init: TableInit = "normal",
         table_scale: float | None = None,
@@ -44,17 +44,17 @@ class ViT(nn.Module):
         **timm_args: Any,
     ) -> None:
         super().__init__()
-        self.backbone: Any = create_backbone(card.name, card.args, card.size, card.outputs, **timm_args)
+        self.backbone: Any = create_backbone(spec.name, spec.args, spec.size, spec.outputs, **timm_args)
         self.backbone.pos_embed = None
         # This turns off timm's check of the size, whose message would make a compiler specialise on each one.
         self.backbone.patch_embed.img_size = None
-        native_grid = patch_grid(card.size, self.patch)
-        relative_grid = None if card.relative == "none" else card.relative_grid or native_grid
-        self.card = replace(card, grid=card.grid or native_grid, relative_grid=relative_grid)
-        self.position = create_table(self.card, self.width, self.prefix_rows, table_init, table_scale)
-        self.relative = create_relative(self.card, self.backbone, relative_scale)
-        self.grid_at(card.size)
-        set_norm_eps(self.backbone, card.norm_eps)
+        native_grid = patch_grid(spec.size, self.patch)
+        relative_grid = None if spec.relative == "none" else spec.relative_grid or native_grid
+        self.spec = replace(spec, grid=spec.grid or native_grid, relative_grid=relative_grid)
+        self.position = create_table(self.spec, self.width, self.prefix_rows, table_init, table_scale)
+        self.relative = create_relative(self.spec, self.backbone, relative_scale)
+        self.grid_at(spec.size)
+        set_norm_eps(self.backbone, spec.norm_eps)
 
     @property
     def width(self) -> int:
@@ -75,9 +75,9 @@ class ViT(nn.Module):
 
     def grid_at(self, size: Size) -> Size:
         grid = patch_grid(size, self.patch)
-        if self.card.relative in ("alibi", "bias") and grid[0] * grid[1] > MAX_BIASED_TOKENS:
+        if self.spec.relative in ("alibi", "bias") and grid[0] * grid[1] > MAX_BIASED_TOKENS:
             raise UserError(
-                f"Size {format_size(size)} gives {grid[0] * grid[1]:,} patches. '{self.card.relative}' holds a number "
+                f"Size {format_size(size)} gives {grid[0] * grid[1]:,} patches. '{self.spec.relative}' holds a number "
                 f"for every pair of them, so its limit is {MAX_BIASED_TOKENS:,}. Use a smaller size."
             )
         return grid

@@ -11,11 +11,11 @@ from torch._inductor import list_options
 
 from vitpe import ranks
 from vitpe.console import note
-from vitpe.data.augment import apply_draws, augment
-from vitpe.data.module import ImageData
+from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.transforms.augment import apply_draws, augment
 from vitpe.errors import UserError, first_line
+from vitpe.training.classifier import Classifier
 from vitpe.training.config import TrainerConfig
-from vitpe.training.module import Classifier
 
 # A compile takes a minute or two, and saves some tens of milliseconds of each step.
 _STEPS_THAT_REPAY = 5_000
@@ -56,12 +56,12 @@ class Compiled:
             return result
 
 
-def compile_run(module: Classifier, data: ImageData, config: TrainerConfig, device: torch.device) -> bool:
+def compile_run(module: Classifier, data: ImageDataModule, config: TrainerConfig, device: torch.device) -> bool:
     """Replace the three functions by compiled ones, if the run is to be compiled. Gives whether it is."""
     if config.cuda_graphs and ranks.count() > 1:
         raise UserError("trainer.cuda_graphs works on one device. Turn it off.")
     graphs = config.cuda_graphs and device.type == "cuda"
-    repays = device.type == "cuda" and module.timetable.steps >= _STEPS_THAT_REPAY
+    repays = device.type == "cuda" and module.schedule.steps >= _STEPS_THAT_REPAY
     if not (graphs or repays if config.compile == "auto" else config.compile):
         return False
     # Earlier runs in this process would count against the limit on compiles.
@@ -73,7 +73,7 @@ def compile_run(module: Classifier, data: ImageData, config: TrainerConfig, devi
         return False
 
     # The batch always varies, since an epoch ends in a short one.
-    sizes = [stage.size for stage in module.timetable.stages]
+    sizes = [stage.size for stage in module.schedule.stages]
     sides = [axis for axis in (0, 1) if len({size[axis] for size in sizes}) > 1]
     kept = [0, 1] if len({module.patch_drop.count(module.model.grid_at(size)) for size in sizes}) > 1 else [0]
     pixels = [0] if data.train.stacked else [0, *(axis + 1 for axis in sides)]

@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 
 from vitpe import ranks
 from vitpe.console import format_duration, note, progress_bar
-from vitpe.data.timetable import Timetable
+from vitpe.data.loading.schedule import BatchSchedule
 from vitpe.training.config import TrainerConfig
 from vitpe.training.losses import Losses
 from vitpe.training.metrics_file import MetricsFile
@@ -23,8 +23,8 @@ _TABLE_MAPS = 5
 class Monitor(Callback):
     """The progress bar, a line per validation, the rows of the logs, and the run's length in steps and time."""
 
-    def __init__(self, config: TrainerConfig, timetable: Timetable, compiled: bool = False) -> None:
-        self.config, self.timetable, self.steps, self.compiled = config, timetable, timetable.steps, compiled
+    def __init__(self, config: TrainerConfig, schedule: BatchSchedule, compiled: bool = False) -> None:
+        self.config, self.schedule, self.steps, self.compiled = config, schedule, schedule.steps, compiled
         self.bar = progress_bar()
         self.bar.disable |= not config.enable_progress_bar
         self.losses = Losses(config.accumulate_grad_batches)
@@ -118,7 +118,7 @@ class Monitor(Callback):
         return limit is not None and bool(ranks.largest(int(time.perf_counter() - self.started >= limit)))
 
     def _seconds_from(self, step: int) -> float:
-        before = self.timetable.pixels_before
+        before = self.schedule.pixels_before
         per_pixel = (time.perf_counter() - self.timed_since) / max(before(self.step) - before(self.timed_from), 1)
         return per_pixel * (before(self.steps) - before(step))
 
@@ -128,6 +128,6 @@ class Monitor(Callback):
         self.estimated = True
         if (left := self._seconds_from(self.step)) > 30:
             note(f"At this pace, training will take about {format_duration(left)}.")
-        unshortened = self._seconds_from(0) * self.timetable.steps_for_all_epochs / self.steps
+        unshortened = self._seconds_from(0) * self.schedule.steps_for_all_epochs / self.steps
         if self.steps == self.config.max_steps and unshortened > max(2 * self._seconds_from(0), 120):
             note(f"Without trainer.max_steps, it would take about {format_duration(unshortened)}.")

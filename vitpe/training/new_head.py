@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.transfer.inference import infer, pooled_features
@@ -15,9 +15,9 @@ _LEAST_IMAGES = 500
 
 
 def fit_head(model: ViT, train: Split, hardware: Hardware, workers: int | None) -> None:
-    classes = len(model.card.classes)
+    classes = len(model.spec.classes)
     sample = train.balanced_subset(max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes), seed=0)
-    batches = ViewBatches(sample, [View(model.card.size, model.card.preprocessing)], 64)
+    batches = ViewBatches(sample, [View(model.spec.size, model.spec.preprocessing)], 64)
     features, labels = [], []
     for batch in read_batches(batches, "Fitting the new head", workers, hardware.device):
         features.append(infer(model, batch.views[0], hardware, pooled_features(model)))

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from vitpe import ranks
 from vitpe.checkpoints.native import LAST
-from vitpe.data.module import ImageData
+from vitpe.data.datamodule import ImageDataModule
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.launch import cluster
 from vitpe.training import table_log
 from vitpe.training.allocator import keep_freed_memory
+from vitpe.training.classifier import Classifier
 from vitpe.training.compiling import compile_run
 from vitpe.training.config import TrainerConfig
 from vitpe.training.metrics_file import Curves, MetricsFile
-from vitpe.training.module import Classifier
 from vitpe.training.monitor import Monitor
 from vitpe.training.saving import SaveCheckpoints
 
@@ -53,17 +53,17 @@ def check_logger(config: TrainerConfig) -> None:
         raise UserError(f"trainer.logger is {config.logger}, which is not installed. Run: pip install {config.logger}")
 
 
-def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
+def fit(module: Classifier, data: ImageDataModule, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
     """Goes on from the folder's last checkpoint, if it has one."""
-    timetable = module.timetable
+    schedule = module.schedule
     if hardware.device.type == "cpu":
         keep_freed_memory()
     module.model.backbone.grad_checkpointing = config.gradient_checkpointing
     compiled = compile_run(module, data, config, hardware.device)
     metrics = MetricsFile(out, [*module.top1_names[1:], *(table_log.COLUMNS if module.model.position else ())])
-    monitor, saver = Monitor(config, timetable, compiled), SaveCheckpoints(out, config.checkpoint_minutes)
+    monitor, saver = Monitor(config, schedule, compiled), SaveCheckpoints(out, config.checkpoint_minutes)
     settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
-    settings |= {"max_epochs": -1, "max_steps": timetable.steps, "enable_progress_bar": False}
+    settings |= {"max_epochs": -1, "max_steps": schedule.steps, "enable_progress_bar": False}
     settings |= {"logger": [metrics, *_other_loggers(config, out)], **_placement(hardware)}
     trainer = Trainer(
         **settings,
@@ -77,7 +77,7 @@ def fit(module: Classifier, data: ImageData, config: TrainerConfig, hardware: Ha
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     resumes = ranks.on_first((out / LAST).exists)
     trainer.fit(module, data, ckpt_path=out / LAST if resumes else None, weights_only=True)
-    finished = trainer.global_step == timetable.steps
+    finished = trainer.global_step == schedule.steps
     return Fit(trainer.global_step, finished, saver.seconds, ranks.on_first(metrics.curves), monitor.table_maps)
 
 

@@ -9,8 +9,8 @@ import torch
 
 from vitpe.console import note
 from vitpe.data.config import DataConfig
+from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
@@ -19,9 +19,9 @@ from vitpe.sizes import Size
 from vitpe.transfer.auto import Calibration, calibration_count
 from vitpe.transfer.distil import Budget, distil
 from vitpe.transfer.inference import images_per_pass, infer
-from vitpe.transfer.lessons import Lessons, on_grid, read
 from vitpe.transfer.methods import apply_move, plan_move
 from vitpe.transfer.scores import agreement, similarity
+from vitpe.transfer.teacher import TeacherTargets, activations, on_grid
 
 LEAST_IMAGES = 48
 _MOST_TEACHER_SHARE = 0.4
@@ -61,31 +61,31 @@ def adapt_model(
     flip: bool = True,
 ) -> tuple[ViT, Adaptation]:
     _require_enough(len(split), split)
-    lessons, seconds_per_flop = _prepare_lessons(teacher, split, size, budget, config, hardware)
-    count = min(max(round(_HELD_SHARE * len(lessons)), _LEAST_HELD), _MOST_HELD)
-    held, lessons = lessons[:count], lessons[count:]
+    targets, seconds_per_flop = _run_teacher(teacher, split, size, budget, config, hardware)
+    count = min(max(round(_HELD_SHARE * len(targets)), _LEAST_HELD), _MOST_HELD)
+    held, targets = targets[:count], targets[count:]
 
-    sample = lessons[: min(_CALIBRATION_IMAGES, calibration_count(teacher, size))]
+    sample = targets[: min(_CALIBRATION_IMAGES, calibration_count(teacher, size))]
     move = Calibration(
         teacher, split.take(sample.indices.numpy()), hardware, sample.outputs.to(hardware.device)
     ).choose(size)
     models = {"timm": apply_move(teacher, plan_move(teacher, size, "timm")), "auto": apply_move(teacher, move)}
     scores = {name: _agreement(model, held, hardware) for name, model in models.items()}
-    note(f"Learning from {len(lessons):,} images, starting from auto ({move}). {count} are held out.")
+    note(f"Learning from {len(targets):,} images, starting from auto ({move}). {count} are held out.")
 
     if budget.deadline is not None:
         closing = seconds_per_flop * forward_flops(teacher, size) * count
         budget = replace(budget, deadline=budget.deadline - closing)
-    card = teacher.card
-    same_view = card.preprocessing.crop_mode == "squash" or size[0] * card.size[1] == size[1] * card.size[0]
+    spec = teacher.spec
+    same_view = spec.preprocessing.crop_mode == "squash" or size[0] * spec.size[1] == size[1] * spec.size[0]
     models["adapted"], steps = distil(
-        models["auto"], lessons, budget, hardware, same_view=same_view, flip=flip, seed=config.seed
+        models["auto"], targets, budget, hardware, same_view=same_view, flip=flip, seed=config.seed
     )
     scores["adapted"] = _agreement(models["adapted"], held, hardware)
     kept = "adapted" if scores["adapted"] > scores["auto"] else "auto"
     agreements = {name: score[0] for name, score in scores.items()}
     settings = move.settings(models["auto"])
-    return models[kept], Adaptation(teacher.card.size, size, len(lessons), count, steps, settings, agreements, kept)
+    return models[kept], Adaptation(teacher.spec.size, size, len(targets), count, steps, settings, agreements, kept)
 
 
 def _require_enough(count: int, split: Split) -> None:
@@ -97,35 +97,35 @@ def _require_enough(count: int, split: Split) -> None:
 
 
 @torch.no_grad()
-def _prepare_lessons(
+def _run_teacher(
     teacher: ViT, split: Split, size: Size, budget: Budget, config: DataConfig, hardware: Hardware
-) -> tuple[Lessons, float]:
+) -> tuple[TeacherTargets, float]:
     """The teacher reads images in a random order until its share of the time or the memory is spent."""
-    card = teacher.card
+    spec = teacher.spec
     # Up to twice as fine as the student's grid, which is enough to place a crop.
-    own, new = teacher.grid_at(card.size), teacher.grid_at(size)
+    own, new = teacher.grid_at(spec.size), teacher.grid_at(size)
     grid = (min(own[0], 2 * new[0] + 2), min(own[1], 2 * new[1] + 2))
     order = np.random.default_rng(config.seed).permutation(len(split))
-    views = [View(each, card.preprocessing) for each in (card.size, size, (2 * size[0], 2 * size[1]))]
+    views = [View(each, spec.preprocessing) for each in (spec.size, size, (2 * size[0], 2 * size[1]))]
     batches = ViewBatches(split, views, min(images_per_pass(teacher, hardware), 64), order)
     started, parts, count, room = time.monotonic(), [], 0, config.memory_gb * 2**30
     # More images than the student has time to go over a few times would be read in vain.
-    share = 1 / (1 + _STUDENT_FORWARDS_PER_IMAGE * forward_flops(teacher, size) / forward_flops(teacher, card.size))
+    share = 1 / (1 + _STUDENT_FORWARDS_PER_IMAGE * forward_flops(teacher, size) / forward_flops(teacher, spec.size))
     stop = None if budget.deadline is None else started + min(share, _MOST_TEACHER_SHARE) * (budget.deadline - started)
     for batch in read_batches(batches, "Reading at the native size", config.workers, hardware.device):
         with hardware.autocast():
-            reading = read(teacher, card.preprocessing.normalise(batch.views[0].to(hardware.device)))
-        targets = (reading.outputs, reading.features, on_grid(reading.tokens, grid).half())
-        parts.append(Lessons(batch.indices, *batch.views[1:], *(target.cpu() for target in targets)))
+            found = activations(teacher, spec.preprocessing.normalise(batch.views[0].to(hardware.device)))
+        wanted = (found.outputs, found.features, on_grid(found.tokens, grid).half())
+        parts.append(TeacherTargets(batch.indices, *batch.views[1:], *(part.cpu() for part in wanted)))
         count, room = count + len(parts[-1]), room - parts[-1].nbytes
         if count >= LEAST_IMAGES and (room < 0 or (stop is not None and time.monotonic() > stop)):
             break
     _require_enough(count, split)
-    return Lessons.joined(parts), (time.monotonic() - started) / (count * forward_flops(teacher, card.size))
+    return TeacherTargets.joined(parts), (time.monotonic() - started) / (count * forward_flops(teacher, spec.size))
 
 
-def _agreement(model: ViT, held: Lessons, hardware: Hardware) -> tuple[float, float]:
+def _agreement(model: ViT, held: TeacherTargets, hardware: Hardware) -> tuple[float, float]:
     """Agreement in percent, then a finer measure that settles a tie."""
-    outputs, classifies = infer(model, held.images, hardware).cpu(), bool(model.card.classes)
+    outputs, classifies = infer(model, held.images, hardware).cpu(), bool(model.spec.classes)
     agrees = agreement(outputs, held.outputs, classifies).double().mean().item()
     return 100 * agrees, similarity(outputs, held.outputs, classifies).mean().item()

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from vitpe.data.loading.views import View, read_view
 from vitpe.data.split import Split
-from vitpe.data.views import View, read_view
 from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
@@ -26,8 +26,8 @@ _TEMPERATURE_QUARTERS = range(-2, 9)
 
 def by_rule(model: ViT, size: Size) -> Move:
     """The choice when there are no images to calibrate on."""
-    if size == model.card.size:
-        return plan_move(model, size, model.card.method)
+    if size == model.spec.size:
+        return plan_move(model, size, model.spec.method)
     return _move(model, size, _rule(model, size))
 
 
@@ -45,11 +45,11 @@ class Calibration:
 
     def choose(self, size: Size) -> Move:
         """Climb from the rule, one coordinate at a time. Plain `timm` stays unless it is clearly beaten."""
-        model, card = self.model, self.model.card
-        if size == card.size:
-            return plan_move(model, size, card.method)
+        model, spec = self.model, self.model.spec
+        if size == spec.size:
+            return plan_move(model, size, spec.method)
         if self._native_outputs is None:
-            self._native_outputs = infer(model, self._images(card.size), self.hardware)
+            self._native_outputs = infer(model, self._images(spec.size), self.hardware)
         # The split may be in order of class, so a smaller sample is spread over all of it.
         total = len(self._native_outputs)
         chosen_images = torch.linspace(0, total - 1, min(calibration_count(model, size), total)).round().long()
@@ -57,7 +57,7 @@ class Calibration:
 
         @cache
         def closeness(move: Move) -> Tensor:
-            return similarity(infer(apply_move(model, move), images, self.hardware), native, bool(card.classes))
+            return similarity(infer(apply_move(model, move), images, self.hardware), native, bool(spec.classes))
 
         def score(choice: Choice) -> float:
             return closeness(_move(model, size, choice)).mean().item()
@@ -77,19 +77,19 @@ class Calibration:
         return chosen if gains.mean() > gains.std() / len(gains) ** 0.5 else plain
 
     def _images(self, size: Size) -> Tensor:
-        return read_view(self.split, View(size, self.model.card.preprocessing))
+        return read_view(self.split, View(size, self.model.spec.preprocessing))
 
 
 def _rule(model: ViT, size: Size) -> Choice:
     """Large-patch models, trained on photographs, need their rows' spacing. Small-patch ones need their places."""
-    shrinks = model.tokens_at(size) < model.tokens_at(model.card.size)
+    shrinks = model.tokens_at(size) < model.tokens_at(model.spec.size)
     return (_CROP, 3) if shrinks and min(model.patch) >= 8 else (_STRETCH, 2)
 
 
 def _move(model: ViT, size: Size, choice: Choice) -> Move:
     """The crop keeps the spacing of the model's own size, which for DINOv2 is not that of the stored table."""
-    grids = zip(model.grid_at(size), model.grid_at(model.card.size), strict=True)
+    grids = zip(model.grid_at(size), model.grid_at(model.spec.size), strict=True)
     rows, columns = (new + round(choice[0] / 4 * max(native - new, 0)) for new, native in grids)
     # This factor keeps attention's entropy in proportion as the count of tokens changes.
-    matching = math.log(max(model.tokens_at(size), 2)) / math.log(max(model.tokens_at(model.card.size), 2))
+    matching = math.log(max(model.tokens_at(size), 2)) / math.log(max(model.tokens_at(model.spec.size), 2))
     return sampled_move(model, size, (rows, columns), round(matching ** (choice[1] / 4), 3))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vitpe.console import progress_bar
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import PREFIX_TOKENS, ViT
-from vitpe.transfer.lessons import Lessons, on_grid, read
+from vitpe.transfer.teacher import TeacherTargets, activations, on_grid
 
 BATCH_SIZE = 16
 # With time to spare, more passes than this over the same images only memorise them.
@@ -36,7 +36,7 @@ class Budget:
 
 
 def distil(
-    start: ViT, lessons: Lessons, budget: Budget, hardware: Hardware, *, same_view: bool, flip: bool, seed: int
+    start: ViT, targets: TeacherTargets, budget: Budget, hardware: Hardware, *, same_view: bool, flip: bool, seed: int
 ) -> tuple[ViT, int]:
     """A trained copy of `start`, and the number of steps taken. The blocks' matrices stay as they are.
 
@@ -47,13 +47,13 @@ def distil(
     optimiser = torch.optim.Adam(_parameter_groups(student), betas=(0.9, 0.99), fused=hardware.device.type == "cuda")
     scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
     peaks = [group["lr"] for group in optimiser.param_groups]
-    objective = _Objective(student, lessons, _TOKEN_WEIGHT * same_view)
+    objective = _Objective(student, targets, _TOKEN_WEIGHT * same_view)
     generator = torch.Generator().manual_seed(seed)
-    steps = budget.steps or max(_MOST_PASSES * len(lessons) // BATCH_SIZE, 1)
+    steps = budget.steps or max(_MOST_PASSES * len(targets) // BATCH_SIZE, 1)
     started, taken = time.monotonic(), 0
     with progress_bar() as bar:
         task = bar.add_task("Distilling", total=100, detail="%")
-        for chosen in _batches(len(lessons), generator):
+        for chosen in _batches(len(targets), generator):
             done = (taken + 0.5) / steps
             if budget.deadline is not None:
                 # Counted to the end of this step, which at a large size can take a minute.
@@ -63,9 +63,9 @@ def distil(
                 break
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                 group["lr"] = peak * min(done / _WARMUP, 1 - done)
-            batch = lessons[chosen].to(hardware.device)
+            batch = targets[chosen].to(hardware.device)
             if torch.rand((), generator=generator) < _CROPPED_SHARE:
-                batch = batch.cropped(student.card.preprocessing.interpolation, generator)
+                batch = batch.cropped(student.spec.preprocessing.interpolation, generator)
             if flip:
                 batch = batch.mirrored(to_device(torch.rand(len(batch), generator=generator) < 0.5, hardware.device))
             with hardware.autocast():
@@ -85,22 +85,22 @@ class _Objective:
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
     """
 
-    def __init__(self, student: ViT, lessons: Lessons, token_weight: float) -> None:
+    def __init__(self, student: ViT, targets: TeacherTargets, token_weight: float) -> None:
         self.student, self.token_weight = student, token_weight
-        own, theirs = student.grid_at(student.card.size), lessons.tokens.shape[-2:]
+        own, theirs = student.grid_at(student.spec.size), targets.tokens.shape[-2:]
         self.grid = (min(own[0], theirs[0]), min(own[1], theirs[1]))
-        self.feature_variance = lessons.features.var(0).mean().clamp_min(1e-8).item()
+        self.feature_variance = targets.features.var(0).mean().clamp_min(1e-8).item()
         # A few channels are huge in every token, and would be all that a cosine sees.
-        spread, centre = torch.std_mean(on_grid(lessons.tokens[:64], self.grid), dim=(0, 3, 4), keepdim=True)
+        spread, centre = torch.std_mean(on_grid(targets.tokens[:64], self.grid), dim=(0, 3, 4), keepdim=True)
         self.centre, self.spread = centre.to(student.device), spread.clamp_min(1e-3).to(student.device)
 
-    def __call__(self, batch: Lessons) -> Tensor:
-        own = read(self.student, self.student.card.preprocessing.normalise(batch.images))
+    def __call__(self, batch: TeacherTargets) -> Tensor:
+        own = activations(self.student, self.student.spec.preprocessing.normalise(batch.images))
         found, wanted = ((on_grid(part, self.grid) - self.centre) / self.spread for part in (own.tokens, batch.tokens))
         cosines = F.cosine_similarity(found, wanted, dim=2)
         loss = _FEATURE_WEIGHT * F.mse_loss(own.features, batch.features) / self.feature_variance
         loss = loss + self.token_weight * (1 - cosines.mean())
-        if self.student.card.classes:
+        if self.student.spec.classes:
             ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, batch.outputs))
             loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
         return loss

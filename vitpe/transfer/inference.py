@@ -13,7 +13,7 @@ from vitpe.model.vit import ViT
 def images_per_pass(model: ViT, hardware: Hardware) -> int:
     """Enough tokens to fill the device. More only cost memory, and on a CPU fall out of the cache."""
     activations = 2**20 if hardware.device.type == "cpu" else 2**25
-    return max(activations // (model.tokens_at(model.card.size) * model.width), 1)
+    return max(activations // (model.tokens_at(model.spec.size) * model.width), 1)
 
 
 @torch.no_grad()
@@ -22,10 +22,10 @@ def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor]
     outputs = []
     for chunk in images.split(images_per_pass(model, hardware)):
         chunk = to_device(chunk, hardware.device)
-        if chunk.shape[-2:] != model.card.size:
-            chunk = F.interpolate(chunk.float(), model.card.size, mode="bicubic", antialias=True).clamp_(0, 255)
+        if chunk.shape[-2:] != model.spec.size:
+            chunk = F.interpolate(chunk.float(), model.spec.size, mode="bicubic", antialias=True).clamp_(0, 255)
         with hardware.autocast():
-            outputs.append((run or model)(model.card.preprocessing.normalise(chunk)).float())
+            outputs.append((run or model)(model.spec.preprocessing.normalise(chunk)).float())
     return torch.cat(outputs)
 
 

@@ -50,21 +50,21 @@ class Move:
 def plan_move(model: ViT, size: Size, method: str) -> Move:
     """The move for any method but `auto`, which has to choose."""
     check_methods([method])
-    card = model.card
+    spec = model.spec
     if method == "rescale":
-        return Move(card.size, card.method)
+        return Move(spec.size, spec.method)
     if method == "patch":
-        rows, columns = model.grid_at(card.size)
+        rows, columns = model.grid_at(spec.size)
         if size[0] % rows or size[1] % columns or not has_plain_patches(model):
             raise NotApplicable(
                 f"'patch' keeps the {rows}x{columns} grid, so it needs a plain patch layer and a size that is a "
                 f"multiple of that grid, which {format_size(size)} is not."
             )
         patch = (size[0] // rows, size[1] // columns)
-        return Move(size, card.method, patch=None if patch == model.patch else patch)
+        return Move(size, spec.method, patch=None if patch == model.patch else patch)
     grid = model.grid_at(size)
     if model.position is None or grid == model.position.grid:
-        return Move(size, card.method)
+        return Move(size, spec.method)
     if method != "crop":
         return Move(size, method)
     if grid[0] > model.position.grid[0] or grid[1] > model.position.grid[1]:
@@ -82,7 +82,7 @@ def sampled_move(model: ViT, size: Size, span: Size, temperature: float, kernel:
     if span[0] < grid[0] or span[1] < grid[1]:
         raise UserError(f"The span, {format_grid(span)}, must be no smaller than the grid, {format_grid(grid)}.")
     return Move(
-        size, kernel or model.card.method, None if span == grid or model.position is None else span, temperature
+        size, kernel or model.spec.method, None if span == grid or model.position is None else span, temperature
     )
 
 
@@ -96,5 +96,5 @@ def apply_move(model: ViT, move: Move) -> ViT:
         moved.position.regrid(move.span or grid, move.kernel).regrid(grid, "crop")
     if move.temperature != 1:
         fold_temperature(moved, move.temperature)
-    moved.card = replace(moved.card, size=move.size, grid=grid)
+    moved.spec = replace(moved.spec, size=move.size, grid=grid)
     return moved

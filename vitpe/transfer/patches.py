@@ -16,9 +16,9 @@ def has_plain_patches(model: ViT) -> bool:
 def change_patch(model: ViT, patch: Size) -> None:
     """Resize the kernel in place. The grid stays, so the model's own size follows the patch."""
     if not has_plain_patches(model):
-        raise UserError(f"{model.card.name} has a convolutional stem, so its patch size cannot change.")
-    rows, columns = model.grid_at(model.card.size)
+        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
+    rows, columns = model.grid_at(model.spec.size)
     size = (rows * patch[0], columns * patch[1])
     model.backbone.patch_embed.set_input_size(patch_size=patch)
-    args = model.card.args | {"patch_size": as_timm_arg(patch)}
-    model.card = replace(model.card, size=size, args=args)
+    args = model.spec.args | {"patch_size": as_timm_arg(patch)}
+    model.spec = replace(model.spec, size=size, args=args)

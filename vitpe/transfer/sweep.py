@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vitpe import ranks
 from vitpe.data.config import DataConfig
+from vitpe.data.loading.views import View, ViewBatch, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.data.views import View, ViewBatch, ViewBatches, read_batches
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.cost import forward_flops
@@ -69,7 +69,7 @@ class _Pass:
     bank: Tensor | None = None
 
     def run(self, images: Tensor, hardware: Hardware) -> Tensor:
-        skips_head = self.model.card.classes and not self.subject.classifies
+        skips_head = self.model.spec.classes and not self.subject.classifies
         return infer(self.model, images, hardware, pooled_features(self.model) if skips_head else None)
 
 
@@ -133,13 +133,13 @@ class Sweep:
     def _pass(self, subject: Subject, size: Size, move: Move) -> _Pass:
         key = (id(subject), size, move)
         if key not in self._passes:
-            view = View(size, subject.model.card.preprocessing)
+            view = View(size, subject.model.spec.preprocessing)
             self._passes[key] = _Pass(subject, move, view, apply_move(subject.model, move))
         return self._passes[key]
 
     def _own_native(self, subject: Subject) -> _Pass:
-        card = subject.model.card
-        return self._pass(subject, card.size, plan_move(subject.model, card.size, card.method))
+        spec = subject.model.spec
+        return self._pass(subject, spec.size, plan_move(subject.model, spec.size, spec.method))
 
     def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
         """This rank's batches, with their images for each pass, in a seeded order so that any part is a fair sample."""
@@ -237,13 +237,13 @@ def _from_all_ranks(firsts: list[int], columns: list[list[Any]]) -> list[list[An
 
 def _comparable(subject: Subject, other: Subject) -> bool:
     if subject.classifies or other.classifies:
-        return subject.classifies == other.classifies and subject.model.card.classes == other.model.card.classes
+        return subject.classifies == other.classifies and subject.model.spec.classes == other.model.spec.classes
     # Features share a space only if one model came from the other, and then their matrices are nearly equal.
     ours, theirs = (
         [weight for weight in each.model.backbone.blocks.parameters() if weight.ndim == 2][-1]
         for each in (subject, other)
     )
-    alike = ours.shape == theirs.shape and subject.model.card.projection == other.model.card.projection
+    alike = ours.shape == theirs.shape and subject.model.spec.projection == other.model.spec.projection
     return alike and F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item() > 0.5
 
 

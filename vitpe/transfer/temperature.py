@@ -10,7 +10,7 @@ def fold_temperature(model: ViT, factor: float) -> None:
     """Multiply every attention logit by `factor`. Parameters are replaced, so a model that shares them is safe."""
     layers = [layer for layer in model.backbone.blocks.modules() if hasattr(layer, "q_norm")]
     if not layers:
-        raise UserError(f"{model.card.name} has no attention layer into which a temperature can be folded.")
+        raise UserError(f"{model.spec.name} has no attention layer into which a temperature can be folded.")
     for layer in layers:
         # A norm on the queries cancels any scale before it.
         if not isinstance(layer.q_norm, nn.Identity):

@@ -7,14 +7,14 @@ from pathlib import Path
 from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_folder
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.console import note
-from vitpe.data.catalogue import choose_splits, locate, read_catalogue
+from vitpe.data.readers.dataset import choose_splits, locate, read_dataset
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import choose_hardware
+from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.adapt import Adaptation, adapt_model
 from vitpe.transfer.distil import Budget
 from vitpe.workflows.folders import free_folder, short_name
-from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import data_for, open_source
 
 
@@ -46,13 +46,13 @@ def adapt(
     loaded = open_source(source, model, data, native_size)
     require_exportable(loaded.model)
     loaded.model.grid_at(new_size)
-    if new_size == loaded.model.card.size:
+    if new_size == loaded.model.spec.size:
         raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")
     config = data_for([loaded], data)
-    catalogue = read_catalogue(config)
+    splits = read_dataset(config)
     if config.holdout:
-        catalogue = choose_splits(catalogue, config, need_both=True)
-    split = catalogue.train or catalogue.val
+        splits = choose_splits(splits, config, need_both=True)
+    split = splits.train or splits.val
     assert split is not None
     hardware = hardware.suited_to(loaded.model)
     note(f"{loaded.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")

@@ -9,19 +9,19 @@ from typing import Any
 from vitpe import ranks
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.files import read_json
+from vitpe.config.files import read_config
+from vitpe.config.resolve import finetune_config
+from vitpe.config.run import CONFIG, RunConfig
+from vitpe.config.stored import FREE_ON_RESUME, changes, resume_config
 from vitpe.console import note
-from vitpe.data.catalogue import locate
+from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError, check_format
 from vitpe.report.comparison import FILES, write_comparison
+from vitpe.settings import Settings, build, flattened, layered
 from vitpe.transfer.comparison import Comparison, summarise
 from vitpe.transfer.results import FORMAT
-from vitpe.workflows.config import CONFIG, RunConfig
-from vitpe.workflows.config_files import read_config
 from vitpe.workflows.finetune import check_fine_tune
-from vitpe.workflows.finetune_config import finetune_config
 from vitpe.workflows.folders import free_folder, holding
-from vitpe.workflows.resume_config import FREE_ON_RESUME, changes, resume_config
-from vitpe.workflows.settings import Settings, build, flattened, layered
 from vitpe.workflows.train import check_new_model, resume, train
 
 _ASKED = "variant.yaml"

@@ -2,11 +2,11 @@
 
 import shlex
 
+from vitpe.config.run import RunConfig
 from vitpe.data.config import DataConfig
 from vitpe.hardware import cpu_has_bf16
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
-from vitpe.workflows.config import RunConfig
 
 # For one training image over all epochs. On 50,000 images, two fast cores need half a day for this.
 _MOST_FLOPS_FOR_A_CPU = 1e11
@@ -16,7 +16,7 @@ _FORWARDS_PER_STEP = 3
 def advice_for_a_cpu(config: RunConfig, model: ViT) -> str | None:
     """It needs no data, so that it comes before any download."""
     epochs = max(config.trainer.max_epochs or 0, 0)
-    if _FORWARDS_PER_STEP * forward_flops(model, model.card.size) * epochs < _MOST_FLOPS_FOR_A_CPU:
+    if _FORWARDS_PER_STEP * forward_flops(model, model.spec.size) * epochs < _MOST_FLOPS_FOR_A_CPU:
         return None
     flags = ["--data.dataset", config.data.dataset or ""]
     flags += ["--data.root", config.data.root] * (config.data.root != DataConfig.root)

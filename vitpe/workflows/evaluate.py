@@ -8,20 +8,20 @@ from pathlib import Path
 from vitpe import ranks
 from vitpe.choices import ALL_METHODS, check_methods
 from vitpe.console import note
-from vitpe.data.catalogue import choose_splits, locate, read_catalogue
 from vitpe.data.config import DataConfig
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.dataset import choose_splits, locate, read_dataset
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 from vitpe.hardware import choose_hardware
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
 from vitpe.report.files import FILES, write_results
+from vitpe.settings import Settings
 from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
 from vitpe.transfer.results import Results
 from vitpe.workflows.folders import free_folder, short_name
 from vitpe.workflows.moves import calibration_images
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
-from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import data_for, open_source, overlap_warning
 
 
@@ -56,23 +56,23 @@ def evaluate(
     ]
     models = {source.name: source.model for source in loaded}
     first = loaded[0].model
-    around = filter(first.takes, scaled_sizes(first.card.size, first.patch, HALF_TO_TWICE))
-    wanted = wanted or [*around, *(each.card.size for each in models.values())]
+    around = filter(first.takes, scaled_sizes(first.spec.size, first.patch, HALF_TO_TWICE))
+    wanted = wanted or [*around, *(each.spec.size for each in models.values())]
     for source in loaded:
         note(source.report())
     _check_sizes(list(models.values()), wanted, methods)
 
     config = data_for(loaded, data)
-    catalogue = read_catalogue(config)
-    by_neighbours = bool(catalogue.classes) and (knn or any(not model.card.classes for model in models.values()))
-    catalogue = choose_splits(catalogue, config, need_both=by_neighbours)
-    warnings = [line for source in loaded for line in overlap_warning(source, catalogue, config)]
-    catalogue = replace(catalogue, notes=(*catalogue.notes, *warnings))
-    images = _calibration(calibration, catalogue, config)
-    methods = methods or [first.card.method, "crop", "auto", "rescale"]
+    splits = read_dataset(config)
+    by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models.values()))
+    splits = choose_splits(splits, config, need_both=by_neighbours)
+    warnings = [line for source in loaded for line in overlap_warning(source, splits, config)]
+    splits = replace(splits, notes=(*splits.notes, *warnings))
+    images = _calibration(calibration, splits, config)
+    methods = methods or [first.spec.method, "crop", "auto", "rescale"]
     hardware = hardware.suited_to(*models.values())
     note(f"Running on {hardware.explained}.")
-    results = score(models, catalogue, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
+    results = score(models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
     ranks.on_first(lambda: write_results(results, folder))
     return results, folder
 
@@ -84,11 +84,11 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
                 model.grid_at(size)
 
 
-def _calibration(dataset: str | None, catalogue: Catalogue, config: DataConfig) -> Split | None:
+def _calibration(dataset: str | None, splits: DatasetSplits, config: DataConfig) -> Split | None:
     """The images that the user names, else the training split. Never the images being scored."""
     if dataset is None:
-        return catalogue.train if catalogue.train and len(catalogue.train) >= 8 else None
-    images, scored = calibration_images(dataset, config.root), catalogue.val
+        return splits.train if splits.train and len(splits.train) >= 8 else None
+    images, scored = calibration_images(dataset, config.root), splits.val
     if images and scored and images.on_disk and scored.on_disk:
         own = {images.path(index) for index in range(len(images))}
         if any(scored.path(index) in own for index in range(len(scored))):

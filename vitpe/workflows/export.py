@@ -14,12 +14,12 @@ from vitpe.console import note
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
+from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.methods import Move, apply_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
 from vitpe.workflows.folders import free_folder
 from vitpe.workflows.moves import Mover, calibration_images
-from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import open_source
 
 
@@ -74,7 +74,7 @@ def export(
 
     native = loaded.model.to(hardware.device) if images else loaded.model
     if stated:
-        wanted = native.card.size if size is None else parse_size(size)
+        wanted = native.spec.size if size is None else parse_size(size)
         grid = native.grid_at(wanted) if span is None else parse_size(span)
         kernel = None if method == "auto" else method
         move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
@@ -92,13 +92,13 @@ def export(
 def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:
     if method == "rescale":
         raise UserError("'rescale' resizes the images and leaves the model as it is. Export at the model's own size.")
-    return mover.plan(mover.model.card.size if size is None else parse_size(size), method)
+    return mover.plan(mover.model.spec.size if size is None else parse_size(size), method)
 
 
 @torch.no_grad()
 def _distance_from_timm(model: ViT, folder: Path) -> float:
     """Open the folder as its user will, in float32. Gives the largest difference, over the largest output."""
     stock = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images = torch.randn(1, 3, *model.card.size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(1, 3, *model.spec.size, generator=torch.Generator().manual_seed(0))
     ours = model(images)
     return ((stock(images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()

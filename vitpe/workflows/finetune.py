@@ -8,6 +8,7 @@ import torch
 
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
+from vitpe.config.run import RunConfig
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
 from vitpe.errors import UserError
@@ -18,7 +19,6 @@ from vitpe.training.new_head import fit_head
 from vitpe.transfer.methods import apply_move
 from vitpe.transfer.patches import change_patch
 from vitpe.transfer.results import Results
-from vitpe.workflows.config import RunConfig
 from vitpe.workflows.folders import short_name
 from vitpe.workflows.moves import Mover
 from vitpe.workflows.run import Run, check_sizes
@@ -32,26 +32,26 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     path = Path(source.name).expanduser()
     config = replace(config, source=str(path.resolve()) if path.exists() else source.name)
     run = Run(config, f"runs/{short_name(source.name)}_{format_size(size)}", resuming, model)
-    catalogue = run.read_data()
-    catalogue = replace(catalogue, notes=(*catalogue.notes, *overlap_warning(source, catalogue, run.config.data)))
-    assert catalogue.train is not None
+    splits = run.read_data()
+    splits = replace(splits, notes=(*splits.notes, *overlap_warning(source, splits, run.config.data)))
+    assert splits.train is not None
 
     torch.manual_seed(config.seed)
     method = config.method or "auto"
-    move = Mover(model.to(run.hardware.device), run.hardware, catalogue.train).plan(size, method)
+    move = Mover(model.to(run.hardware.device), run.hardware, splits.train).plan(size, method)
     moved = apply_move(model, move)
     if model.position and moved.position and model.position.grid != moved.position.grid:
         grids = f"{format_grid(model.position.grid)} to {format_grid(moved.position.grid)}"
         source.resized.append(f"the table ({grids}, {move})")
-    new_head = config.new_head or not names_every_class(catalogue, model.card.classes, model.card.descriptions)
-    start = _trainable_copy(moved, config.model, catalogue.classes if new_head else None)
+    new_head = config.new_head or not names_every_class(splits, model.spec.classes, model.spec.descriptions)
+    start = _trainable_copy(moved, config.model, splits.classes if new_head else None)
     if new_head:
-        source.reinitialised.append(f"the head ({len(catalogue.classes)} classes, from a linear probe)")
+        source.reinitialised.append(f"the head ({len(splits.classes)} classes, from a linear probe)")
     note(source.report())
     if new_head:
-        fit_head(start, catalogue.train, run.hardware, config.data.workers)
+        fit_head(start, splits.train, run.hardware, config.data.workers)
 
-    zero_shot = run.score(source.name, start, catalogue, [size], [start.card.method])
+    zero_shot = run.score(source.name, start, splits, [size], [start.spec.method])
     if zero_shot.partial:
         raise KeyboardInterrupt
     before = replace(zero_shot.native, method=method, settings=move.settings(start))
@@ -59,15 +59,15 @@ def finetune(config: RunConfig, source: Source | None = None, resuming: Path | N
     # Recorded, so that a resumed run trains the same parameters.
     run.config = replace(run.config, new_head=new_head)
     freeze(start, run.config)
-    return run.fit(start, catalogue, before), run.out
+    return run.fit(start, splits, before), run.out
 
 
 def check_fine_tune(config: RunConfig, source: Source) -> Size:
     """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
     model = source.model
     _check_same_architecture(config.model, model)
-    model.card = replace(model.card, preprocessing=config.data.preprocessing(model.card.preprocessing))
-    size = model.card.size if config.size is None else parse_size(config.size)
+    model.spec = replace(model.spec, preprocessing=config.data.preprocessing(model.spec.preprocessing))
+    size = model.spec.size if config.size is None else parse_size(config.size)
     _follow_patch_size(source, config.model)
     model.grid_at(size)
     check_sizes(config, model, size)
@@ -89,18 +89,18 @@ def _follow_patch_size(source: Source, config: ModelConfig) -> None:
     model = source.model
     wanted: Any = config.args.get("patch_size")
     # A hybrid's patch_size counts its stem's cells, so the argument is compared as well as the patch.
-    if wanted not in (None, model.card.args.get("patch_size")) and parse_size(wanted) != model.patch:
+    if wanted not in (None, model.spec.args.get("patch_size")) and parse_size(wanted) != model.patch:
         source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(parse_size(wanted))})")
         change_patch(model, parse_size(wanted))
 
 
 def _check_same_architecture(config: ModelConfig, model: ViT) -> None:
-    card = model.card
-    asked: dict[str, Any] = {"name": (config.name or card.name).partition(".")[0]}
+    spec = model.spec
+    asked: dict[str, Any] = {"name": (config.name or spec.name).partition(".")[0]}
     asked |= {key: getattr(config, key) for key in SCHEME_KEYS}
     asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}
-    own: dict[str, Any] = {"name": card.name.partition(".")[0]} | {key: getattr(card, key) for key in SCHEME_KEYS}
-    own |= {f"args.{key}": value for key, value in card.args.items()}
+    own: dict[str, Any] = {"name": spec.name.partition(".")[0]} | {key: getattr(spec, key) for key in SCHEME_KEYS}
+    own |= {f"args.{key}": value for key, value in spec.args.items()}
     for key, value in asked.items():
         if value != own.get(key):
             raise UserError(
@@ -112,11 +112,11 @@ def _check_same_architecture(config: ModelConfig, model: ViT) -> None:
 def _trainable_copy(moved: ViT, config: ModelConfig, new_classes: tuple[str, ...] | None) -> ViT:
     """With the config's dropout, and with timm's norm epsilon, so that the result exports exactly."""
     dropout = {key: value for key, value in config.timm_args().items() if key in TRAINING_ARGS}
-    card = replace(moved.card, args=moved.card.args | dropout, norm_eps=None)
+    spec = replace(moved.spec, args=moved.spec.args | dropout, norm_eps=None)
     state = moved.state_dict()
     if new_classes is not None:
-        card = replace(card, classes=new_classes, descriptions={}, projection=0)
+        spec = replace(spec, classes=new_classes, descriptions={}, projection=0)
         state = {key: value for key, value in state.items() if not key.startswith("backbone.head")}
-    model = ViT(card, weight_init="skip")
+    model = ViT(spec, weight_init="skip")
     model.load_state_dict(state, strict=new_classes is None)
     return model.to(moved.device).eval()

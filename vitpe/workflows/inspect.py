@@ -8,9 +8,9 @@ from vitpe.checkpoints.stored_tables import read_tables
 from vitpe.errors import UserError
 from vitpe.model.config import Architecture
 from vitpe.report.table_files import FILES, write_inspection
+from vitpe.settings import Settings, build
 from vitpe.sizes import Size, SizeLike, parse_size, patch_grid
 from vitpe.workflows.folders import free_folder, short_name
-from vitpe.workflows.settings import Settings, build
 
 # Resampling back from a new length takes a square matrix of it.
 _LONGEST_AXIS = 8_192

@@ -3,8 +3,8 @@
 from functools import partial
 
 from vitpe import ranks
-from vitpe.data.catalogue import read_catalogue
 from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
@@ -23,7 +23,7 @@ class Mover:
 
     def plan(self, size: Size, method: str | None) -> Move:
         if method != "auto":
-            return plan_move(self.model, size, method or self.model.card.method)
+            return plan_move(self.model, size, method or self.model.spec.method)
         return ranks.on_first(partial(self.calibration.choose, size)) if self.calibration else by_rule(self.model, size)
 
 
@@ -31,8 +31,8 @@ def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Spli
     """The training split of a data set or a folder, or its only split."""
     if dataset is None or dataset == "none":
         return None
-    catalogue = read_catalogue(DataConfig(dataset=dataset, root=root))
-    images = catalogue.train or catalogue.val
+    splits = read_dataset(DataConfig(dataset=dataset, root=root))
+    images = splits.train or splits.val
     if images is None or len(images) < 8:
         raise UserError(f"{dataset} has too few images to calibrate on. Give 8 or more; 64 are used.")
     return images

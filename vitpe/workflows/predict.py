@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitpe.console import note
-from vitpe.data.listing import list_images
+from vitpe.data.loading.views import View, ViewBatches, read_batches
+from vitpe.data.readers.listing import list_images
 from vitpe.data.split import Split
-from vitpe.data.views import View, ViewBatches, read_batches
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import choose_hardware
+from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.transfer.inference import images_per_pass, infer
 from vitpe.transfer.methods import apply_move
 from vitpe.workflows.moves import Mover
-from vitpe.workflows.settings import Settings
 from vitpe.workflows.sources import open_source
 
 
@@ -42,21 +42,21 @@ def predict(
     files = Split.of_files("images", "", [path for given in images for path in _expand(Path(given).expanduser())])
     hardware = choose_hardware(device, precision)
     loaded = open_source(source, model, data)
-    card, hardware = loaded.model.card, hardware.suited_to(loaded.model)
-    if not card.classes:
+    spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
+    if not spec.classes:
         raise UserError(f"{source} has no classifier. Train one with: vitpe finetune {source} --data.dataset FOLDER")
-    view = View(card.size if size is None else parse_size(size), card.preprocessing)
+    view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
     moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
     note(f"{loaded.report()}\nRunning on {hardware.explained}.")
 
     unreadable: list[str] = []
     batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
     for batch in read_batches(batches, "Classifying", None, hardware.device, unreadable):
-        best = infer(moved, batch.views[0], hardware).softmax(1).topk(min(top, len(card.classes)))
+        best = infer(moved, batch.views[0], hardware).softmax(1).topk(min(top, len(spec.classes)))
         for index, chances, outputs in zip(*(part.tolist() for part in (batch.indices, *best)), strict=True):
-            names = [card.classes[output] for output in outputs]
+            names = [spec.classes[output] for output in outputs]
             guesses = zip(names, chances, strict=True)
-            yield files.path(index), [Guess(name, card.descriptions.get(name, ""), chance) for name, chance in guesses]
+            yield files.path(index), [Guess(name, spec.descriptions.get(name, ""), chance) for name, chance in guesses]
     if unreadable:
         raise UserError(f"{len(unreadable)} of {len(files)} files could not be read. They are named above.")
 

@@ -10,25 +10,25 @@ import torch
 from vitpe import ranks
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.native import BEST, LAST
+from vitpe.config.files import read_config
+from vitpe.config.run import CONFIG, RunConfig
 from vitpe.console import note
-from vitpe.data.catalogue import DEFAULT_HOLDOUT, choose_splits, locate, read_training_catalogue
-from vitpe.data.split import Catalogue
+from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, choose_splits, locate, read_training_dataset
+from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
 from vitpe.model.vit import ViT
 from vitpe.report import files as report_files
 from vitpe.report.training_plots import training_plots
+from vitpe.settings import build, plain
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import metrics_file
-from vitpe.training.module import Classifier
+from vitpe.training.classifier import Classifier
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Results, Row, Training
-from vitpe.workflows.config import CONFIG, RunConfig
-from vitpe.workflows.config_files import read_config
 from vitpe.workflows.folders import free_folder, holding
 from vitpe.workflows.run_data import training_data
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
-from vitpe.workflows.settings import build, plain
 
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
@@ -49,28 +49,28 @@ class Run:
         self.out = resuming or ranks.on_first(lambda: free_folder(config.out, default_out, FILES))
         self.resuming = resuming is not None
 
-    def read_data(self) -> Catalogue:
-        catalogue = read_training_catalogue(self.config.data)
-        if not self.config.data.holdout and not (catalogue.train and catalogue.val):
+    def read_data(self) -> DatasetSplits:
+        splits = read_training_dataset(self.config.data)
+        if not self.config.data.holdout and not (splits.train and splits.val):
             # Stored with the run, so that no later command scores it on the images that it was trained on.
             self.config = replace(self.config, data=replace(self.config.data, holdout=DEFAULT_HOLDOUT))
-        catalogue = choose_splits(catalogue, self.config.data, need_both=True)
-        for line in catalogue.notes:
+        splits = choose_splits(splits, self.config.data, need_both=True)
+        for line in splits.notes:
             note(line)
-        return catalogue
+        return splits
 
-    def score(self, name: str, model: ViT, catalogue: Catalogue, sizes: list[Size], methods: list[str]) -> Results:
-        return score({name: model}, catalogue, self.config.data, self.hardware, sizes, methods, catalogue.train)
+    def score(self, name: str, model: ViT, splits: DatasetSplits, sizes: list[Size], methods: list[str]) -> Results:
+        return score({name: model}, splits, self.config.data, self.hardware, sizes, methods, splits.train)
 
     def fit(
-        self, model: ViT, catalogue: Catalogue, before: Row | None = None, trained_on: str | None = None
+        self, model: ViT, splits: DatasetSplits, before: Row | None = None, trained_on: str | None = None
     ) -> Results:
         """`trained_on` is what a checkpoint says of its data and ranks, which must not have changed."""
-        config = self._resolved(model, catalogue)
+        config = self._resolved(model, splits)
         with holding(self.out, () if self.resuming else FILES):
             ranks.on_first(lambda: self._store(config))
             try:
-                trained, outcome = self._train(config, model, catalogue, before, trained_on)
+                trained, outcome = self._train(config, model, splits, before, trained_on)
             except (KeyboardInterrupt, SystemExit, Stopped) as stop:
                 note(f"Stopped. {self._how_to_resume()}")
                 raise stop if isinstance(stop, Stopped) else KeyboardInterrupt from None
@@ -81,8 +81,8 @@ class Run:
                 self._forget_if_unstarted()
                 raise
 
-            methods = config.sweep.methods or [model.card.method, *(["crop"] if model.position else [])]
-            results = self.score(str(self.out), trained, catalogue, _sweep_sizes(config, model), methods)
+            methods = config.sweep.methods or [model.spec.method, *(["crop"] if model.position else [])]
+            results = self.score(str(self.out), trained, splits, _sweep_sizes(config, model), methods)
             parameters = sum(parameter.numel() for parameter in model.parameters())
             results.before = before
             results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
@@ -94,9 +94,9 @@ class Run:
         return results
 
     def _train(
-        self, config: RunConfig, model: ViT, catalogue: Catalogue, before: Row | None, trained_on: str | None
+        self, config: RunConfig, model: ViT, splits: DatasetSplits, before: Row | None, trained_on: str | None
     ) -> tuple[ViT, Fit]:
-        data = training_data(config, model, catalogue, self.hardware.device)
+        data = training_data(config, model, splits, self.hardware.device)
         setting = f"{len(data.train):,} images (labels {data.train.checksum():08x}) on {ranks.count()} device(s)"
         if trained_on not in (None, setting):
             raise UserError(
@@ -104,20 +104,20 @@ class Run:
                 f"Restore that, or start from its weights with: vitpe finetune {self.out}"
             )
         trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        sizes = list(dict.fromkeys(format_size(stage.size) for stage in data.timetable.stages))
+        sizes = list(dict.fromkeys(format_size(stage.size) for stage in data.schedule.stages))
         at = f"size {', '.join(sizes)}" if len(sizes) < 7 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
         note(
             f"Training {trainable:,} parameters at {at} on {self.hardware.explained}: "
-            f"{len(data.train):,} images of {len(catalogue.classes)} classes, validated on {len(data.val):,} of "
+            f"{len(data.train):,} images of {len(splits.classes)} classes, validated on {len(data.val):,} of "
             f"'{data.val.name}'. Writing to {self.out}."
         )
-        areas = [math.prod(stage.size) for stage in data.timetable.stages]
-        if not min(areas) <= math.prod(model.card.size) <= max(areas):
-            note(f"Warning: size is {format_size(model.card.size)}, but the resolution section trains only at {at}.")
+        areas = [math.prod(stage.size) for stage in data.schedule.stages]
+        if not min(areas) <= math.prod(model.spec.size) <= max(areas):
+            note(f"Warning: size is {format_size(model.spec.size)}, but the resolution section trains only at {at}.")
         history = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
         patch_drop = PatchDrop(config.augment.patch_drop, config.resolution.max_patches)
         module = Classifier(
-            model, config.optim, data.timetable, patch_drop, history, [view.size for view in data.views[1:]]
+            model, config.optim, data.schedule, patch_drop, history, [view.size for view in data.views[1:]]
         )
         outcome = fit(module, data, config.trainer, self.hardware, self.out)
         return module.scored_model, outcome
@@ -140,14 +140,14 @@ class Run:
     def _how_to_resume(self) -> str:
         return f"To go on: vitpe train --resume {shlex.quote(str(self.out))}"
 
-    def _resolved(self, model: ViT, catalogue: Catalogue) -> RunConfig:
+    def _resolved(self, model: ViT, splits: DatasetSplits) -> RunConfig:
         """The config with everything that was looked up written out, so that training from it repeats the run."""
-        data = replace(self.config.data, **plain(asdict(model.card.preprocessing)))
+        data = replace(self.config.data, **plain(asdict(model.spec.preprocessing)))
         if data.classes is not None:
-            data.classes = list(catalogue.classes)
-        height, width = model.card.size
-        size = height if height == width else format_size(model.card.size)
-        epochs = self._epochs(len(catalogue.train or ()))
+            data.classes = list(splits.classes)
+        height, width = model.spec.size
+        size = height if height == width else format_size(model.spec.size)
+        epochs = self._epochs(len(splits.train or ()))
         trainer = replace(self.config.trainer, max_epochs=epochs, precision=self.hardware.precision)
         if ranks.count() > 1 and isinstance(self.hardware.devices, int):
             trainer = replace(trainer, devices=self.hardware.devices, num_nodes=self.hardware.nodes)
@@ -167,9 +167,9 @@ def check_sizes(config: RunConfig, model: ViT, own: Size) -> None:
 
 
 def _sweep_sizes(config: RunConfig, model: ViT) -> list[Size]:
-    around = scaled_sizes(model.card.size, model.patch, _AROUND_A_FINE_TUNE if config.source else HALF_TO_TWICE)
+    around = scaled_sizes(model.spec.size, model.patch, _AROUND_A_FINE_TUNE if config.source else HALF_TO_TWICE)
     sizes = [parse_size(size) for size in config.sweep.sizes or ()] or filter(model.takes, around)
-    return list(dict.fromkeys([*sizes, model.card.size]))
+    return list(dict.fromkeys([*sizes, model.spec.size]))
 
 
 def _out_of_memory(config: RunConfig) -> UserError:

@@ -1,4 +1,4 @@
-"""A run's DataModule and timetable, from its config."""
+"""A run's DataModule and schedule, from its config."""
 
 import math
 from pathlib import Path
@@ -6,30 +6,30 @@ from pathlib import Path
 import torch
 
 from vitpe import ranks
-from vitpe.data.cache import cached
+from vitpe.config.run import RunConfig
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.memory import keep_in_memory
-from vitpe.data.module import ImageData
-from vitpe.data.split import Catalogue, Split
-from vitpe.data.timetable import Stage, Timetable
-from vitpe.data.views import View
+from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.loading.cache import cached
+from vitpe.data.loading.memory import keep_in_memory
+from vitpe.data.loading.schedule import BatchSchedule, Stage
+from vitpe.data.loading.views import View
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
-from vitpe.workflows.config import RunConfig
 
 
-def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: torch.device) -> ImageData:
-    card, trainer = model.card, config.trainer
-    labelled = catalogue.relabelled(card.classes, head_outputs(catalogue, card.classes, card.descriptions)[0])
+def training_data(config: RunConfig, model: ViT, splits: DatasetSplits, device: torch.device) -> ImageDataModule:
+    spec, trainer = model.spec, config.trainer
+    labelled = splits.relabelled(spec.classes, head_outputs(splits, spec.classes, spec.descriptions)[0])
     assert labelled.train is not None and labelled.val is not None
     stages = [
-        Stage(size, share, _batch_size(config, card.size, size))
-        for size, share in config.resolution.training_sizes(card.size, model.patch)
+        Stage(size, share, _batch_size(config, spec.size, size))
+        for size, share in config.resolution.training_sizes(spec.size, model.patch)
     ]
     train = _ready_to_serve(labelled.train, config.data, max(max(stage.size) for stage in stages))
     limit = trainer.limit_train_batches
-    timetable = Timetable(
+    schedule = BatchSchedule(
         len(train),
         stages,
         config.seed,
@@ -39,11 +39,11 @@ def training_data(config: RunConfig, model: ViT, catalogue: Catalogue, device: t
         parts=ranks.count() * trainer.accumulate_grad_batches,
         limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
     )
-    return ImageData(
+    return ImageDataModule(
         train,
         labelled.val,
-        timetable=timetable,
-        views=[View(size, card.preprocessing) for size in config.resolution.validation_sizes(card.size)],
+        schedule=schedule,
+        views=[View(size, spec.preprocessing) for size in config.resolution.validation_sizes(spec.size)],
         config=config.data,
         augmentation=config.augment,
         device=device,

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vitpe.data.catalogue import require_labels
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.dataset import require_labels
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
@@ -23,7 +23,7 @@ HALF_TO_TWICE = (0.5, 0.75, 1.0, 1.5, 2.0)
 
 def score(
     models: dict[str, ViT],
-    catalogue: Catalogue,
+    splits: DatasetSplits,
     config: DataConfig,
     hardware: Hardware,
     sizes: Sequence[Size],
@@ -33,29 +33,29 @@ def score(
     knn: bool = False,
     mask_logits: bool = False,
 ) -> Results:
-    """Sweep the catalogue's validation split. Methods that cannot reach a size leave its cell empty."""
-    assert catalogue.val is not None
-    notes = list(catalogue.notes)
+    """Sweep the splits's validation split. Methods that cannot reach a size leave its cell empty."""
+    assert splits.val is not None
+    notes = list(splits.notes)
     outputs: dict[str, list[int] | None] = dict.fromkeys(models)
     for name, model in models.items():
-        if catalogue.val.labelled and model.card.classes and not knn:
-            outputs[name], assumptions = head_outputs(catalogue, model.card.classes, model.card.descriptions)
+        if splits.val.labelled and model.spec.classes and not knn:
+            outputs[name], assumptions = head_outputs(splits, model.spec.classes, model.spec.descriptions)
             notes += assumptions
-            if len(catalogue.classes) < len(model.card.classes):
+            if len(splits.classes) < len(model.spec.classes):
                 rest = "are masked" if mask_logits else "are not masked (--mask_logits rules them out)"
                 notes.append(
-                    f"The data has {len(catalogue.classes)} of the {len(model.card.classes)} classes of {name}, "
+                    f"The data has {len(splits.classes)} of the {len(model.spec.classes)} classes of {name}, "
                     f"under their original indices. The other logits {rest}."
                 )
-    if not catalogue.val.labelled:
+    if not splits.val.labelled:
         notes.append(
             "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
-            f"{Path(catalogue.val.folder).name}.txt beside their folder, with a file name and a class on each line."
+            f"{Path(splits.val.folder).name}.txt beside their folder, with a file name and a class on each line."
         )
-    elif None in outputs.values() and catalogue.train:
-        require_labels(catalogue.train)
+    elif None in outputs.values() and splits.train:
+        require_labels(splits.train)
         notes.append(
-            f"k-NN: the {NEIGHBOURS} nearest of {len(catalogue.train):,} images of '{catalogue.train.name}', "
+            f"k-NN: the {NEIGHBOURS} nearest of {len(splits.train):,} images of '{splits.train.name}', "
             "at the same size and by the same method."
         )
     if "auto" in methods:
@@ -72,15 +72,15 @@ def score(
                     refusal = error
         if refusal and not cells:
             raise refusal
-        subjects.append(Subject(name, model, cells, outputs[name], bool(model.card.classes) and not knn))
-    results = Sweep(subjects, config, hardware, mask_logits).run(catalogue.val, catalogue.train)
-    results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, catalogue))
+        subjects.append(Subject(name, model, cells, outputs[name], bool(model.spec.classes) and not knn))
+    results = Sweep(subjects, config, hardware, mask_logits).run(splits.val, splits.train)
+    results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, splits))
     return replace(results, recommendation=recommend(results))
 
 
-def _chance_warning(results: Results, catalogue: Catalogue) -> list[str]:
+def _chance_warning(results: Results, splits: DatasetSplits) -> list[str]:
     native = results.native
-    if not catalogue.indexed or native.scored_by != "head" or (native.top1 or 0) > 100 / len(catalogue.classes) + 5:
+    if not splits.indexed or native.scored_by != "head" or (native.top1 or 0) > 100 / len(splits.classes) + 5:
         return []
     return [
         "Warning: the native score is near chance. The label file's numbers are taken as the model's output indices, "

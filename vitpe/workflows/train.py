@@ -7,53 +7,53 @@ import torch
 
 from vitpe.checkpoints.native import LAST
 from vitpe.checkpoints.source import read_source
+from vitpe.config.run import CONFIG, RunConfig
+from vitpe.config.stored import FREE_ON_RESUME, changes
 from vitpe.console import note
 from vitpe.errors import UserError
-from vitpe.model.card import ModelCard
 from vitpe.model.config import SCHEME_KEYS, ModelConfig
+from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
+from vitpe.settings import build
 from vitpe.sizes import format_size, parse_size
 from vitpe.transfer.results import Results, Row
-from vitpe.workflows.config import CONFIG, RunConfig
 from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.finetune import finetune, freeze
 from vitpe.workflows.folders import short_name
-from vitpe.workflows.resume_config import FREE_ON_RESUME, changes
 from vitpe.workflows.run import Run, check_sizes
-from vitpe.workflows.settings import build
 
 
 def train(config: RunConfig, resuming: Path | None = None) -> tuple[Results, Path]:
     if config.source is not None:
         return finetune(config, resuming=resuming)
-    card = check_new_model(config)
-    outline = _outline(card)
-    run = Run(config, f"runs/{short_name(config.data.dataset or '')}_{format_size(card.size)}", resuming, outline)
+    spec = check_new_model(config)
+    outline = _outline(spec)
+    run = Run(config, f"runs/{short_name(config.data.dataset or '')}_{format_size(spec.size)}", resuming, outline)
     if run.hardware.device.type == "cpu" and (advice := advice_for_a_cpu(config, outline)):
         note(advice)
-    catalogue = run.read_data()
+    splits = run.read_data()
     torch.manual_seed(config.seed)
-    return run.fit(_new_model(replace(card, classes=catalogue.classes), config.model), catalogue), run.out
+    return run.fit(_new_model(replace(spec, classes=splits.classes), config.model), splits), run.out
 
 
-def check_new_model(config: RunConfig) -> ModelCard:
-    """Find a wrong size or argument before any data is read. Gives the card, without classes."""
+def check_new_model(config: RunConfig) -> ModelSpec:
+    """Find a wrong size or argument before any data is read. Gives the spec, without classes."""
     if config.model.name is None or config.size is None:
         raise UserError("Training needs model.name and size. Start from a config: vitpe train --config quickstart.yaml")
     if config.tune != "all" or config.method or config.new_head:
         raise UserError(
             "tune, method and new_head apply to a model that is trained already. Use vitpe finetune SOURCE."
         )
-    card = ModelCard(
+    spec = ModelSpec(
         name=config.model.name,
         size=parse_size(config.size),
         args=config.model.timm_args(),
         preprocessing=config.data.preprocessing(Preprocessing()),
         **{key: getattr(config.model, key) for key in SCHEME_KEYS},
     )
-    check_sizes(config, _outline(card), card.size)
-    return card
+    check_sizes(config, _outline(spec), spec.size)
+    return spec
 
 
 def resume(folder: Path, config: RunConfig) -> tuple[Results, Path]:
@@ -85,14 +85,14 @@ def _in_its_own_precision(config: RunConfig, trained: RunConfig) -> RunConfig:
     return replace(config, trainer=replace(trainer, precision=began))
 
 
-def _outline(card: ModelCard) -> ViT:
+def _outline(spec: ModelSpec) -> ViT:
     with torch.device("meta"):
-        return ViT(card, weight_init="skip")
+        return ViT(spec, weight_init="skip")
 
 
-def _new_model(card: ModelCard, config: ModelConfig) -> ViT:
+def _new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
     model = ViT(
-        card, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
+        spec, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
     )
     for name, weight in model.backbone.blocks.named_parameters() if config.mlp_init == "fan_in" else ():
         if name.endswith("mlp.fc1.weight"):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from vitpe.config.files import read_config
+from vitpe.config.run import CONFIG, RunConfig
 from vitpe.errors import UserError
-from vitpe.workflows.config import CONFIG, RunConfig
-from vitpe.workflows.config_files import read_config
-from vitpe.workflows.settings import Settings, build, flattened, layered
+from vitpe.settings import Settings, build, flattened, layered
 
 # Where and how fast a run computes may change when it resumes. What it computes may not.
 FREE_ON_RESUME = (

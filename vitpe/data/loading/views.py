@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from vitpe.console import progress_bar, warn
-from vitpe.data.decode import MAX_PIXELS
-from vitpe.data.loader import batch_loader
+from vitpe.data.images.decode import MAX_PIXELS
+from vitpe.data.loading.workers import batch_loader
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from vitpe import ranks
 from vitpe.console import warn
-from vitpe.data.augment import TrainBatch, augment
-from vitpe.data.batches import RawBatch, TrainBatches
 from vitpe.data.config import AugmentConfig, DataConfig
-from vitpe.data.loader import batch_loader
+from vitpe.data.loading.schedule import BatchPlan, BatchSchedule
+from vitpe.data.loading.train_batches import RawBatch, TrainBatches
+from vitpe.data.loading.views import View, ViewBatch, ViewBatches, unshared
+from vitpe.data.loading.workers import batch_loader
 from vitpe.data.split import Split
-from vitpe.data.timetable import Plan, Timetable
-from vitpe.data.views import View, ViewBatch, ViewBatches, unshared
+from vitpe.data.transforms.augment import TrainBatch, augment
 
 
-class ImageData(LightningDataModule):
+class ImageDataModule(LightningDataModule):
     """Serves this rank's uint8 batches, and augments and normalises them once they are on the device.
 
     `views` are those of validation. The first is at the model's own size.
@@ -32,7 +32,7 @@ class ImageData(LightningDataModule):
         train: Split,
         val: Split,
         *,
-        timetable: Timetable,
+        schedule: BatchSchedule,
         views: list[View],
         config: DataConfig,
         augmentation: AugmentConfig,
@@ -40,11 +40,11 @@ class ImageData(LightningDataModule):
         val_limit: int | float | None = None,
     ) -> None:
         super().__init__()
-        self.train, self.val, self.timetable, self.views = train, val, timetable, views
+        self.train, self.val, self.schedule, self.views = train, val, schedule, views
         self.config, self.augmentation, self.device, self.val_limit = config, augmentation, device, val_limit
         self.preprocessing = views[0].preprocessing
         self.augment: Callable[..., TrainBatch] = augment
-        self._most_pixels = max(math.prod(stage.size) for stage in timetable.stages)
+        self._most_pixels = max(math.prod(stage.size) for stage in schedule.stages)
         self._named: set[str] = set()
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -90,10 +90,10 @@ class ImageData(LightningDataModule):
                 warn(f"Left out {problem}")
         return self._training_batch(batch) if isinstance(batch, RawBatch) else self._validation_batch(batch)
 
-    def _rest_of_epoch(self) -> Iterator[Plan]:
+    def _rest_of_epoch(self) -> Iterator[BatchPlan]:
         assert self.trainer is not None
-        own_parts = range(ranks.rank(), self.timetable.parts, ranks.count())
-        return self.timetable.plans(self.trainer.global_step, own_parts)
+        own_parts = range(ranks.rank(), self.schedule.parts, ranks.count())
+        return self.schedule.plans(self.trainer.global_step, own_parts)
 
     def _training_batch(self, batch: RawBatch) -> TrainBatch:
         # Dropout and drop path draw from the global generator, which Lightning does not save.

@@ -14,8 +14,8 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from vitpe.checkpoints import native
-from vitpe.data.augment import TrainBatch
-from vitpe.data.timetable import Timetable
+from vitpe.data.loading.schedule import BatchSchedule
+from vitpe.data.transforms.augment import TrainBatch
 from vitpe.hardware import half_dtype
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
@@ -47,15 +47,15 @@ class Classifier(LightningModule):
         self,
         model: ViT,
         config: OptimConfig,
-        timetable: Timetable,
+        schedule: BatchSchedule,
         patch_drop: PatchDrop,
         history: dict[str, Any],
         other_sizes: list[Size],
     ) -> None:
         super().__init__()
-        self.model, self.config, self.timetable, self.history = model.train(), config, timetable, history
+        self.model, self.config, self.schedule, self.history = model.train(), config, schedule, history
         self.patch_drop = patch_drop
-        grids = [model.grid_at(stage.size) for stage in timetable.stages]
+        grids = [model.grid_at(stage.size) for stage in schedule.stages]
         self._drops = any(patch_drop.count(grid) < math.prod(grid) for grid in grids)
         # Functions and not submodules, so that compiling them leaves the checkpoint's keys alone.
         self.batch_loss: Callable[..., Tensor] = partial(_batch_loss, model, config.label_smoothing)
@@ -65,7 +65,7 @@ class Classifier(LightningModule):
         self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
         if self.ema is not None:
             self.ema.requires_grad_(False)  # DDP would wait for its gradients.
-        classes = len(model.card.classes)
+        classes = len(model.spec.classes)
         self.top1_names = ["val_top1", *(f"val_top1_{format_size(size)}" for size in other_sizes)]
         self.accuracy: Any = nn.ModuleDict(
             {
@@ -119,7 +119,7 @@ class Classifier(LightningModule):
         optimiser = create_optimiser(self.model, self.config, fused)
         if isinstance(optimiser, MuonAdamW):
             optimiser.orthogonalise_all, optimiser.dtype = self.orthogonalise_all, self._muon_dtype()
-        schedule = create_schedule(optimiser, self.config, self.timetable.steps)
+        schedule = create_schedule(optimiser, self.config, self.schedule.steps)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _muon_dtype(self) -> torch.dtype:
@@ -143,9 +143,9 @@ class Classifier(LightningModule):
         checkpoint[native.KEY] = native.describe(self.model, "last" if self.ema is None else "ema") | self.history
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Resume as if a short epoch were starting. The timetable knows where in the epoch the step is."""
+        """Resume as if a short epoch were starting. The schedule knows where in the epoch the step is."""
         checkpoint.pop("loops")
         loop: Any = self.trainer.fit_loop
         step = checkpoint["global_step"]
-        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.timetable.epoch_of(step)
+        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.schedule.epoch_of(step)
         loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step

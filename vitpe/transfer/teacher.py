@@ -17,7 +17,7 @@ _DEPTHS = (1 / 3, 2 / 3, 11 / 12)
 _LEAST_SIDE_KEPT = 0.75
 
 
-class Reading(NamedTuple):
+class Activations(NamedTuple):
     """A model's outputs, what its head read, and its patch tokens at a few depths, as `[N, depths, D, H, W]`."""
 
     outputs: Tensor
@@ -26,8 +26,8 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class Lessons:
-    """uint8 images at the new size, with the teacher's reading of each.
+class TeacherTargets:
+    """uint8 images at the new size, with the teacher's activations for each.
 
     Attributes:
         indices: Places in the split.
@@ -77,7 +77,7 @@ class Lessons:
         return replace(self, images=images, tokens=tokens)
 
 
-def read(model: ViT, images: Tensor) -> Reading:
+def activations(model: ViT, images: Tensor) -> Activations:
     """Run normalised images. The patch tokens are normalised too."""
     backbone, grid = model.backbone, model.grid_at((images.shape[2], images.shape[3]))
     depth = len(backbone.blocks)
@@ -89,11 +89,11 @@ def read(model: ViT, images: Tensor) -> Reading:
             taps.append(F.layer_norm(hidden[:, backbone.num_prefix_tokens :].float(), (model.width,)))
     hidden = backbone.norm(hidden)
     outputs, features = backbone.forward_head(hidden), backbone.forward_head(hidden, pre_logits=True)
-    return Reading(outputs.float(), features.float(), rearrange(taps, "t n (h w) d -> n t d h w", h=grid[0]))
+    return Activations(outputs.float(), features.float(), rearrange(taps, "t n (h w) d -> n t d h w", h=grid[0]))
 
 
 def on_grid(tokens: Tensor, grid: Size) -> Tensor:
-    """A reading's tokens, averaged onto another grid, so that two sizes compare."""
+    """Patch tokens, averaged onto another grid, so that two sizes compare."""
     if tokens.shape[-2:] == grid:
         return tokens.float()
     planes = F.interpolate(tokens.float().flatten(1, 2), grid, mode="bilinear", antialias=True)

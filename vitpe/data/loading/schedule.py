@@ -21,7 +21,7 @@ MAX_EPOCHS = 1_000_000
 _GOLDEN_STRIDE = (math.sqrt(5) - 1) / 2
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """One batch. `weight` multiplies each image's loss, so that a step's gradient is the mean over its images."""
 
     indices: np.ndarray
@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 
 
 @dataclass
-class Timetable:
+class BatchSchedule:
     """Steps count from 0, and are optimiser steps.
 
     Attributes:
@@ -89,7 +89,7 @@ class Timetable:
         within = step - self._first_steps[epoch]
         return self._pixels_before[epoch] + (int(self._pixels(epoch)[:within].sum()) if within else 0)
 
-    def plans(self, step: int, parts: range | None = None) -> Iterator[Plan]:
+    def plans(self, step: int, parts: range | None = None) -> Iterator[BatchPlan]:
         """Some parts (by default, all) of each step from `step` to the end of its epoch. A part may be empty."""
         if step >= self.steps:
             return
@@ -101,7 +101,7 @@ class Timetable:
             pieces = np.array_split(indices, self.parts)
             for part in parts or range(self.parts):
                 seed = np.random.default_rng([self.seed, epoch, place + 1, part]).integers(2**62)
-                yield Plan(pieces[part], self.stages[stages[place]].size, int(seed), self.parts / len(indices))
+                yield BatchPlan(pieces[part], self.stages[stages[place]].size, int(seed), self.parts / len(indices))
 
     def _pixels(self, epoch: int) -> np.ndarray:
         stages, stops = self._epoch(epoch)

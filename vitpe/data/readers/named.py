@@ -16,8 +16,8 @@ from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import download_url
 
 from vitpe.console import note
-from vitpe.data.folders import read_folder
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.folders import read_folder
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, first_line
 
 CONNECTION_TIMEOUT_SECONDS = 8
@@ -42,7 +42,7 @@ DOWNLOADS = {
 NAMES = ("fashion_sample", *DOWNLOADS)
 
 
-def read_named(name: str, root: Path) -> Catalogue:
+def read_named(name: str, root: Path) -> DatasetSplits:
     if name == "fashion_sample":
         return _read_fashion_sample()
     download = DOWNLOADS[name]
@@ -51,7 +51,7 @@ def read_named(name: str, root: Path) -> Catalogue:
     return read_path(next((copy for copy in copies if copy.is_dir()), None) or _fetch(name, download, root))
 
 
-def read_path(folder: Path) -> Catalogue:
+def read_path(folder: Path) -> DatasetSplits:
     """A folder of images, or one of torchvision's CIFAR folders."""
     for download in DOWNLOADS.values():
         if download.cifar and download.folder == folder.name:
@@ -62,16 +62,16 @@ def read_path(folder: Path) -> Catalogue:
     return _read_cifar(inside[0].cifar, folder) if inside else read_folder(folder)
 
 
-def _read_fashion_sample() -> Catalogue:
-    with np.load(Path(__file__).with_name("fashion_sample") / "images.npz") as stored:
+def _read_fashion_sample() -> DatasetSplits:
+    with np.load(Path(__file__).parents[1] / "fashion_sample/images.npz") as stored:
         train, test = (
             Split(name, stored[f"{name}_images"][..., None].repeat(3, -1), stored[f"{name}_labels"].astype(np.int64))
             for name in ("train", "test")
         )
-        return Catalogue(train, test, tuple(stored["classes"].tolist()))
+        return DatasetSplits(train, test, tuple(stored["classes"].tolist()))
 
 
-def _read_cifar(reader: Any, root: Path) -> Catalogue:
+def _read_cifar(reader: Any, root: Path) -> DatasetSplits:
     try:
         train, test = reader(root, train=True), reader(root, train=False)
     except RuntimeError as error:
@@ -79,7 +79,7 @@ def _read_cifar(reader: Any, root: Path) -> Catalogue:
             f"{root / reader.base_folder} is incomplete or damaged. Remove it, and it will be downloaded again."
         ) from error
     splits = (Split(name, part.data, np.array(part.targets)) for name, part in (("train", train), ("test", test)))
-    return Catalogue(next(splits), next(splits), tuple(train.classes))
+    return DatasetSplits(next(splits), next(splits), tuple(train.classes))
 
 
 def _fetch(name: str, download: Download, root: Path) -> Path:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vitpe.data.decode import EXTENSIONS
+from vitpe.data.images.decode import EXTENSIONS
 from vitpe.errors import UserError, first_few
 
 _LABEL_HEADERS = ("label", "labels", "class", "class_id", "class_name", "category", "target", "predictionstring")

@@ -11,7 +11,7 @@ from vitpe.sizes import Size, parse_size
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelSpec:
     """Enough to rebuild a model, feed it and read its output.
 
     Attributes:

@@ -18,7 +18,7 @@ from PIL import Image
 
 from vitpe.atomic import cannot_write, write_atomically, writing_atomically
 from vitpe.console import note
-from vitpe.data.decode_split import decode_split, leave_out
+from vitpe.data.loading.decode_split import decode_split, leave_out
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 

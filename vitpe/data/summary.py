@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from operator import methodcaller
 
-from vitpe.data.decode_split import decode_split
-from vitpe.data.split import UNLABELLED, Catalogue, Split
+from vitpe.data.loading.decode_split import decode_split
+from vitpe.data.split import UNLABELLED, DatasetSplits, Split
 from vitpe.sizes import Size
 
 
 @dataclass
-class SplitSurvey:
+class SplitSummary:
     """Counts are of readable images."""
 
     name: str
@@ -20,19 +20,19 @@ class SplitSurvey:
 
 
 @dataclass
-class Survey:
+class DatasetSummary:
     classes: tuple[str, ...]
-    splits: list[SplitSurvey]
+    splits: list[SplitSummary]
     notes: tuple[str, ...]
 
 
-def survey(catalogue: Catalogue) -> Survey:
-    splits = [_survey_split(split, catalogue.classes) for split in (catalogue.train, catalogue.val) if split]
-    return Survey(catalogue.classes, splits, catalogue.notes)
+def summarise_dataset(splits: DatasetSplits) -> DatasetSummary:
+    each = [_summarise_split(split, splits.classes) for split in (splits.train, splits.val) if split]
+    return DatasetSummary(splits.classes, each, splits.notes)
 
 
-def _survey_split(split: Split, classes: tuple[str, ...]) -> SplitSurvey:
-    found = SplitSurvey(split.name)
+def _summarise_split(split: Split, classes: tuple[str, ...]) -> SplitSummary:
+    found = SplitSummary(split.name)
     one_pixel = methodcaller("crop", (0, 0, 1, 1))
     for image in decode_split(split, one_pixel, None, found.unreadable.append):
         found.sizes[image.shape] += 1

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from vitpe.data.batches import RawBatch
 from vitpe.data.config import AugmentConfig
-from vitpe.data.crops import crop_batch
-from vitpe.data.policies import apply_operations, draw_operations
+from vitpe.data.loading.train_batches import RawBatch
+from vitpe.data.transforms.crops import crop_batch
+from vitpe.data.transforms.policies import apply_operations, draw_operations
 from vitpe.hardware import to_device
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size

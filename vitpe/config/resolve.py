@@ -5,11 +5,11 @@ from functools import partial
 from vitpe import ranks
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
+from vitpe.config.run import RunConfig
 from vitpe.data.config import CACHE_KEYS, PREPROCESSING_KEYS
 from vitpe.errors import UserError
 from vitpe.model.config import SCHEME_KEYS
-from vitpe.workflows.config import RunConfig
-from vitpe.workflows.settings import Settings, build, layered, remembered_data
+from vitpe.settings import Settings, build, layered, remembered_data
 
 # For weights from elsewhere, which bring no recipe.
 _PRETRAINED_DEFAULTS: Settings = {
@@ -30,9 +30,9 @@ def finetune_config(given: Settings, will_run: bool = True) -> tuple[RunConfig, 
     if will_run:
         stated.trainer.start_hardware()
     source = ranks.first_then_rest(partial(read_source, stated.source, stated.model))
-    card = source.model.card
+    spec = source.model.spec
     inherited = _PRETRAINED_DEFAULTS if source.recipe is None else _inherited(source.recipe, given.get("data", {}))
-    described = {"model": {"name": card.name, "args": card.args, **{key: getattr(card, key) for key in SCHEME_KEYS}}}
+    described = {"model": {"name": spec.name, "args": spec.args, **{key: getattr(spec, key) for key in SCHEME_KEYS}}}
     few = {} if stated.tune == "all" else _PARTIAL_TUNING
     return build(RunConfig, layered(inherited, _SHORT_RUN, few, described, given)), source
 

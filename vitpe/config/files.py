@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from vitpe.errors import UserError, first_line
-from vitpe.workflows.settings import Settings, layered
+from vitpe.settings import Settings, layered
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CONFIG_DEPTH = 8

@@ -10,9 +10,9 @@ from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.resolution import ResolutionConfig
 from vitpe.errors import require_range
 from vitpe.model.config import ModelConfig
+from vitpe.settings import Settings, plain
 from vitpe.sizes import parse_size
 from vitpe.training.config import OptimConfig, TrainerConfig
-from vitpe.workflows.settings import Settings, plain
 
 CONFIG = "config.yaml"
 

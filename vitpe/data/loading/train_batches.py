@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from vitpe.data.config import AugmentConfig
-from vitpe.data.crops import draw_boxes
+from vitpe.data.loading.schedule import BatchPlan
 from vitpe.data.split import Split
-from vitpe.data.timetable import Plan
+from vitpe.data.transforms.crops import draw_boxes
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
@@ -32,7 +32,7 @@ class TrainBatches(Dataset[RawBatch]):
     def __init__(self, split: Split, config: AugmentConfig, preprocessing: Preprocessing) -> None:
         self.split, self.config, self.preprocessing = split, config, preprocessing
 
-    def __getitem__(self, plan: Plan) -> RawBatch:
+    def __getitem__(self, plan: BatchPlan) -> RawBatch:
         rng = np.random.default_rng([plan.seed, 0])
         shape = None if self.preprocessing.crop_mode == "squash" else plan.size
         if self.split.stacked and len(plan.indices):

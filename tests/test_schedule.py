@@ -4,19 +4,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.builders import column, read_checkpoint, read_results
-from vitpe.data.augment import augment
+from vitpe.data.loading.schedule import BatchSchedule, Stage
 from vitpe.data.resolution import ResolutionConfig
-from vitpe.data.timetable import Stage, Timetable
-from vitpe.training.module import Classifier
+from vitpe.data.transforms.augment import augment
+from vitpe.training.classifier import Classifier
 
 ORDERS = ["even", "random", "progressive"]
 
 
-def every_plan(timetable, step=0):
+def every_plan(schedule, step=0):
     plans = []
-    while step < timetable.steps:
-        epoch = list(timetable.plans(step))
-        plans, step = plans + epoch, step + len(epoch) // timetable.parts
+    while step < schedule.steps:
+        epoch = list(schedule.plans(step))
+        plans, step = plans + epoch, step + len(epoch) // schedule.parts
     return plans
 
 
@@ -25,7 +25,7 @@ def comparable(plans):
 
 
 timetables = st.builds(
-    lambda images, batches, parts, order, epochs: Timetable(
+    lambda images, batches, parts, order, epochs: BatchSchedule(
         images,
         [Stage((4 * (place + 1),) * 2, 1 / len(batches), batch) for place, batch in enumerate(batches)],
         seed=0,
@@ -42,29 +42,29 @@ timetables = st.builds(
 
 
 @given(timetables)
-def test_each_image_is_seen_once_per_epoch_and_each_step_weighs_one(timetable):
-    plans = every_plan(timetable)
-    seen = np.concatenate([plan.indices for plan in plans]).reshape(timetable.max_epochs, timetable.images)
-    assert (np.sort(seen) == np.arange(timetable.images)).all()
-    assert len(plans) == timetable.steps * timetable.parts
-    for start in range(0, len(plans), timetable.parts):
-        step = plans[start : start + timetable.parts]
+def test_each_image_is_seen_once_per_epoch_and_each_step_weighs_one(schedule):
+    plans = every_plan(schedule)
+    seen = np.concatenate([plan.indices for plan in plans]).reshape(schedule.max_epochs, schedule.images)
+    assert (np.sort(seen) == np.arange(schedule.images)).all()
+    assert len(plans) == schedule.steps * schedule.parts
+    for start in range(0, len(plans), schedule.parts):
+        step = plans[start : start + schedule.parts]
         assert len({plan.size for plan in step}) == 1
         assert np.mean([plan.weight * len(plan.indices) for plan in step]) == pytest.approx(1)
     assert len({plan.seed for plan in plans}) == len(plans)
 
 
 @given(timetables, st.floats(0, 1))
-def test_starting_at_any_step_gives_the_rest(timetable, share):
-    step = int(share * timetable.steps)
-    assert comparable(every_plan(timetable, step)) == comparable(every_plan(timetable))[step * timetable.parts :]
+def test_starting_at_any_step_gives_the_rest(schedule, share):
+    step = int(share * schedule.steps)
+    assert comparable(every_plan(schedule, step)) == comparable(every_plan(schedule))[step * schedule.parts :]
 
 
 @pytest.mark.parametrize("length", [{"max_steps": 400}, {"max_epochs": 8}])
 @pytest.mark.parametrize("order", ORDERS)
 def test_sizes_get_their_shares_of_the_steps(length, order):
     stages = [Stage((8, 8), 0.25, 20), Stage((16, 16), 0.75, 5)]
-    sides = [plan.size[0] for plan in every_plan(Timetable(1000, stages, 0, order=order, **length))]
+    sides = [plan.size[0] for plan in every_plan(BatchSchedule(1000, stages, 0, order=order, **length))]
     assert np.mean(np.equal(sides, 8)) == pytest.approx(0.25, abs=0.05)
     assert (sides == sorted(sides)) == (order == "progressive")
 
@@ -72,7 +72,7 @@ def test_sizes_get_their_shares_of_the_steps(length, order):
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=5), st.integers(1, 60))
 def test_in_even_order_every_stretch_of_steps_has_about_the_shares(weights, stretch):
     stages = [Stage((place, place), weight / sum(weights), 4) for place, weight in enumerate(weights)]
-    places = [plan.size[0] for plan in every_plan(Timetable(100, stages, 0, max_steps=120, order="even"))]
+    places = [plan.size[0] for plan in every_plan(BatchSchedule(100, stages, 0, max_steps=120, order="even"))]
     for place, stage in enumerate(stages):
         counts = np.convolve(np.equal(places, place), np.ones(stretch), "valid")
         assert np.abs(counts - stage.share * stretch).max() < 2.5
@@ -80,7 +80,7 @@ def test_in_even_order_every_stretch_of_steps_has_about_the_shares(weights, stre
 
 @pytest.mark.parametrize(("limit", "steps"), [(3, 6), (0.5, 10), (1.0, 20), (50, 20)])
 def test_an_epoch_can_be_cut_short(limit, steps):
-    assert Timetable(100, [Stage((8, 8), 1, 10)], 0, max_epochs=2, limit=limit).steps == steps
+    assert BatchSchedule(100, [Stage((8, 8), 1, 10)], 0, max_epochs=2, limit=limit).steps == steps
 
 
 def test_a_range_holds_every_multiple_within_the_aspect():
@@ -145,7 +145,7 @@ def test_only_the_largest_size_is_blurred(train, monkeypatch):
         blurs[batch.size[0]] = config.blur
         return augment(batch, config, preprocessing)
 
-    monkeypatch.setattr("vitpe.data.module.augment", recording)
+    monkeypatch.setattr("vitpe.data.datamodule.augment", recording)
     train("--resolution.grow_from", 0.5, "--augment.blur", 0.7, "--trainer.max_epochs", 2)
     assert blurs == {8: 0, 12: 0, 16: 0.7}
 
@@ -155,5 +155,5 @@ def test_however_short_a_growing_run_is_it_ends_at_its_size(images, epochs):
     stages = [
         Stage(size, share, 96) for size, share in ResolutionConfig(grow_from=0.5).training_sizes((32, 32), (4, 4))
     ]
-    timetable = Timetable(images, stages, 0, max_epochs=epochs, order="progressive")
-    assert next(timetable.plans(timetable.steps - 1)).size == (32, 32)
+    schedule = BatchSchedule(images, stages, 0, max_epochs=epochs, order="progressive")
+    assert next(schedule.plans(schedule.steps - 1)).size == (32, 32)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from vitpe.data.decode_split import decode_split
+from vitpe.data.loading.decode_split import decode_split
 from vitpe.data.split import Split
 
 _SAMPLE = 32

@@ -7,9 +7,9 @@ import numpy as np
 
 from vitpe import ranks
 from vitpe.data.config import DataConfig
-from vitpe.data.label_files import read_class_list
-from vitpe.data.named import NAMES, read_named, read_path
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.label_files import read_class_list
+from vitpe.data.readers.named import NAMES, read_named, read_path
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
 
 DEFAULT_HOLDOUT = 0.1
@@ -35,52 +35,50 @@ def locate(dataset: str | None) -> str:
     return str(folder.resolve())
 
 
-def read_catalogue(config: DataConfig) -> Catalogue:
+def read_dataset(config: DataConfig) -> DatasetSplits:
     """The data as it is stored, cut down to `data.classes`."""
     dataset = locate(config.dataset)
     root = Path(config.root).expanduser().absolute()
-    catalogue = ranks.first_then_rest(
-        lambda: read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset))
-    )
+    splits = ranks.first_then_rest(lambda: read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset)))
     if config.classes is None:
-        return catalogue
-    kept = {name: index for index, name in enumerate(_chosen_classes(config, catalogue.classes))}
-    return catalogue.relabelled(list(kept), [kept.get(name, -1) for name in catalogue.classes])
+        return splits
+    kept = {name: index for index, name in enumerate(_chosen_classes(config, splits.classes))}
+    return splits.relabelled(list(kept), [kept.get(name, -1) for name in splits.classes])
 
 
-def read_training_catalogue(config: DataConfig) -> Catalogue:
-    """As `read_catalogue`, with labels on every image that a run would use."""
-    catalogue = read_catalogue(config)
-    val = catalogue.val
-    if catalogue.train and val and val.name.lower().startswith("test") and not val.labelled:
+def read_training_dataset(config: DataConfig) -> DatasetSplits:
+    """As `read_dataset`, with labels on every image that a run would use."""
+    splits = read_dataset(config)
+    val = splits.val
+    if splits.train and val and val.name.lower().startswith("test") and not val.labelled:
         # Competitions publish their test images without labels.
-        notes = (*catalogue.notes, f"'{val.name}' has no labels, so it is not used.")
-        catalogue = replace(catalogue, val=None, notes=notes)
-    for split in (catalogue.train, None if config.holdout and catalogue.train else catalogue.val):
+        notes = (*splits.notes, f"'{val.name}' has no labels, so it is not used.")
+        splits = replace(splits, val=None, notes=notes)
+    for split in (splits.train, None if config.holdout and splits.train else splits.val):
         if split:
             require_labels(split)
-    if len(catalogue.classes) < 2:
-        raise UserError(f"{config.dataset} has one class, {catalogue.classes[0]}. Training needs two.")
-    return catalogue
+    if len(splits.classes) < 2:
+        raise UserError(f"{config.dataset} has one class, {splits.classes[0]}. Training needs two.")
+    return splits
 
 
-def choose_splits(catalogue: Catalogue, config: DataConfig, need_both: bool) -> Catalogue:
+def choose_splits(splits: DatasetSplits, config: DataConfig, need_both: bool) -> DatasetSplits:
     """Apply the holdout and the limits.
 
-    A set with one split is carved in two if `need_both`; otherwise, all of it is the split to score.
+    A set with one split is cut in two if `need_both`; otherwise, all of it is the split to score.
     """
-    train, val, notes = catalogue.train, catalogue.val, catalogue.notes
+    train, val, notes = splits.train, splits.val, splits.notes
     if config.holdout or (need_both and (train is None or val is None)):
         whole, share = train or val, config.holdout or DEFAULT_HOLDOUT
         assert whole is not None
-        train, val = whole.carve(share, config.seed, "holdout")
+        train, val = whole.stratified_split(share, config.seed, "holdout")
         notes += (f"Holding out {share:.0%} of each class of '{whole.name}' to score, with data.seed {config.seed}.",)
     elif val is None:
         train, val = None, train
     if not val:
         raise UserError(f"{config.dataset} has too few images to score. It needs two or more of each class.")
     train = train and train.balanced_subset(config.limit_train, config.seed)
-    return replace(catalogue, train=train, val=val.balanced_subset(config.limit_val, config.seed), notes=notes)
+    return replace(splits, train=train, val=val.balanced_subset(config.limit_val, config.seed), notes=notes)
 
 
 def require_labels(split: Split) -> None:

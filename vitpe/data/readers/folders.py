@@ -5,9 +5,9 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vitpe.data.label_files import read_labels
-from vitpe.data.listing import list_folder, list_images
-from vitpe.data.split import Catalogue, Split
+from vitpe.data.readers.label_files import read_labels
+from vitpe.data.readers.listing import list_folder, list_images
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, first_few
 
 _TRAIN_NAMES = ("train", "training")
@@ -31,7 +31,7 @@ class _Listing:
         return self.label_file is not None and all(label.isdecimal() for label in self.labels or ())
 
 
-def read_folder(root: Path) -> Catalogue:
+def read_folder(root: Path) -> DatasetSplits:
     """With no split folders, every image is in `train`."""
     base = next((root / path for path in _KAGGLE_PATHS if (root / path).is_dir()), root)
     folders = list_folder(base)[0]
@@ -41,12 +41,12 @@ def read_folder(root: Path) -> Catalogue:
     if not (train_names and val_names) and unused and not _holds_classes(base, train_names + val_names, root):
         train_names, val_names = [], []
     if not train_names and not val_names:
-        return _catalogue(_list_split(base, root, whole=True), None, [])
+        return _splits(_list_split(base, root, whole=True), None, [])
 
     train = _list_split(base / train_names[0], root) if train_names else None
     val = _list_split(base / val_names[0], root) if val_names else None
     unused += train_names[1:] + val_names[1:]
-    return _catalogue(train, val, [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
+    return _splits(train, val, [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
 
 
 def _split_folders(folders: list[str]) -> tuple[list[str], list[str]]:
@@ -110,7 +110,7 @@ def _find_label_file(folder: Path, root: Path, whole: bool = False) -> Path | No
     return None
 
 
-def _catalogue(train: _Listing | None, val: _Listing | None, notes: list[str]) -> Catalogue:
+def _splits(train: _Listing | None, val: _Listing | None, notes: list[str]) -> DatasetSplits:
     labelled = [listing for listing in (train, val) if listing and listing.labels]
     indexed = bool(labelled) and labelled[0].indexed
     for listing in labelled if indexed else ():
@@ -134,7 +134,7 @@ def _catalogue(train: _Listing | None, val: _Listing | None, notes: list[str]) -
         return Split.of_files(listing.folder.name, str(listing.folder), listing.paths, labels)
 
     splits = split(train), split(val)
-    return Catalogue(*splits, tuple(classes), indexed, tuple(notes))
+    return DatasetSplits(*splits, tuple(classes), indexed, tuple(notes))
 
 
 def _names_for_indices(val: _Listing, classes: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vitpe.data.decode import EXTENSIONS
+from vitpe.data.images.decode import EXTENSIONS
 from vitpe.errors import UserError
 
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")

@@ -1,37 +1,37 @@
-"""A data set's survey in a terminal."""
+"""A data set's summary in a terminal."""
 
 from rich import box
 from rich.table import Table
 
 from vitpe.console import printable, show
 from vitpe.console import results as console
-from vitpe.data.survey import SplitSurvey, Survey
+from vitpe.data.summary import DatasetSummary, SplitSummary
 from vitpe.report.layout import by_area
 from vitpe.sizes import format_grid
 
 
-def print_survey(survey: Survey) -> None:
-    if survey.classes:
+def print_summary(summary: DatasetSummary) -> None:
+    if summary.classes:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         table.add_column("class", overflow="fold")
-        for split in survey.splits:
+        for split in summary.splits:
             table.add_column(printable(split.name), justify="right")
-        for name in survey.classes:
-            table.add_row(printable(name), *(f"{split.per_class[name]:,}" for split in survey.splits))
+        for name in summary.classes:
+            table.add_row(printable(name), *(f"{split.per_class[name]:,}" for split in summary.splits))
         console.print(table)
         show("")
-    for split in survey.splits:
+    for split in summary.splits:
         classes = f"{len(split.per_class):,} classes" if split.per_class else "no labels"
         show(f"{split.name}: {split.sizes.total():,} images, {classes}{_sizes(split)}")
-    for line in survey.notes:
+    for line in summary.notes:
         show(line)
-    unreadable = [problem for split in survey.splits for problem in split.unreadable]
+    unreadable = [problem for split in summary.splits for problem in split.unreadable]
     show(f"Unreadable files: {len(unreadable):,}" if unreadable else "Every file can be read.")
     for problem in unreadable:
         show(f"  {problem}")
 
 
-def _sizes(split: SplitSurvey) -> str:
+def _sizes(split: SplitSummary) -> str:
     sizes = by_area(split.sizes)
     if len(sizes) <= 1:
         return "".join(f", all {format_grid(size)}" for size in sizes)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from vitpe.console import note, progress_bar
-from vitpe.data.loader import batch_loader, cores
+from vitpe.data.loading.workers import batch_loader, cores
 from vitpe.data.split import Split
 
 _CHUNK = 128
