@@ -87,7 +87,7 @@ def same_work(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig
 def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
     from vitpe.model.cost import forward_flops
     from vitpe.model.vit import ViT
-    from vitpe.workflows.train import check_new_model
+    from vitpe.workflows.start import check_new_model
 
     def config(steps: int, **data: Any) -> RunConfig:
         trainer = {"max_epochs": -1, "max_steps": steps, "compile": hardware.device.type == "cuda"}
@@ -97,10 +97,14 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
     eager = replace(config(steps), trainer=replace(config(steps).trainer, compile=False))
     adamw = ("adamw", options.adamw_lr, steps, options.workers, False)
     jobs: dict[str, tuple[Any, ...]] = {
-        "(a) timm, AdamW": (loops.stock_timm, eager, *adamw),
-        **({"(a), compiled": (loops.stock_timm, config(steps), *adamw)} if config(steps).trainer.compile else {}),
-        "(b) timm, Muon": (loops.stock_timm, eager, "muon", options.muon_lr, steps, options.workers, False),
-        "(c) bare loop": (loops.bare, config(steps), steps),
+        "timm with AdamW": (loops.stock_timm, eager, *adamw),
+        **(
+            {"timm with AdamW, compiled": (loops.stock_timm, config(steps), *adamw)}
+            if config(steps).trainer.compile
+            else {}
+        ),
+        "timm with Muon": (loops.stock_timm, eager, "muon", options.muon_lr, steps, options.workers, False),
+        "bare loop": (loops.bare, config(steps), steps),
         "vitpe": (loops.ours, config(steps, memory_gb=8)),
         "vitpe, from the files": (loops.ours, config(steps, memory_gb=0)),
         "vitpe, from a cache": (loops.ours, config(steps, memory_gb=0, cache=options.cache)),
@@ -109,13 +113,14 @@ def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
         jobs["vitpe, ten times the steps"] = (loops.ours, config(10 * steps, memory_gb=8))
     rounds = {name: [alone(*job)] for name, job in jobs.items()}
     # These two differ by less than a shared machine drifts, so they take turns.
-    for name in ("(c) bare loop", "vitpe") * (options.rounds - 1):
+    for name in ("bare loop", "vitpe") * (options.rounds - 1):
         rounds[name].append(alone(*jobs[name]))
     outcomes = {name: replace(own[0], speeds=[each.images_per_second for each in own]) for name, own in rounds.items()}
     peak, flops = matrix_rate(hardware), 3 * forward_flops(ViT(spec), spec.size)
-    first, ceiling = (outcomes[name].images_per_second for name in ("(a) timm, AdamW", "(c) bare loop"))
+    first, ceiling = (outcomes[name].images_per_second for name in ("timm with AdamW", "bare loop"))
     print(f"\n{hardware}; a large product reaches {peak / 1e9:,.0f} GFLOP/s; an image is {flops / 1e9:.3g} GFLOP.")
-    print("| Loop | Images/s | Times (a) | Of (c) | Of the matrix rate | Host MB | Device MB |\n" + "|---" * 7 + "|")
+    shares = "Times timm with AdamW | Share of the bare loop | Share of the matrix rate"
+    print(f"| Loop | Images/s | {shares} | Host MB | Device MB |\n" + "|---" * 7 + "|")
     for name, each in outcomes.items():
         speed, device = each.images_per_second, f"{each.device_megabytes:,.0f}" if each.device_megabytes else ""
         shares = f"{speed / first:.2f} | {speed / ceiling:.0%} | {speed * flops / peak:.0%}"
@@ -127,19 +132,19 @@ def report_accuracy(options: argparse.Namespace) -> None:
     config = same_work(options)
     epoch_steps = sum(1 for _ in Path(options.data, "train").glob("*/*")) // config.data.batch_size
     baseline = alone(loops.stock_timm, config, "adamw", options.adamw_lr, 5 * epoch_steps, options.workers, True)
-    print("\n| Run | Top-1 | Seconds | In epochs of (a) |\n|---|---|---|---|")
+    print("\n| Run | Top-1 | Seconds | In epochs of timm with AdamW |\n|---|---|---|---|")
 
     def show(name: str, top1: float | None, seconds: float) -> None:
         print(f"| {name} | {top1:.1f} | {seconds:.0f} | {5 * seconds / baseline.seconds:.2f} |", flush=True)
 
-    show("(a) timm, AdamW, 5 epochs", baseline.top1, baseline.seconds)
+    show("timm with AdamW, 5 epochs", baseline.top1, baseline.seconds)
     for seed in range(3):
         outcome = alone(loops.ours, configure(options, {"seed": seed}))
         show(f"vitpe, seed {seed}", outcome.top1, outcome.seconds)
     for epochs in options.muon_epochs:
         steps = math.ceil(epochs * epoch_steps)
         outcome = alone(loops.stock_timm, config, "muon", options.muon_lr, steps, options.workers, True)
-        show(f"(b) timm, Muon, {epochs:g} epochs", outcome.top1, outcome.seconds)
+        show(f"timm with Muon, {epochs:g} epochs", outcome.top1, outcome.seconds)
         if (outcome.top1 or 0) >= (baseline.top1 or 0):
             break
     if options.recipe:
@@ -160,16 +165,17 @@ def main() -> None:
     parser.add_argument("--data", type=os.path.abspath)
     parser.add_argument("--steps", type=int, default=60, help="of each loop, for its speed")
     parser.add_argument("--batch_size", type=int, help="of every loop but vitpe's own recipe; by default the config's")
-    parser.add_argument("--rounds", type=int, default=1, help="of (c) and vitpe, whose median speeds are given")
+    parser.add_argument("--rounds", type=int, default=1, help="of the bare loop and vitpe, for their median speeds")
     parser.add_argument("--precision", default=choose_hardware().precision, help="of every loop; on a CPU, 32-true")
     parser.add_argument("--operators", action="store_true", help="count a step's operators, and time nothing")
     parser.add_argument("--accuracy", action="store_true")
     parser.add_argument("--recipe", help="with --accuracy, a config whose whole command is timed too")
     parser.add_argument("--long", action="store_true", help="also see whether memory grows with the steps")
-    parser.add_argument("--adamw_lr", type=float, default=2e-3, help="for (a)")
-    parser.add_argument("--muon_lr", type=float, default=5e-3, help="for (b)")
+    parser.add_argument("--adamw_lr", type=float, default=2e-3, help="for timm with AdamW")
+    # The best of 2.5e-3, 5e-3 and 1e-2 on held-out images, so that the baseline is a fair one.
+    parser.add_argument("--muon_lr", type=float, default=5e-3, help="for timm with Muon")
     parser.add_argument(
-        "--muon_epochs", type=float, nargs="+", default=[1, 1.5, 2, 3, 5], help="tried until (a) is met"
+        "--muon_epochs", type=float, nargs="+", default=[1, 1.5, 2, 3, 5], help="tried until AdamW is matched"
     )
     parser.add_argument("--cache", help="the folder for the cache; by default, a temporary one")
     parser.add_argument("--workers", type=int, default=TIMM_WORKERS, help="for timm")

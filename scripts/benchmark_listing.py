@@ -16,6 +16,7 @@ from pathlib import Path
 from PIL import Image
 
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.images.files import ImageFiles
 from vitpe.data.loading.schedule import BatchSchedule, Stage
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.readers.dataset import read_dataset
@@ -45,12 +46,12 @@ def main() -> None:
         baseline, started = time.perf_counter() - started, time.perf_counter()
         split = read_dataset(DataConfig(dataset=root)).train
         seconds = time.perf_counter() - started
-        assert split is not None and len(split) == walked
+        assert split is not None and isinstance(split.images, ImageFiles) and len(split) == walked
         print(f"Listed {walked:,} files in {seconds:.1f} s, {seconds / baseline:.1f} times as long as os.walk.")
-        print(f"Names and labels take {(split.images.nbytes + split.labels.nbytes) / walked:.0f} bytes an image.")
+        print(f"Names and labels take {(split.images.paths.nbytes + split.labels.nbytes) / walked:.0f} bytes an image.")
 
         batches, plans = (
-            TrainBatches(split, AugmentConfig(), Preprocessing()),
+            TrainBatches(split, AugmentConfig(), Preprocessing(), classes=0),
             BatchSchedule(walked, [Stage((64, 64), 1, 100)], seed=0, max_epochs=1).plans(0),
         )
         streamed = 0

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,31 +89,36 @@ def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, 
 
 def bare(config: RunConfig, steps: int) -> Outcome:
     """vitpe's model and optimiser on a batch that is on the device already: the ceiling for all around them."""
+    from vitpe.cli.allocator import keep_freed_memory
+    from vitpe.model.roles import with_roles
     from vitpe.model.vit import ViT
-    from vitpe.training.allocator import keep_freed_memory
     from vitpe.training.optimiser import create_optimiser
-    from vitpe.workflows.train import check_new_model
+    from vitpe.workflows.start import check_new_model
 
     hardware, spec = config.trainer.start_hardware(), check_new_model(config)
     if hardware.device.type == "cpu":
         keep_freed_memory()
     classes = tuple(path.name for path in Path(config.data.dataset or "", "train").iterdir())
     model = ViT(replace(spec, classes=classes)).to(hardware.device)
-    forward = torch.compile(model.lean_forward) if config.trainer.compile is True else model.lean_forward
+    forward = partial(torch.compile(model) if config.trainer.compile is True else model, lean=True)
     images = torch.randn(config.data.batch_size, 3, *spec.size, device=hardware.device)
     batch = (images, torch.randint(len(classes), (len(images),), device=hardware.device))
     started = time.perf_counter()
-    speeds = _loop(forward, create_optimiser(model, config.optim, fused=True), itertools.repeat(batch), steps, hardware)
+    speeds = _loop(
+        forward, create_optimiser(with_roles(model), config.optim, fused=True), itertools.repeat(batch), steps, hardware
+    )
     return Outcome(time.perf_counter() - started, speeds, None, *_peak_memory(hardware))
 
 
 def ours(config: RunConfig) -> Outcome:
     """`vitpe train`, timed up to its last checkpoint."""
-    from vitpe.workflows.train import train
+    from vitpe.cli.allocator import keep_freed_memory
+    from vitpe.workflows.start import start_run
 
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         started = time.time()
-        results, _ = train(replace(config, out=folder))
+        results = start_run(replace(config, out=folder)).results
         seconds = Path(folder, "last.ckpt").stat().st_mtime - started
         with Path(folder, "metrics.csv").open() as file:
             rows = [row for row in csv.DictReader(file) if row["images_per_second"] and int(row["step"]) > WARM_STEPS]

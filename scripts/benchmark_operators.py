@@ -13,11 +13,11 @@ from unittest.mock import patch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vitpe.config.run import RunConfig
-from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.transforms.augment import apply_draws
 from vitpe.training.classifier import Classifier
 from vitpe.training.monitor import Monitor
-from vitpe.workflows.train import train
+from vitpe.workflows.start import start_run
 
 PARTS = ("augmentation", "model and loss", "clipping and optimiser", "loading and the loop")
 # Of a run of twenty. It writes no log and records no table.
@@ -73,15 +73,15 @@ def count_operators(config: RunConfig) -> Counter[tuple[str, bool]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("vitpe.training.trainer.compile_run", label),
-        patch("vitpe.data.transforms.augment.apply_draws", mode.labelled(apply_draws, augmentation, True)),
+        patch("vitpe.data.loading.train_batches.apply_draws", mode.labelled(apply_draws, augmentation, True)),
         patch.object(Monitor, "on_train_batch_end", end_step),
-        patch.object(ImageDataModule, "_training_batch", mode.labelled(ImageDataModule._training_batch, augmentation)),
+        patch.object(TrainBatches, "finish", mode.labelled(TrainBatches.finish, augmentation)),
         patch.object(Classifier, "training_step", mode.labelled(Classifier.training_step, model)),
         patch.object(Classifier, "optimizer_step", mode.labelled(Classifier.optimizer_step, optimiser)),
         mode,
     ):
         try:
-            train(replace(config, out=folder, trainer=trainer))
+            start_run(replace(config, out=folder, trainer=trainer))
         except _Counted as counted:
             return counted.args[0]
     raise AssertionError("The run ended before the step that is counted.")

@@ -10,9 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from vitpe.config.files import read_config
-from vitpe.config.run import RunConfig
-from vitpe.settings import build, layered
+from vitpe.cli.allocator import keep_freed_memory
 from vitpe.workflows.adapt import adapt
 from vitpe.workflows.evaluate import evaluate
 from vitpe.workflows.train import train
@@ -22,7 +20,7 @@ SOURCE = "google/vit-base-patch16-224"
 
 def scoring(options: argparse.Namespace, precision: str, out: Path) -> tuple[float, float | None]:
     started, data = time.perf_counter(), {"dataset": options.imagenet}
-    results, _ = evaluate([SOURCE], sizes=[224], methods=["timm"], out=str(out), data=data, precision=precision)
+    results = evaluate([SOURCE], sizes=[224], methods=["timm"], out=str(out), data=data, precision=precision)
     return time.perf_counter() - started, results.native.top1
 
 
@@ -32,18 +30,19 @@ def adapting(options: argparse.Namespace, precision: str, out: Path) -> tuple[fl
     adapt(SOURCE, size=96, steps=40, out=str(out), data=data, precision=precision)
     seconds, data = time.perf_counter() - started, {"dataset": options.imagenet}
     report = str(out / "report")
-    results, _ = evaluate([str(out)], sizes=[96], methods=["timm"], out=report, data=data, precision="bf16-mixed")
+    results = evaluate([str(out)], sizes=[96], methods=["timm"], out=report, data=data, precision="bf16-mixed")
     return seconds, results.native.top1
 
 
 def training(options: argparse.Namespace, precision: str, out: Path) -> tuple[float, float | None]:
+    keep_freed_memory()
     changes = {
         "out": str(out),
         "data": {"dataset": options.cifar10, "batch_size": 64, "limit_train": 3000, "limit_val": 1000},
         "trainer": {"max_epochs": 1, "precision": precision, "limit_val_batches": 1},
         "sweep": {"sizes": [32], "methods": ["timm"]},
     }
-    results, _ = train(build(RunConfig, layered(read_config("vit_small.yaml"), changes)))
+    results = train("vit_small.yaml", changes).results
     assert results.training is not None
     return results.training.seconds, results.native.top1
 

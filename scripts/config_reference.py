@@ -5,9 +5,8 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from docstring_parser import parse
-
 from vitpe.config.run import RunConfig
+from vitpe.settings import meanings
 
 HEAD = """# Config reference
 
@@ -17,16 +16,12 @@ A fine-tune has [defaults of its own](training.md#fine-tuning). `scripts/config_
 
 
 def section(title: str, kind: Any) -> str:
-    meanings = {
-        parameter.arg_name: " ".join((parameter.description or "").split())
-        for owner in kind.__mro__[:-1]
-        for parameter in parse(owner.__doc__ or "").params
-    }
+    said = meanings(kind)
     lines, defaults = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"], kind()
     for field in fields(kind):
         if not is_dataclass(field.type):
             default = json.dumps(getattr(defaults, field.name)).strip('"')
-            lines.append(f"| `{field.name}` | `{default}` | {meanings[field.name]}{choices(field.type)} |")
+            lines.append(f"| `{field.name}` | `{default}` | {said[field.name]}{choices(field.type)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -127,11 +127,11 @@ def read_groups(dataset: str) -> dict[str, np.ndarray]:
     splits = read_dataset(DataConfig(dataset=dataset))
     groups: dict[str, np.ndarray] = {}
     for name, split in (("train", splits.train), ("test", splits.val)):
-        if split is None or len(splits.classes) != 10 or split.image(0).size != (SIDE, SIDE):
+        if split is None or len(splits.classes) != 10 or split.images.open(0).size != (SIDE, SIDE):
             sys.exit(f"{dataset} is not CIFAR-10, with a training and a test split.")
         for label, word in enumerate(splits.classes):
             places = np.flatnonzero(split.labels == label).tolist()
-            groups[f"{name}/{word}"] = np.stack([np.asarray(split.image(place)) for place in places])
+            groups[f"{name}/{word}"] = np.stack([np.asarray(split.images.open(place)) for place in places])
     return groups
 
 

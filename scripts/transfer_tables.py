@@ -13,12 +13,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from vitpe.folders import unused_folder
 from vitpe.report import layout, plots
 from vitpe.report.page import as_svg
+from vitpe.report.results import Results
 from vitpe.sizes import format_size
-from vitpe.transfer.results import Results
 from vitpe.workflows.evaluate import evaluate
-from vitpe.workflows.folders import free_folder
 
 
 def adapt_once(options: argparse.Namespace, size: str) -> Path:
@@ -35,8 +35,8 @@ def adapt_once(options: argparse.Namespace, size: str) -> Path:
 
 def sweep(options: argparse.Namespace, source: str, sizes: list[str], methods: list[str]) -> Results:
     data = {"dataset": options.data, "limit_val": options.limit_val, "limit_train": options.limit_train}
-    out = free_folder(None, str(options.out / "sweep"), ())
-    return evaluate([source], sizes=sizes, methods=methods, out=str(out), data=data, calibration=options.unlabelled)[0]
+    out = unused_folder(str(options.out / "sweep"))
+    return evaluate([source], sizes=sizes, methods=methods, out=str(out), data=data, calibration=options.unlabelled)
 
 
 def markdown(results: Results) -> str:

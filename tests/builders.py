@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+from lightning import Trainer
 from PIL import Image
 
+import vitpe
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
@@ -42,6 +44,21 @@ def shake(model, spread=0.1):
 
 def tiny_vit(size=(16, 16), name=NAME, position="learned_1d", classes=("a", "b", "c"), scheme=None, **args):
     return shake(ViT(ModelSpec(name, size, TINY | args, position=position, classes=classes, **scheme or {})))
+
+
+def create_tiny(**keys):
+    return vitpe.create_model(NAME, **{"size": 16, "num_classes": 3} | TINY | keys)
+
+
+def own_trainer(**settings):
+    """A Trainer as a user would make one, but quiet."""
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return Trainer(**quiet | {"accelerator": "cpu", "max_epochs": 1, "num_sanity_val_steps": 0} | settings)
 
 
 def tiny_timm(name=NAME, img_size=16, **args):

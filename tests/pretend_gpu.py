@@ -114,7 +114,6 @@ def watch_training(run, steps, monkeypatch):
     strategy = SingleDeviceStrategy(META, _MetaAccelerator())
 
     def fit_on_the_device(module, data, config, hardware, out):
-        data.device = META
         return trainer.fit(module, data, config, HARDWARE, out)
 
     monkeypatch.setattr("vitpe.workflows.run.fit", fit_on_the_device)

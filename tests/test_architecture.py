@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,18 @@ def test_imports_point_down(layer):
 def test_data_knows_no_model_and_position_no_timm():
     assert not imported_by("data") & {"model", "position"}
     assert not imported_by("position") & {"timm", "lightning", "torchvision"}
+
+
+def test_only_the_adapter_knows_the_backbones_attributes_and_only_one_module_resizes_pixels():
+    def holding(pattern):
+        return {path.name for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())}
+
+    assert holding(r"\.backbone\.(?!state_dict|group_matcher|pretrained_cfg)[a-z_]+") <= {
+        "adapter.py",
+        "bare_reader.py",
+    }
+    assert holding(r"Image\.Resampling") == {"resize.py"}
+    assert not holding(r"trainer\._|_connector")
 
 
 def test_code_that_is_compiled_uses_no_einops():

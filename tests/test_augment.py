@@ -11,12 +11,13 @@ from torchvision.transforms.v2 import functional as TF
 
 from tests.builders import RAW, noise
 from vitpe.data.config import AugmentConfig
+from vitpe.data.images.arrays import ImageArray
 from vitpe.data.loading.schedule import BatchPlan
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.transforms.augment import augment
-from vitpe.data.transforms.crops import crop_batch, draw_boxes
+from vitpe.data.transforms.crops import draw_boxes
 from vitpe.data.transforms.policies import GEOMETRIC, PHOTOMETRIC, apply_operations
+from vitpe.data.transforms.resize import crop_batch, resize_batch
 
 NOTHING = {"crop_scale": 1, "crop_ratio": 1, "flip": 0}
 OPERATIONS = [*GEOMETRIC, *PHOTOMETRIC]
@@ -46,9 +47,9 @@ ORACLES = {
 
 def augmented(pixels, labels=None, seed=0, **options):
     config = AugmentConfig(**NOTHING | options)
-    split = Split("train", pixels, np.arange(len(pixels)) if labels is None else labels)
-    raw = TrainBatches(split, config, RAW)[BatchPlan(np.arange(len(pixels)), pixels.shape[1:3], seed)]
-    return augment(raw, config, RAW)
+    split = Split("train", ImageArray(pixels), np.arange(len(pixels)) if labels is None else labels)
+    batches = TrainBatches(split, config, RAW, split.labels.max() + 1)
+    return batches.finish(batches[BatchPlan(np.arange(len(pixels)), pixels.shape[1:3], seed)])
 
 
 def test_each_image_gets_its_own_operation_as_torchvision_does_it():
@@ -69,7 +70,7 @@ def test_boxes_lie_inside_the_image_and_have_the_shape_asked_for(shape, size, sc
     assert (np.abs(np.log(stretch)) <= np.log(ratio) + 1e-9).all()
 
 
-@given(shapes, shapes, st.sampled_from(["bilinear", "bicubic"]), st.integers(0, 99))
+@given(shapes, shapes, st.sampled_from(["bilinear", "bicubic", "lanczos", "hamming"]), st.integers(0, 99))
 def test_a_batched_crop_matches_pillows(shape, size, interpolation, seed):
     rng = np.random.default_rng(seed)
     pixels = rng.uniform(80, 180, (2, 3, *shape)).astype(np.float32)
@@ -80,10 +81,18 @@ def test_a_batched_crop_matches_pillows(shape, size, interpolation, seed):
     assert np.abs(ours[1, 2].numpy() - np.array(expected)).max() < 0.05
 
 
+@pytest.mark.parametrize("kernel", ["nearest", "box", "hamming", "bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("size", [(7, 9), (37, 53)])
+def test_a_resized_batch_matches_pillows(kernel, size):
+    pixels = torch.rand(1, 1, 19, 23)
+    expected = Image.fromarray(pixels[0, 0].numpy()).resize(size[::-1], Image.Resampling[kernel.upper()])
+    assert_close(resize_batch(pixels, size, kernel)[0, 0], torch.tensor(np.array(expected)), atol=1e-4, rtol=0)
+
+
 def test_files_of_many_shapes_are_cropped_to_the_size():
     images = np.empty(2, object)
     images[:] = [np.full((30, 50, 3), 10, np.uint8), np.full((9, 7, 3), 200, np.uint8)]
-    batch = TrainBatches(Split("train", images, np.arange(2)), AugmentConfig(), RAW)[
+    batch = TrainBatches(Split("train", ImageArray(images), np.arange(2)), AugmentConfig(), RAW, 2)[
         BatchPlan(np.array([1, 0]), (8, 12), 0)
     ]
     assert batch.images.shape == (2, 8, 12, 3)
@@ -92,7 +101,7 @@ def test_files_of_many_shapes_are_cropped_to_the_size():
 
 
 def test_with_everything_off_pixels_are_unchanged():
-    assert_close(augmented(noise(3)).images, torch.from_numpy(noise(3)).permute(0, 3, 1, 2) / 255)
+    assert_close(augmented(noise(3))[0], torch.from_numpy(noise(3)).permute(0, 3, 1, 2) / 255)
 
 
 @pytest.mark.parametrize(
@@ -101,29 +110,29 @@ def test_with_everything_off_pixels_are_unchanged():
 )
 def test_copies_of_one_image_get_different_draws_that_the_seed_repeats(options):
     copies = noise(1).repeat(16, 0)
-    images = augmented(copies, **options).images
+    images = augmented(copies, **options)[0]
     assert len(images.unique(dim=0)) > 1
-    assert torch.equal(images, augmented(copies, **options).images)
-    assert not torch.equal(images, augmented(copies, seed=1, **options).images)
+    assert torch.equal(images, augmented(copies, **options)[0])
+    assert not torch.equal(images, augmented(copies, seed=1, **options)[0])
 
 
 @pytest.mark.parametrize("count", [1, 7, 8])
 @pytest.mark.parametrize("options", [{"mixup": 1}, {"cutmix": 1}, {"mixup": 0.8, "cutmix": 1, "mix_prob": 0.5}])
 def test_a_mixed_target_has_the_shares_of_its_pixels(options, count):
     labels = np.arange(count) * 30
-    batch = augmented(
+    images, shares = augmented(
         np.broadcast_to(labels[:, None, None, None], (count, 16, 16, 3)).astype(np.uint8), labels, **options
     )
-    expected = batch.shares * batch.labels + (1 - batch.shares) * batch.other_labels
-    assert_close(255 * batch.images.mean((1, 2, 3)), expected, atol=1e-2, rtol=0)
-    assert count == 1 or batch.shares.min() < 1
+    assert_close(shares.sum(1), torch.ones(count))
+    assert_close(255 * images.mean((1, 2, 3)), shares @ torch.arange(shares.shape[1]).float(), atol=1e-2, rtol=0)
+    assert count == 1 or shares.amax(1).min() < 1
 
 
 def test_blur_goes_part_of_the_way_to_a_gaussian_of_one_pixel():
     pixels = noise(64)
     sharp = pixels.transpose(0, 3, 1, 2) / 255
     full = gaussian_filter(sharp, 1, axes=(2, 3), radius=2, mode="mirror") - sharp
-    change = augmented(pixels, blur=0.5).images.numpy() - sharp
+    change = augmented(pixels, blur=0.5)[0].numpy() - sharp
     strengths = (change * full).sum((1, 2, 3), keepdims=True) / (full * full).sum((1, 2, 3), keepdims=True)
     assert np.abs(change - strengths * full).max() < 1e-3
     assert 20 < (strengths < 1e-3).sum() < 44 and 0.8 < strengths.max() <= 1

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -49,7 +50,16 @@ def test_each_help_shows_an_example(command, capsys):
     with pytest.raises(SystemExit) as stopped:
         main([command, "--help"])
     assert stopped.value.code == 0
-    assert f"\n  vitpe {command} " in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert f"\n  vitpe {command} " in text and text.partition("other options")[0].count("\n") <= 30
+
+
+@pytest.mark.parametrize("flag", ["--help", "--help_all"])
+@pytest.mark.parametrize(("command", "rate"), [("train", "0.001"), ("finetune", "3e-05")])
+def test_a_help_shows_its_commands_own_defaults(command, rate, flag, capsys):
+    with pytest.raises(SystemExit):
+        main([command, flag])
+    assert re.search(r"--optim.lr\s.*?default:\s+(.*?)\)", capsys.readouterr().out, re.DOTALL)[1] == rate
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from tests.builders import TINY_FLAGS, read_csv, read_results
 from vitpe.training.classifier import Classifier
+from vitpe.training.config import OptimConfig
 
 STUDY = """
 seeds: [3, 4]
@@ -56,6 +57,20 @@ def test_a_study_goes_on_where_it_stopped_and_reports_the_spread(compare, monkey
 
     assert compare(STUDY, "--only", "rope").status == 0 and len(steps) == 34
     assert "optim.lr 0.005, and the config now says 0.006" in compare(STUDY.replace("5e-3", "6e-3")).err
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_a_study_keeps_the_defaults_that_it_began_with(compare, monkeypatch, format_1):
+    study = "seeds: [0]\nvariants: {a: {optim.lr: 5e-3}}"
+    assert compare(study).status == 0
+    assert "optim.lr 0.005, and the config now says 0.001" in compare(study.replace("optim.lr: 5e-3", "")).err
+    if format_1:
+        Path("study/a/said.yaml").unlink()
+    defaults = tuple(0.3 if value == 0.05 else value for value in OptimConfig.__init__.__defaults__)
+    monkeypatch.setattr(OptimConfig.__init__, "__defaults__", defaults)
+    outcome = compare(study.replace("[0]", "[0, 1]"))
+    assert outcome.status == 0 and "keeps the optim.weight_decay that it began with, 0.05" in outcome.err
+    assert "weight_decay: 0.05" in Path("study/a/seed1/config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

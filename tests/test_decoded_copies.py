@@ -16,7 +16,6 @@ from vitpe.data.loading.memory import keep_in_memory
 from vitpe.data.loading.schedule import BatchPlan
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.transforms.augment import augment
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 
@@ -33,10 +32,10 @@ def test_every_image_keeps_its_label_and_shape_in_memory(workers, odd):
     split = shades(300, lambda index: (3, 5) if index == odd else (6, 4))
     Path("set/7.png").write_bytes(b"")
     held = keep_in_memory(split, 1, workers=workers)
-    assert held.stacked == (odd is None)
+    assert bool(held.stack) == (odd is None)
     assert held.labels.tolist() == [index for index in range(300) if index != 7]
-    for pixels, label in zip(held.images, held.labels, strict=True):
-        assert np.array_equal(pixels, split.image(label))
+    for pixels, label in zip(held.images.pixels, held.labels, strict=True):
+        assert np.array_equal(pixels, split.images.open(label))
 
 
 def test_a_split_that_outgrows_its_sample_streams():
@@ -54,7 +53,7 @@ def test_a_crop_from_the_cache_is_the_crop_from_the_file(shape):
     for seed in range(5):
         plan = BatchPlan(np.array([0]), (32, 32), seed)
         from_file, from_cache = (
-            augment(TrainBatches(each, config, raw)[plan], config, raw).images
+            (batches := TrainBatches(each, config, raw, 1)).finish(batches[plan])[0]
             for each in (split, cached(split, Path("cache"), 40))
         )
         assert (from_file - from_cache).abs().mean() < 0.01
@@ -65,7 +64,7 @@ def test_a_cache_is_reused_until_a_file_changes_or_it_is_cut(capsys):
     Path("set/3.png").write_bytes(b"")
 
     def reds():
-        return cached(split, Path("cache"), 8).images[:, 0, 0, 0].tolist(), capsys.readouterr().err
+        return cached(split, Path("cache"), 8).images.pixels[:, 0, 0, 0].tolist(), capsys.readouterr().err
 
     assert "Writing" in reds()[1]
     values, notes = reds()
@@ -79,8 +78,8 @@ def test_a_cache_is_reused_until_a_file_changes_or_it_is_cut(capsys):
 def test_a_spawned_worker_is_not_sent_the_pixels():
     split = cached(shades(4), Path("cache"), 64)
     message = pickle.dumps(split)
-    assert len(message) < split.images.nbytes / 10
-    assert np.array_equal(pickle.loads(message).images, split.images)
+    assert len(message) < split.images.pixels.nbytes / 10
+    assert np.array_equal(pickle.loads(message).images.pixels, split.images.pixels)
 
 
 def test_a_cache_that_would_fill_the_disk_is_refused(monkeypatch):

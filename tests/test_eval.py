@@ -16,10 +16,9 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 import vitpe
 from tests.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
 from vitpe.choices import ALL_METHODS
-from vitpe.data import split as splits
+from vitpe.data.images import files
 from vitpe.transfer import sweep
 from vitpe.transfer.scores import paired_difference, wilson_interval
-from vitpe.workflows.evaluate import evaluate as evaluate_sources
 
 
 @pytest.fixture
@@ -76,8 +75,8 @@ def test_every_method_at_every_size_that_it_can_reach(evaluate, trained):
 
 
 def test_each_image_is_decoded_once(evaluate, trained, monkeypatch):
-    decoded, decode = [], splits.decode
-    monkeypatch.setattr(splits, "decode", lambda path: decoded.append(path) or decode(path))
+    decoded, decode = [], files.decode
+    monkeypatch.setattr(files, "decode", lambda path: decoded.append(path) or decode(path))
     evaluate(trained, "--methods", "timm", "crop", "rescale")
     assert len(decoded) == len(set(decoded)) == 60
 
@@ -204,7 +203,7 @@ def test_a_moved_copy_or_another_holdout_gets_a_warning_and_its_cure(cli, evalua
 
 
 def test_the_advice_gives_the_export_flags_of_what_auto_chose(trained):
-    results, _ = evaluate_sources([str(trained)], sizes=[8], methods=["auto"])
+    results = vitpe.evaluate(trained, sizes=[8], methods=["auto"])
     words = re.search(r"export with (.*?)\)", results.recommendation[1])[1].split()
     chosen = results.rows[0].settings
     assert words[1::2] == ["8", "x".join(map(str, chosen["span"])), f"{chosen['temperature']:g}", chosen["method"]]

@@ -22,7 +22,7 @@ def read(folder="set", **options):
 
 
 def labels(splits, split):
-    return {Path(split.path(index)).name: splits.classes[label] for index, label in enumerate(split.labels)}
+    return {Path(split.images.name(index)).name: splits.classes[label] for index, label in enumerate(split.labels)}
 
 
 def test_a_class_missing_from_validation_shifts_nothing():
@@ -58,15 +58,15 @@ def test_with_no_split_a_seeded_stratified_one_is_made_and_reported():
     write_tree("set", *(f"a/a{index}.png" for index in range(20)), *(f"b/b{index}.png" for index in range(10)))
     first, again, other = (choose_splits(read(), DataConfig(seed=seed), need_both=True) for seed in (0, 0, 1))
     assert Counter(first.val.labels.tolist()) == {0: 2, 1: 1}
-    assert not set(first.val.images) & set(first.train.images)
-    assert list(first.val.images) == list(again.val.images) != list(other.val.images)
+    assert not set(first.val.images.paths) & set(first.train.images.paths)
+    assert list(first.val.images.paths) == list(again.val.images.paths) != list(other.val.images.paths)
     assert "10%" in first.notes[0]
 
 
 def test_a_holdout_takes_the_place_of_the_test_split(stripes):
     splits = choose_splits(read(stripes), DataConfig(holdout=0.25), need_both=True)
     assert (len(splits.train), len(splits.val), splits.val.name) == (72, 24, "holdout")
-    assert "/train/" in splits.val.path(0)
+    assert "/train/" in splits.val.images.name(0)
 
 
 def test_odd_names_and_links_are_read():
@@ -75,7 +75,7 @@ def test_odd_names_and_links_are_read():
     Path("elsewhere/loop").symlink_to(Path("elsewhere").resolve())
     splits = read()
     assert labels(splits, splits.train) == {"DSC 1.JPG": "caf\u00e9 au lait", "x.PNG": "linked"}
-    assert splits.train.image(0).size == (16, 16)
+    assert splits.train.images.open(0).size == (16, 16)
 
 
 def test_the_kaggle_layout():
@@ -124,7 +124,7 @@ def test_classes_are_chosen_by_file_or_by_count():
     Path("ids.txt").write_bytes(b"\xef\xbb\xbfn4 a fish\r\n\r\nn2\r\n")
     splits = read(classes="ids.txt")
     assert splits.classes == ("n2", "n4")
-    assert [Path(splits.val.path(index)).parent.name for index in splits.val.labels] == ["n2", "n4"]
+    assert [Path(splits.val.images.name(index)).parent.name for index in splits.val.labels] == ["n2", "n4"]
     assert len(read(classes=3).classes) == len(read(classes=3).train) == 3
     with pytest.raises(UserError, match="n9"):
         read(classes=["n1", "n9"])
@@ -139,10 +139,10 @@ def test_a_word_that_is_a_name_and_a_folder_is_refused():
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(1, 80), st.integers(0, 5))
 def test_a_subset_is_as_balanced_as_the_classes_allow(sizes, count, seed):
-    whole = Split("train", np.arange(sum(sizes)), np.repeat(np.arange(len(sizes)), sizes))
+    whole = Split.of_files("train", "", list(map(str, range(sum(sizes)))), np.repeat(np.arange(len(sizes)), sizes))
     subset = whole.balanced_subset(count, seed)
     taken = np.bincount(subset.labels, minlength=len(sizes))
-    assert len(set(subset.images)) == min(count, sum(sizes))
+    assert len(set(subset.images.paths)) == min(count, sum(sizes))
     assert all(got == size or got >= taken.max() - 1 for got, size in zip(taken, sizes, strict=True))
 
 
@@ -193,12 +193,12 @@ def test_an_unnamed_head_is_matched_in_order_and_says_so():
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
 def test_a_holdout_stays_put_when_classes_or_a_few_files_go(seed, removed):
     whole = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
-    trained_on = set(whole.stratified_split(0.25, seed, "holdout")[0].images)
+    trained_on = set(whole.stratified_split(0.25, seed, "holdout")[0].images.paths)
     assert not trained_on & set(
-        whole.take(np.flatnonzero(whole.labels)).stratified_split(0.25, seed, "holdout")[1].images
+        whole.take(np.flatnonzero(whole.labels)).stratified_split(0.25, seed, "holdout")[1].images.paths
     )
     fewer = whole.take(np.delete(np.arange(120), list(removed)))
-    assert len(trained_on & set(fewer.stratified_split(0.25, seed, "holdout")[1].images)) <= len(removed)
+    assert len(trained_on & set(fewer.stratified_split(0.25, seed, "holdout")[1].images.paths)) <= len(removed)
 
 
 def test_training_on_a_flat_validation_folder_without_labels_is_refused(cli):

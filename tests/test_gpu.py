@@ -21,10 +21,10 @@ from tests.builders import (
     tiny_vit,
 )
 from vitpe.data.config import AugmentConfig
+from vitpe.data.images.arrays import ImageArray
 from vitpe.data.loading.schedule import BatchPlan
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.split import Split
-from vitpe.data.transforms.augment import augment
 from vitpe.training.classifier import Classifier
 
 pytestmark = pytest.mark.gpu
@@ -97,10 +97,11 @@ def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
 @pytest.mark.parametrize("policy", ["rand", "trivial"])
 def test_augmentation_matches_the_cpus(policy):
     config = AugmentConfig(policy=policy, blur=0.5, erase=0.5, mixup=1, cutmix=1)
-    split = Split("train", noise(64), torch.arange(64).numpy())
-    raw = TrainBatches(split, config, RAW)[BatchPlan(split.labels, (24, 32), 0)]
+    split = Split("train", ImageArray(noise(64)), torch.arange(64).numpy())
+    batches = TrainBatches(split, config, RAW, 64)
+    raw = batches[BatchPlan(split.labels, (24, 32), 0)]
     moved = raw._replace(images=raw.images.to(DEVICE), labels=raw.labels.to(DEVICE), boxes=raw.boxes.to(DEVICE))
-    assert (augment(moved, config, RAW).images.cpu() - augment(raw, config, RAW).images).abs().mean() < 1e-3
+    assert (batches.finish(moved)[0].cpu() - batches.finish(raw)[0]).abs().mean() < 1e-3
 
 
 @pytest.mark.parametrize("method", vitpe.position.METHODS[:-1])

@@ -13,6 +13,7 @@ from torchvision.transforms.v2 import functional as TF
 from tests.builders import column, tiny_vit, weights, write_stripes
 from tests.pretend_gpu import HARDWARE, META, Watch, watch_training
 from vitpe.config.files import SHIPPED, read_config
+from vitpe.model.roles import with_roles
 from vitpe.training import compiling
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import orthogonalise_all
@@ -117,7 +118,9 @@ def test_muon_compiles_to_one_graph_with_the_same_updates(monkeypatch):
     use_backend(monkeypatch, "aot_eager")
     models = [tiny_vit(depth=1), tiny_vit(depth=1)]
     models[1].load_state_dict(models[0].state_dict())
-    optimisers = [create_optimiser(model, OptimConfig(name="muon", lr=0.1, layer_decay=0.5)) for model in models]
+    optimisers = [
+        create_optimiser(with_roles(model), OptimConfig(name="muon", lr=0.1, layer_decay=0.5)) for model in models
+    ]
     optimisers[0].orthogonalise_all = compiling.Compiled(orthogonalise_all, "Muon")
     for images in torch.randn(2, 4, 3, 16, 16):
         for model, optimiser in zip(models, optimisers, strict=True):

@@ -169,7 +169,7 @@ def test_training_in_bf16_on_a_cpu_gives_timms_outputs_without_the_fused_kernel(
     expected = vitpe.to_timm(model)(images)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     with torch.autocast("cpu"):
-        assert_same_outputs(model.lean_forward(images).float(), expected, 0.03)
+        assert_same_outputs(model(images, lean=True).float(), expected, 0.03)
 
 
 @pytest.mark.parametrize("scheme", RELATIVE, ids=lambda scheme: "-".join(scheme.values()))

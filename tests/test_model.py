@@ -133,5 +133,5 @@ def test_the_lean_pass_has_the_full_ones_outputs_and_gradients(name, args, check
         return outputs, *torch.autograd.grad(outputs.square().sum(), list(model.parameters()))
 
     full = outcome(model)
-    model.backbone.grad_checkpointing = checkpointing
-    assert_close(outcome(model.lean_forward), full)
+    model.set_grad_checkpointing(checkpointing)
+    assert_close(outcome(lambda images: model(images, lean=True)), full)

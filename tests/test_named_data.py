@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import Imagenette
 
+import vitpe
 from tests.builders import write_tree
 from vitpe.data.config import DataConfig
 from vitpe.data.readers import named
@@ -72,7 +73,7 @@ def test_the_built_in_sample_is_balanced_and_small():
     splits = read("fashion_sample")
     assert np.bincount(splits.train.labels).tolist() == [500] * 10
     assert np.bincount(splits.val.labels).tolist() == [100] * 10
-    assert sum(path.stat().st_size for path in Path(named.__file__).with_name("fashion_sample").iterdir()) < 3e6
+    assert sum(path.stat().st_size for path in named.find_named("fashion_sample", Path()).iterdir()) < 3e6
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
@@ -84,7 +85,18 @@ def test_cifar_is_downloaded_once(name, serve, monkeypatch):
     splits = read(name)
     assert splits.classes == ("cat", "dog")
     assert splits.val.labels.tolist() == [1, 0]
-    assert splits.train.image(0).getpixel((5, 5)) == (255, 0, 0)
+    assert splits.train.images.open(0).getpixel((5, 5)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cifar10", "CIFAR10DataModule"), ("cifar100", "CIFAR100DataModule")])
+def test_a_cifar_datamodule_downloads_into_its_root(name, kind, serve, monkeypatch):
+    make_cifar(name, "made", monkeypatch)
+    archive, data = serve(name), getattr(vitpe, kind)(name)
+    data.prepare_data()
+    archive.unlink()
+    data.setup("fit")
+    ((images, labels),) = data.test_dataloader()
+    assert (data.classes, images.shape, labels.tolist()) == (["cat", "dog"], (2, 3, 32, 32), [1, 0])
 
 
 @pytest.mark.parametrize("dataset", ["cifar10", "data", "data/cifar-10-batches-py"])

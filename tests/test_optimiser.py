@@ -6,6 +6,7 @@ from timm.optim import Muon
 from torch.testing import assert_close
 
 from tests.builders import tiny_vit
+from vitpe.model.roles import with_roles
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import MuonAdamW, orthogonalise
 from vitpe.training.optimiser import create_optimiser, create_schedule
@@ -18,7 +19,7 @@ def test_tables_and_prefix_tokens_do_not_decay(position, name):
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    create_optimiser(model, OptimConfig(name=name, lr=0.1, weight_decay=0.5)).step()
+    create_optimiser(with_roles(model), OptimConfig(name=name, lr=0.1, weight_decay=0.5)).step()
     for key, value in model.state_dict().items():
         decays = key.endswith(("qkv.weight", "proj.weight", "fc1.weight", "fc2.weight", "head.weight"))
         assert_close(value, before[key] * (0.95 if decays else 1), msg=key)
@@ -26,7 +27,7 @@ def test_tables_and_prefix_tokens_do_not_decay(position, name):
 
 def test_real_rates_halve_per_level_throughout_the_schedule():
     model, config = tiny_vit(), OptimConfig(lr=1.0, layer_decay=0.5)
-    optimiser = create_optimiser(model, config)
+    optimiser = create_optimiser(with_roles(model), config)
     schedule, backbone = create_schedule(optimiser, config, 10), model.backbone
     levels = [backbone.head.bias, *(block.mlp.fc1.weight for block in backbone.blocks[::-1]), model.position.weight]
     for _ in range(5):
@@ -39,7 +40,7 @@ def test_real_rates_halve_per_level_throughout_the_schedule():
 @pytest.mark.parametrize(("kind", "middle", "end"), [("cosine", 0.5, 0), ("linear", 0.5, 0), ("constant", 1, 1)])
 def test_the_rate_warms_up_then_falls(kind, middle, end):
     config = OptimConfig(warmup=0.2, schedule=kind)
-    factor = create_schedule(create_optimiser(tiny_vit(), config), config, 100).lr_lambdas[0]
+    factor = create_schedule(create_optimiser(with_roles(tiny_vit()), config), config, 100).lr_lambdas[0]
     assert [factor(step) for step in (0, 9, 19, 60, 100)] == pytest.approx([0.05, 0.5, 1, middle, end])
 
 
@@ -80,7 +81,7 @@ def test_queries_keys_values_and_the_patch_kernel_are_each_one_matrix_to_muon():
     qkv, kernel = model.backbone.blocks[0].attn.qkv.weight, model.backbone.patch_embed.proj.weight
     qkv.grad[:32] *= 1e-3
     gradients = [*qkv.grad.clone().chunk(3), kernel.grad.clone().flatten(1)]
-    create_optimiser(model, OptimConfig(name="muon", lr=1.0, weight_decay=0)).step()
+    create_optimiser(with_roles(model), OptimConfig(name="muon", lr=1.0, weight_decay=0)).step()
     steps = [*(before.blocks[0].attn.qkv.weight - qkv).chunk(3), (before.patch_embed.proj.weight - kernel).flatten(1)]
     for step, gradient in zip(steps, gradients, strict=True):
         assert_close(step, 0.2 * max(step.shape) ** 0.5 * orthogonalise(gradient[None])[0], atol=1e-3, rtol=0)

@@ -29,7 +29,7 @@ def test_dropping_is_timms(args):
     torch.manual_seed(1)
     kept = torch.randn(3, 16).argsort(1)[:, :8]
     torch.manual_seed(1)
-    assert_same_outputs(model.lean_forward(images, kept), stock(images))
+    assert_same_outputs(model(images, kept, lean=True), stock(images))
 
 
 @pytest.mark.parametrize("scheme", RELATIVE, ids=lambda scheme: "-".join(scheme.values()))
@@ -37,9 +37,9 @@ def test_a_relative_scheme_knows_where_the_kept_patches_are(scheme):
     model = tiny_vit(position="none", scheme=scheme | {"offsets": "extend"}, depth=3)
     images = torch.randn(2, 3, 16, 16)
     shuffled = torch.stack([torch.randperm(16), torch.randperm(16)])
-    assert_same_outputs(model.lean_forward(images, shuffled), model(images))
+    assert_same_outputs(model(images, shuffled, lean=True), model(images))
     top_left = torch.arange(16).view(4, 4)[:2, :3].flatten()[torch.randperm(6)].expand(2, -1)
-    assert_same_outputs(model.lean_forward(images, top_left), model(images[:, :, :8, :12]))
+    assert_same_outputs(model(images, top_left, lean=True), model(images[:, :, :8, :12]))
 
 
 def test_only_training_drops_patches(train, monkeypatch):

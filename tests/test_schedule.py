@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.builders import column, read_checkpoint, read_results
 from vitpe.data.loading.schedule import BatchSchedule, Stage
 from vitpe.data.resolution import ResolutionConfig
-from vitpe.data.transforms.augment import augment
+from vitpe.data.transforms.augment import draw_augmentation
 from vitpe.training.classifier import Classifier
 
 ORDERS = ["even", "random", "progressive"]
@@ -24,7 +24,7 @@ def comparable(plans):
     return [(plan.indices.tolist(), *plan[1:]) for plan in plans]
 
 
-timetables = st.builds(
+schedules = st.builds(
     lambda images, batches, parts, order, epochs: BatchSchedule(
         images,
         [Stage((4 * (place + 1),) * 2, 1 / len(batches), batch) for place, batch in enumerate(batches)],
@@ -41,10 +41,10 @@ timetables = st.builds(
 )
 
 
-@given(timetables)
+@given(schedules)
 def test_each_image_is_seen_once_per_epoch_and_each_step_weighs_one(schedule):
     plans = every_plan(schedule)
-    seen = np.concatenate([plan.indices for plan in plans]).reshape(schedule.max_epochs, schedule.images)
+    seen = np.concatenate([plan.indices for plan in plans if plan.weight]).reshape(schedule.max_epochs, schedule.images)
     assert (np.sort(seen) == np.arange(schedule.images)).all()
     assert len(plans) == schedule.steps * schedule.parts
     for start in range(0, len(plans), schedule.parts):
@@ -54,7 +54,7 @@ def test_each_image_is_seen_once_per_epoch_and_each_step_weighs_one(schedule):
     assert len({plan.seed for plan in plans}) == len(plans)
 
 
-@given(timetables, st.floats(0, 1))
+@given(schedules, st.floats(0, 1))
 def test_starting_at_any_step_gives_the_rest(schedule, share):
     step = int(share * schedule.steps)
     assert comparable(every_plan(schedule, step)) == comparable(every_plan(schedule))[step * schedule.parts :]
@@ -93,7 +93,7 @@ def test_a_run_trains_and_validates_at_several_sizes(train, monkeypatch):
     shapes, original = [], Classifier.training_step
 
     def step(module, batch, index):
-        shapes.append(tuple(batch.images.shape))
+        shapes.append(tuple(batch[0].shape))
         return original(module, batch, index)
 
     monkeypatch.setattr(Classifier, "training_step", step)
@@ -141,11 +141,11 @@ def test_a_size_that_the_training_sizes_do_not_span_gets_a_warning(train):
 def test_only_the_largest_size_is_blurred(train, monkeypatch):
     blurs = {}
 
-    def recording(batch, config, preprocessing):
-        blurs[batch.size[0]] = config.blur
-        return augment(batch, config, preprocessing)
+    def recording(count, size, config, seed):
+        blurs[size[0]] = config.blur
+        return draw_augmentation(count, size, config, seed)
 
-    monkeypatch.setattr("vitpe.data.datamodule.augment", recording)
+    monkeypatch.setattr("vitpe.data.loading.train_batches.draw_augmentation", recording)
     train("--resolution.grow_from", 0.5, "--augment.blur", 0.7, "--trainer.max_epochs", 2)
     assert blurs == {8: 0, 12: 0, 16: 0.7}
 

@@ -13,7 +13,7 @@ from vitpe.config.files import SHIPPED
 from vitpe.data.loading.schedule import BatchSchedule, Stage
 from vitpe.errors import UserError
 from vitpe.training import monitor
-from vitpe.workflows.run import Run
+from vitpe.workflows.run import Runner
 
 WITHOUT_TORCH = """
 import sys
@@ -47,7 +47,7 @@ def before_the_data(cli, monkeypatch):
     def refuse(run):
         raise UserError("the data")
 
-    monkeypatch.setattr(Run, "read_data", refuse)
+    monkeypatch.setattr(Runner, "read_data", refuse)
     return lambda *flags: cli.attempt("train", *flags).err.partition("error: the data")[0]
 
 
@@ -75,7 +75,7 @@ def test_the_estimate_allows_for_the_sizes_to_come(train, monkeypatch):
     clock, ended = SimpleNamespace(now=0.0), monitor.Monitor.on_train_batch_end
 
     def end_step(self, trainer, module, outputs, batch, index):
-        clock.now += batch.images[:, 0].numel() / 256
+        clock.now += batch[0][:, 0].numel() / 256
         ended(self, trainer, module, outputs, batch, index)
 
     monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=lambda: clock.now))

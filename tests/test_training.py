@@ -95,7 +95,7 @@ def test_last_is_the_last_epoch_and_best_the_best(train, monkeypatch):
     original = SaveCheckpoints.on_validation_end
 
     def worsening(callback, trainer, module):
-        module.scores["val_top1"] = 90.0 - trainer.current_epoch
+        trainer.callback_metrics["val_top1"] = torch.tensor(90.0 - trainer.current_epoch)
         original(callback, trainer, module)
 
     monkeypatch.setattr(SaveCheckpoints, "on_validation_end", worsening)

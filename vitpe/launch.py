@@ -30,6 +30,9 @@ def launch(hardware: Hardware, devices: Devices = 1, nodes: int = 1) -> Hardware
         raise UserError(f"A job on {nodes} nodes would wait for the others. Start this command with torchrun or srun.")
     chosen = tuple(devices) if isinstance(devices, list) else per_node
     device = _join(hardware.device.type, chosen, nodes)
+    ranks.set_joined(True)
+    if ranks.rank():
+        console.silence()
     return replace(hardware, device=device, devices=chosen, nodes=nodes)
 
 
@@ -54,6 +57,4 @@ def _join(accelerator: str, devices: int | tuple[int, ...], nodes: int) -> torch
         fabric.launch()
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"Cannot run on {wanted} devices of {nodes} nodes: {first_line(error)}") from error
-    if ranks.rank():
-        console.silence()
     return fabric.device

@@ -1,4 +1,7 @@
-"""What the processes of one job say to each other. Every function also works in a job of one process."""
+"""What the processes of one vitpe job say to each other. Every function also works in a job of one process.
+
+A process group that somebody else started is no such job: its ranks need not all call vitpe.
+"""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,12 +16,25 @@ from vitpe.errors import UserError
 Value = TypeVar("Value")
 
 
+_joined = False
+
+
+def set_joined(joined: bool) -> None:
+    global _joined
+    _joined = joined
+
+
+def in_torch() -> tuple[int, int]:
+    """This process's rank and the number of ranks, whoever started them."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
 def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return in_torch()[1] if _joined else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if count() > 1 else 0
+    return in_torch()[0] if _joined else 0
 
 
 def gather(value: Value) -> list[Value]:

@@ -1,15 +1,15 @@
 """Settings: nested dictionaries that hold only what somebody said, layered and then checked against a dataclass."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+from docstring_parser import parse
 from jsonargparse import ArgumentError, ArgumentParser
 
-from vitpe.data.config import DATASET_KEYS
 from vitpe.errors import UserError, did_you_mean, first_line
 
 Settings = dict[str, Any]
@@ -34,21 +34,33 @@ def flattened(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{key}", value
 
 
+def nested(settings: Mapping[Any, Any]) -> Settings:
+    """Spread dotted keys, as in `optim.lr: 1e-3`, into sections."""
+    layers = []
+    for key, value in settings.items():
+        value = nested(value) if isinstance(value, Mapping) else value
+        for name in reversed(str(key).split(".")):
+            value = {name: value}
+        layers.append(value)
+    return layered(*layers)
+
+
 def plain(settings: Settings) -> Settings:
-    """With lists for tuples, as YAML and JSON give them back."""
-    return json.loads(json.dumps(settings))
+    """As YAML and JSON would give them back: lists for tuples, text for paths, and Python's numbers for NumPy's."""
 
+    def simplify(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise UserError(f"A setting cannot be {value!r}, which no file could store. Give a number, text or a list.")
 
-def remembered_data(remembered: Settings, given: Settings) -> Settings:
-    """A source's data settings under the user's. Naming other data forgets the limits and classes of the old."""
-    named, known = given.get("dataset"), remembered.get("dataset")
-    if named and known not in (named, str(Path(named).expanduser().resolve())):
-        remembered = {key: value for key, value in remembered.items() if key not in DATASET_KEYS}
-    return remembered | given
+    return json.loads(json.dumps(settings, default=simplify))
 
 
 def build(kind: type[Config], settings: Settings) -> Config:
     """Check the keys and types of `settings`, and fill in the defaults."""
+    settings = plain(settings)
     _check_keys(kind, settings)
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(kind, sub_configs=False)
@@ -77,6 +89,15 @@ def known_keys(kind: Any, prefix: str = "") -> list[str]:
     for field in fields(kind):
         keys += known_keys(field.type, f"{prefix}{field.name}.") if is_dataclass(field.type) else [prefix + field.name]
     return keys
+
+
+def meanings(kind: Any) -> dict[str, str]:
+    """What the docstrings of a section and of its bases say of each key."""
+    return {
+        parameter.arg_name: " ".join((parameter.description or "").split())
+        for owner in kind.__mro__[:-1]
+        for parameter in parse(owner.__doc__ or "").params
+    }
 
 
 def unknown_key(key: str, known: list[str]) -> UserError:

@@ -13,24 +13,28 @@ class Source:
     """A model, with what its files said about it.
 
     Attributes:
-        recipe: The config of the run that trained it, if that was here.
-        weights: Which of that run's weights it holds, "last" or "ema".
-        trained_on: That run's images and devices, which a resume checks.
+        trained_on: Its run's images and devices, which a resume checks.
         before: For a fine-tune, the row of results that it started from.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
     """
 
     model: ViT
-    name: str = ""
-    recipe: dict[str, Any] | None = None
-    weights: str | None = None
     trained_on: str | None = None
     before: dict[str, Any] | None = None
     resized: list[str] = field(default_factory=list)
     reinitialised: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    in_memory: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.model.provenance.name
+
+    @property
+    def recipe(self) -> dict[str, Any] | None:
+        return self.model.provenance.recipe
 
     def report(self) -> str:
         spec, table = self.model.spec, self.model.position
@@ -39,10 +43,13 @@ class Source:
         head = f"{len(spec.classes)} classes" if spec.classes else "no classifier"
         kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
         changes = [
-            f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.weights == "ema" else ""),
+            f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.model.provenance.weights == "ema" else ""),
             f"resized {first_few(self.resized) or 'none'}",
             f"re-initialised {first_few(self.reinitialised) or 'none'}",
             *([f"dropped {first_few(self.dropped)}"] if self.dropped else []),
         ]
-        heading = f"Loaded {self.name}: {spec.name} at {format_size(spec.size)}, {position}, {head}."
+        verb = "Using" if self.in_memory else "Loaded"
+        heading = f"{verb} {self.name}: {spec.name} at {format_size(spec.size)}, {position}, {head}."
+        if self.in_memory and not (self.resized or self.reinitialised):
+            return heading
         return "\n  ".join([heading, "; ".join(changes) + ".", *self.notes])

@@ -6,6 +6,7 @@ from typing import Any
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import check_format
+from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 
@@ -22,15 +23,25 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
         "model": model.spec.to_dict(),
         "prefix_rows": model.prefix_rows,
         "weights": weights,
+        "recipe": None,
+        "data": model.provenance.data,
     }
 
 
-def read_native(content: dict[str, Any], path: Path, without_blocks: bool) -> Source:
+def stored_provenance(description: dict[str, Any]) -> Provenance:
+    """From a checkpoint's or an export's entry."""
+    recipe = description["recipe"]
+    data = recipe["data"] if recipe else description.get("data")
+    return Provenance(trained=True, recipe=recipe, data=data, weights=description["weights"])
+
+
+def read_native(content: dict[str, Any], path: Path, without_blocks: bool = False) -> Source:
     description = content[KEY]
     check_format(description, FORMAT, path)
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
-    source.recipe, source.weights = description["recipe"], description["weights"]
+    source.model.provenance = stored_provenance(description)
+    source.dropped += [key for key in content["state_dict"] if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     return source

@@ -60,7 +60,9 @@ def read_source(
     """`without_blocks` leaves the blocks' weights unread where the format allows. Such a model cannot run."""
     text, architecture = os.fspath(source), architecture or Architecture()
     with reporting_damage(text):
-        return replace(_read(locate_source(text, architecture), architecture, without_blocks), name=text)
+        loaded = _read(locate_source(text, architecture), architecture, without_blocks)
+    loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
+    return loaded
 
 
 def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:

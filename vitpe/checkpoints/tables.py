@@ -18,9 +18,10 @@ from vitpe.checkpoints.files import read_weights_file
 from vitpe.checkpoints.source import locate_source, read_source
 from vitpe.console import note
 from vitpe.errors import UserError, check_format
+from vitpe.model.adapter import PREFIX_TOKENS
 from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Architecture
-from vitpe.model.vit import PREFIX_TOKENS, ViT
+from vitpe.model.vit import ViT
 from vitpe.position.resample import check_method, resize_table
 from vitpe.sizes import Size, SizeLike, format_grid, parse_size
 
@@ -126,7 +127,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
 def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:
     if model.position is None:
         raise UserError("The source has no position table: it was trained with model.position none.")
-    owners = _owners(dict(model.backbone.named_parameters()))[: model.prefix_rows]
+    owners = _owners(model.adapter.prefix_tokens())[: model.prefix_rows]
     return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.spec.method)
 
 

@@ -80,7 +80,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."
         )
     if ours:
-        source.recipe, source.weights = ours["recipe"], ours["weights"]
+        source.model.provenance = native.stored_provenance(ours)
     return source
 
 

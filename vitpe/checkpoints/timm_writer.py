@@ -1,7 +1,6 @@
 """A model as stock timm holds it, in memory or as a folder."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from timm.models import VisionTransformer
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
-from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
@@ -33,23 +31,24 @@ def bake(model: ViT) -> VisionTransformer:
     stock.load_state_dict(state)
     set_norm_eps(stock, spec.norm_eps)
     labels = {"label_names": list(spec.classes), "label_descriptions": spec.descriptions} if spec.classes else {}
-    stock.pretrained_cfg = stock.default_cfg = _pretrained_cfg(model, stock) | labels
+    stock.pretrained_cfg = stock.default_cfg = model.pretrained_cfg | labels
     reference = next(model.parameters())
     return stock.to(reference.device, reference.dtype).eval()
 
 
-def write_timm_folder(source: Source, out: Path, history: dict[str, Any]) -> None:
-    """Write what `timm.create_model("local-dir:...", pretrained=True)` opens. `history` says how it was made."""
-    model, spec = source.model, source.model.spec
+def write_timm_folder(model: ViT, out: Path) -> None:
+    """Write what `timm.create_model("local-dir:...", pretrained=True)` opens."""
+    spec, made = model.spec, model.provenance
     stock = bake(model).cpu()
     config: dict[str, Any] = {
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
         "num_features": model.width,
         "model_args": _inference_args(model) | {"img_size": list(spec.size), "pos_embed": _table_arg(model)},
-        "pretrained_cfg": _pretrained_cfg(model, stock),
-        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": source.weights, "recipe": source.recipe}
-        | history,
+        "pretrained_cfg": model.pretrained_cfg,
+        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights, "recipe": made.recipe}
+        | ({} if made.recipe else {"data": made.data})
+        | made.history,
     }
     if spec.classes:
         config["label_names"] = list(spec.classes)
@@ -73,15 +72,3 @@ def _table_arg(model: ViT) -> str:
 
 def _inference_args(model: ViT) -> dict[str, Any]:
     return {key: value for key, value in model.spec.args.items() if key not in TRAINING_ARGS}
-
-
-def _pretrained_cfg(model: ViT, stock: VisionTransformer) -> dict[str, Any]:
-    """The registered weights' address, licence and preprocessing do not describe this model, so none is copied."""
-    return {
-        "architecture": model.spec.name.partition(".")[0],
-        "input_size": (3, *model.spec.size),
-        "fixed_input_size": True,
-        "num_classes": model.spec.outputs,
-        **asdict(model.spec.preprocessing),
-        **{key: stock.pretrained_cfg.get(key) for key in ("first_conv", "classifier")},
-    }

@@ -11,8 +11,9 @@ example:
   vitpe compare --config schemes.yaml --out studies/schemes
 """
 
+from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import CommandParser
-from vitpe.cli.runs import add_config_option, quieten_lightning, under_flags
+from vitpe.cli.runs import add_config_option, under_flags
 from vitpe.config.run import RunConfig
 from vitpe.console import show
 from vitpe.errors import UserError, did_you_mean
@@ -23,7 +24,7 @@ def run(arguments: list[str]) -> None:
     add_config_option(parser)
     parser.add("--seeds", "In place of the config's. By default 0 1 2.", type=int, nargs="+")
     parser.add("--only", "Compare only the variants of these names.", nargs="+")
-    parser.add_section(RunConfig, skip=("seed",))
+    parser.add_section(RunConfig, skip=("seed",), common=("out", "data.dataset"))
     flags = parser.parse(arguments)
     only = flags.pop("only", None)
     settings = under_flags(flags)
@@ -34,7 +35,7 @@ def run(arguments: list[str]) -> None:
     from vitpe.report.comparison import print_comparison
     from vitpe.workflows.compare import compare
 
-    quieten_lightning()
+    keep_freed_memory()
     comparison, folder = compare(settings)
     print_comparison(comparison)
     show(f"\nWrote comparison.json, comparison.csv and report.html to {folder}.")

@@ -17,20 +17,26 @@ def run(arguments: list[str]) -> None:
     parser.add("--sizes", "Each 224 or HEIGHTxWIDTH. By default, half to twice the native size.", nargs="+")
     parser.add("--methods", f"all, or any of {METHOD_HELP} By default: its own, crop, auto and rescale.", nargs="+")
     parser.add("--out", "The folder for the results. By default, a new one under reports/.")
-    parser.add("--native_size", NATIVE_SIZE_HELP)
-    parser.add("--calibration", f"{CALIBRATION_HELP} By default, the training split; none means auto's rule.")
+    parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
+    parser.add(
+        "--calibration", f"{CALIBRATION_HELP} By default, the training split; none means auto's rule.", common=False
+    )
     parser.add("--knn", "Score by nearest neighbours even if the model has a head.", action="store_true")
-    parser.add("--mask_logits", "Rule out the outputs for classes that the data lacks.", action="store_true")
+    parser.add(
+        "--mask_logits", "Rule out the outputs for classes that the data lacks.", action="store_true", common=False
+    )
     parser.add("--devices", "Share the images among this many devices on each node.", type=int)
-    parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int)
+    parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
     parser.add_model_options()
-    parser.add_section(DataConfig, "data", skip=CACHE_KEYS)
+    parser.add_section(DataConfig, "data", skip=CACHE_KEYS, common=("dataset", "limit_val"))
     options = parser.parse(arguments)
-    from vitpe.report.terminal import print_results
+    from vitpe.folders import short_name, unused_folder
     from vitpe.workflows.evaluate import evaluate
 
-    results, folder = evaluate(**options)
-    print_results(results)
+    sources = options.pop("sources")
+    folder = options.setdefault("out", unused_folder(f"reports/{short_name(sources[0])}"))
+    results = evaluate(sources, architecture=options.pop("model", None), devices=options.pop("devices", 1), **options)
+    show(f"\n{results}")
     show(f"\nWrote results.json, results.csv and report.html to {folder}.")
     if results.partial:
         raise KeyboardInterrupt

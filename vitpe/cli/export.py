@@ -21,13 +21,15 @@ def run(arguments: list[str]) -> None:
     parser.add("--temperature", "As vitpe eval reports it for auto: a factor on the attention logits.", type=float)
     parser.add("--calibration", CALIBRATION_HELP)
     parser.add("--table_only", "Write only the table and its grid, for vitpe.load_table.", action="store_true")
-    parser.add("--native_size", NATIVE_SIZE_HELP)
+    parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
     options = parser.parse(arguments)
     from vitpe.workflows.export import export
 
-    path, distance = export(**options)
+    named = {"architecture": options.pop("model", None), "preprocessing": options.pop("data", None)}
+    written = export(options.pop("source"), **named | options)
+    path, distance = written.path, written.difference
     if distance is None:
         show(f"Wrote {path}. Load it with: vitpe.load_table(timm_model, {str(path)!r})")
     else:

@@ -1,7 +1,7 @@
 """Start from weights, with a new size, patch, data set or head, and a fresh schedule.
 
-A source that was trained here brings its data and recipe. The defaults listed below are those of vitpe train;
---print_config shows a fine-tune's own.
+The defaults below are for weights from elsewhere. A run of vitpe's brings its own data and recipe, at a fifth of
+the rate. --print_config shows what a command comes to.
 
 examples:
   vitpe finetune runs/quickstart --size 48 --out runs/quickstart48
@@ -9,23 +9,31 @@ examples:
 """
 
 from vitpe.cli.parser import SOURCE_HELP, CommandParser
-from vitpe.cli.runs import add_run_options, print_run, quieten_lightning, under_flags
+from vitpe.cli.runs import add_run_options, run_and_print, under_flags
+from vitpe.config.resolve import fine_tuning_defaults
+from vitpe.config.run import RunConfig
+from vitpe.errors import UserError
+
+_COMMON = (
+    "data.dataset",
+    "size",
+    "out",
+    "tune",
+    "trainer.max_epochs",
+    "data.batch_size",
+    "optim.lr",
+    "optim.layer_decay",
+)
 
 
 def run(arguments: list[str]) -> None:
     parser = CommandParser("finetune", "SOURCE", __doc__)
     parser.add("source", SOURCE_HELP, nargs="?")
-    add_run_options(parser, skip=("source",))
+    add_run_options(parser)
+    parser.add_section(RunConfig, skip=("source",), common=_COMMON, defaults=fine_tuning_defaults())
     flags = parser.parse(arguments)
     only_print = flags.pop("print_config", False)
-    if flags.get("source") is None:
-        flags.pop("source", None)
-    from vitpe.config.resolve import finetune_config
-    from vitpe.workflows.finetune import finetune
-
-    quieten_lightning()
-    config, source = finetune_config(under_flags(flags), will_run=not only_print)
-    if only_print:
-        print(config.to_yaml(), end="")
-    else:
-        print_run(*finetune(config, source))
+    said = under_flags({key: value for key, value in flags.items() if key != "source" or value is not None})
+    if said.get("source") is None:
+        raise UserError("Name the weights to start from: vitpe finetune SOURCE --size 48")
+    run_and_print(said, only_print)

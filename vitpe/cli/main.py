@@ -3,7 +3,6 @@
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -47,7 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
         module = import_module(f"vitpe.cli.{command}")
-        _hide_warnings()
         with _stopping_alike_on_sigterm():
             return _agreed(module.run(rest) or 0)
     except UserError as error:
@@ -93,10 +91,3 @@ def _stopping_alike_on_sigterm() -> Iterator[None]:
 def _agreed(status: int) -> int:
     """The first process speaks for the job. A launcher would kill it mid-sentence if another ended in failure."""
     return 0 if notes.quiet else status
-
-
-def _hide_warnings() -> None:
-    # Lightning's tips are for loaders and loggers that are not used here.
-    warnings.filterwarnings("ignore", module=r"lightning\.")
-    # A rank may have no validation images.
-    warnings.filterwarnings("ignore", message=r"The ``compute`` method of metric")

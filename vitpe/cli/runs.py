@@ -1,51 +1,59 @@
 """What `train` and `finetune` share on the command line."""
 
-import logging
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import CommandParser
-from vitpe.config.files import read_config
+from vitpe.config.files import read_settings
+from vitpe.config.resolve import resolve_run
 from vitpe.config.run import RunConfig
-from vitpe.console import show
-from vitpe.settings import Settings, layered
+from vitpe.config.stored import resume_config
+from vitpe.console import note, show
+from vitpe.settings import Settings
 from vitpe.sizes import format_size
-
-if TYPE_CHECKING:
-    from vitpe.transfer.results import Results
 
 
 def add_config_option(parser: CommandParser) -> None:
     parser.add("--config", "A YAML file, or a shipped config's name. Later files and flags win.", action="append")
 
 
-def add_run_options(parser: CommandParser, skip: tuple[str, ...] = ()) -> None:
+def add_run_options(parser: CommandParser) -> None:
     add_config_option(parser)
     parser.add("--print_config", "Print the whole config and stop.", action="store_true")
-    parser.add_section(RunConfig, skip=skip)
 
 
 def under_flags(flags: Settings) -> Settings:
     """The config files' settings, then the command line's."""
-    files = [read_config(name) for name in flags.pop("config", None) or ()]
-    return layered(*files, flags)
+    return read_settings(flags.pop("config", None), flags)
 
 
-def quieten_lightning() -> None:
-    """Its start-up lines repeat ours. Call this after importing it, which sets the level."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+def run_and_print(said: Settings, only_print: bool, resuming: Path | None = None) -> None:
+    config, source = (resume_config(resuming, said), None) if resuming else resolve_run(said, will_run=not only_print)
+    if only_print:
+        print(config.to_yaml(), end="")
+        return
+    if source is None:
+        _announce(config)
+    from vitpe.workflows.start import start_run
 
-
-def print_run(results: "Results", folder: Path) -> None:
-    from vitpe.report.terminal import print_results
-
-    print_results(results)
+    keep_freed_memory()
+    run = start_run(config, source, resuming)
+    results = run.results
+    show(f"\n{results}")
     if results.before is not None:
         show(
             f"\nTop-1 at {format_size(results.native.size)}: {results.before.top1:.1f}% before fine-tuning, "
             f"{results.native.top1:.1f}% after."
         )
-    show(f"\nThe run is in {folder}, with its report in {folder / 'report.html'}.")
+    if run.folder is not None:
+        show(f"\nThe run is in {run.folder}, with its report in {run.folder / 'report.html'}.")
     if results.partial:
         raise KeyboardInterrupt
+
+
+def _announce(config: RunConfig) -> None:
+    """The imports that follow take seconds. The ranks have not met yet, so the environment tells them apart."""
+    first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if first_rank and config.model.name and config.data.dataset:
+        note(f"Loading PyTorch, to train {config.model.name} on {config.data.dataset}.")

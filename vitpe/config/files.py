@@ -1,19 +1,31 @@
 """Reading a YAML config, the user's or a shipped one."""
 
+import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from vitpe.errors import UserError, first_line
-from vitpe.settings import Settings, layered
+from vitpe.settings import Settings, layered, nested, plain
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CONFIG_DEPTH = 8
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+ConfigFiles = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]] | None
+
+
+def read_settings(files: ConfigFiles, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """What the user said: each config in turn, and then the overrides, whose keys may be dotted."""
+    listed = [files] if isinstance(files, str | os.PathLike | Mapping) else files or ()
+    layers = (nested(each) if isinstance(each, Mapping) else read_config(Path(each)) for each in listed)
+    return plain(layered(*layers, nested(overrides or {})))
 
 
 def read_config(name: str | Path) -> Settings:
@@ -35,9 +47,9 @@ def read_config(name: str | Path) -> Settings:
         raise UserError(f"{path} holds no settings. A config has lines such as 'size: 32'.")
     if isinstance(variants := content.get("variants"), dict):
         # A variant's name is no key, and may hold a dot.
-        named = {str(name): _nested(own) if isinstance(own, dict) else own for name, own in variants.items()}
-        return _nested(content | {"variants": {}}) | {"variants": named}
-    return _nested(content)
+        named = {str(name): nested(own) if isinstance(own, dict) else own for name, own in variants.items()}
+        return nested(content | {"variants": {}}) | {"variants": named}
+    return nested(content)
 
 
 class _ConfigLoader(yaml.SafeLoader):
@@ -79,14 +91,3 @@ def _integer(loader: yaml.SafeLoader, node: Any) -> int | str:
 
 _ConfigLoader.add_constructor("tag:yaml.org,2002:int", _integer)
 _ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-
-
-def _nested(content: dict[Any, Any]) -> Settings:
-    """Spread dotted keys, as in `optim.lr: 1e-3`, into sections."""
-    layers = []
-    for key, value in content.items():
-        value = _nested(value) if isinstance(value, dict) else value
-        for name in reversed(str(key).split(".")):
-            value = {name: value}
-        layers.append(value)
-    return layered(*layers)

@@ -1,56 +1,100 @@
-"""A fine-tune's settings: the user's, over a short run's, over those that the source remembers."""
+"""Every job's settings are resolved here: the user's, over those that suit the weights, over the defaults."""
 
+import math
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from vitpe import ranks
-from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.source import read_source
 from vitpe.config.run import RunConfig
-from vitpe.data.config import CACHE_KEYS, PREPROCESSING_KEYS
-from vitpe.errors import UserError
+from vitpe.data.config import CACHE_KEYS, DATASET_KEYS, PREPROCESSING_KEYS, DataConfig
 from vitpe.model.config import SCHEME_KEYS
-from vitpe.settings import Settings, build, layered, remembered_data
+from vitpe.settings import Settings, build, layered, plain
+from vitpe.sizes import format_size
+from vitpe.training.config import fine_tuning_optim
+
+if TYPE_CHECKING:
+    from vitpe.checkpoints.loaded import Source
+    from vitpe.data.split import DatasetSplits
+    from vitpe.hardware import Hardware
+    from vitpe.model.provenance import Provenance
+    from vitpe.model.spec import ModelSpec
 
 # For weights from elsewhere, which bring no recipe.
-_PRETRAINED_DEFAULTS: Settings = {
-    "data": {"batch_size": 32},
-    "augment": {"crop_scale": 0.5},
-    "optim": {"lr": 3e-5, "layer_decay": 0.8},
-}
-_SHORT_RUN: Settings = {"optim": {"warmup": 0.1}}
-_RATE_OF_THE_SOURCE = 0.2
-# A few parameters that are not matrices need, and bear, a higher rate than the whole model.
-_PARTIAL_TUNING: Settings = {"optim": {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}}
+_PRETRAINED: Settings = {"data": {"batch_size": 32}, "augment": {"crop_scale": 0.5}}
+_EPOCHS, _FINE_TUNE_IMAGES = 10, 2_000
 
 
-def finetune_config(given: Settings, will_run: bool = True) -> tuple[RunConfig, Source]:
-    stated = build(RunConfig, given)
+def resolve_run(
+    said: Settings, source: "Source | None" = None, will_run: bool = True
+) -> tuple[RunConfig, "Source | None"]:
+    """A run's config, and the weights that it starts from. Whichever command names a `source` is fine-tuning.
+
+    If it `will_run`, the job's processes are started first, so that only one of them downloads.
+    """
+    stated = build(RunConfig, said)
     if stated.source is None:
-        raise UserError("Name the weights to start from: vitpe finetune SOURCE --size 48")
+        return stated, None
+    from vitpe import ranks
+    from vitpe.checkpoints.source import read_source
+
     if will_run:
         stated.trainer.start_hardware()
-    source = ranks.first_then_rest(partial(read_source, stated.source, stated.model))
-    spec = source.model.spec
-    inherited = _PRETRAINED_DEFAULTS if source.recipe is None else _inherited(source.recipe, given.get("data", {}))
-    described = {"model": {"name": spec.name, "args": spec.args, **{key: getattr(spec, key) for key in SCHEME_KEYS}}}
-    few = {} if stated.tune == "all" else _PARTIAL_TUNING
-    return build(RunConfig, layered(inherited, _SHORT_RUN, few, described, given)), source
+    source = source or ranks.first_then_rest(partial(read_source, stated.source, stated.model))
+    made = source.model.provenance
+    defaults = fine_tuning_defaults(made.recipe, stated.tune)
+    defaults["data"] = _remembered(
+        defaults["data"] if made.recipe else _split_keys(made) | defaults["data"], said.get("data") or {}
+    )
+    return build(RunConfig, layered(defaults, {"model": model_settings(source.model.spec)}, said)), source
 
 
-def _inherited(recipe: Settings, given_data: Settings) -> Settings:
-    optim = recipe["optim"]
-    # A fine-tune's rate is low already, unless it was chosen for a few parameters.
-    if recipe["source"] is None:
-        optim = optim | {"lr": float(f"{optim['lr'] * _RATE_OF_THE_SOURCE:.3g}")}
-    elif recipe["tune"] != "all":
-        optim = optim | _PRETRAINED_DEFAULTS["optim"]
-    # The preprocessing comes from the model, since an export may have changed it. A cache is for one size.
-    data = {key: value for key, value in recipe["data"].items() if key not in (*PREPROCESSING_KEYS, *CACHE_KEYS)}
-    return {
+def fine_tuning_defaults(recipe: Settings | None = None, tune: str = "all") -> Settings:
+    """`recipe` is the config of the run that made the weights, if there was one."""
+    optim = {"optim": fine_tuning_optim(recipe, tune)}
+    if recipe is None:
+        return layered(_PRETRAINED, optim)
+    return optim | {
         "seed": recipe["seed"],
-        "data": remembered_data(data, given_data),
+        # The preprocessing comes from the model, since an export may have changed it. A cache is for one size.
+        "data": {key: value for key, value in recipe["data"].items() if key not in (*PREPROCESSING_KEYS, *CACHE_KEYS)},
         # The blur stood in for sizes that were not trained at. This one is.
         "augment": recipe["augment"] | {"blur": 0},
-        "optim": optim,
         "trainer": {key: recipe["trainer"][key] for key in ("accumulate_grad_batches", "gradient_clip_val")},
     }
+
+
+def model_settings(spec: "ModelSpec") -> Settings:
+    return {"name": spec.name, "args": spec.args, **{key: getattr(spec, key) for key in SCHEME_KEYS}}
+
+
+def resolve_data(models: list["Provenance"], said: Settings) -> DataConfig:
+    """The data that the user names, else the data that the first model that remembers any was trained on."""
+    return build(DataConfig, _remembered(next((_split_keys(made) for made in models if made.data), {}), said))
+
+
+def written_out(config: RunConfig, spec: "ModelSpec", splits: "DatasetSplits", hardware: "Hardware") -> RunConfig:
+    """The config with everything that was looked up, so that training from it repeats the run."""
+    data = replace(config.data, **plain(asdict(spec.preprocessing)))
+    if data.classes is not None:
+        data.classes = list(splits.classes)
+    trainer, epochs = config.trainer, config.trainer.max_epochs or -1
+    if trainer.max_epochs is None and trainer.max_steps <= 0:
+        epochs = min(math.ceil(_FINE_TUNE_IMAGES / len(splits.train or ())), _EPOCHS) if config.source else _EPOCHS
+    trainer = replace(trainer, max_epochs=epochs, precision=hardware.precision)
+    if isinstance(hardware.devices, int) and hardware.devices * hardware.nodes > 1:
+        trainer = replace(trainer, devices=hardware.devices, num_nodes=hardware.nodes)
+    size: Any = spec.size[0] if spec.size[0] == spec.size[1] else format_size(spec.size)
+    return replace(config, size=size, data=data, trainer=trainer)
+
+
+def _split_keys(made: "Provenance") -> Settings:
+    return {key: value for key, value in (made.data or {}).items() if key in (*DATASET_KEYS, "root", "seed")}
+
+
+def _remembered(remembered: Settings, said: Settings) -> Settings:
+    """A source's data settings under the user's. Naming other data forgets the limits and classes of the old."""
+    named, known = said.get("dataset"), remembered.get("dataset")
+    if named and known not in (named, str(Path(named).expanduser().resolve())):
+        remembered = {key: value for key, value in remembered.items() if key not in DATASET_KEYS}
+    return remembered | said

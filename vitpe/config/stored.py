@@ -1,14 +1,20 @@
-"""A resumed run's settings: those that it stored, and the few that may change."""
+"""The settings of a run or a study that has begun: those that it stored, and the few that may change."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from vitpe.atomic import write_atomically
 from vitpe.config.files import read_config
 from vitpe.config.run import CONFIG, RunConfig
+from vitpe.console import note
 from vitpe.errors import UserError
-from vitpe.settings import Settings, build, flattened, layered
+from vitpe.settings import Settings, build, flattened, layered, nested
 
+_VARIANT, _SAID = "variant.yaml", "said.yaml"
 # Where and how fast a run computes may change when it resumes. What it computes may not.
 FREE_ON_RESUME = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
@@ -17,16 +23,72 @@ FREE_ON_RESUME = (
 )
 
 
+# A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
+_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}}
+
+
+def stored_config(stored: Settings) -> RunConfig:
+    return build(RunConfig, layered(_BEFORE_THE_KEY, stored))
+
+
 def resume_config(folder: Path, given: Settings) -> RunConfig:
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. Give the folder that a run wrote.")
-    stored = read_config(folder / CONFIG)
-    config = build(RunConfig, layered(stored, given))
-    for key, before, now in changes(build(RunConfig, stored), config, FREE_ON_RESUME):
+    stored = stored_config(read_config(folder / CONFIG))
+    config = build(RunConfig, layered(stored.to_settings(), given))
+    for key, before, now in changes(stored, config, FREE_ON_RESUME):
         raise UserError(
             f"--resume goes on with a run unchanged, and its {key} is {before}, not {now}. "
             f"To start from its weights with other settings, use: vitpe finetune {folder} --{key} {now}"
         )
+    return config
+
+
+def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunConfig:
+    """Check a resumed run's config against its checkpoint's.
+
+    It goes on in the precision that it began in, unless the user names another, or that is fp16 and the GPU is gone.
+    """
+    trained = stored_config(recipe)
+    for key, before, now in changes(trained, config, (*FREE_ON_RESUME, "out", "data.dataset")):
+        raise UserError(
+            f"{folder / CONFIG} was edited: its {key} is {now}, and the run had {before}. "
+            f"Put it back, or start from the weights with: vitpe finetune {folder}"
+        )
+    began, trainer = trained.trainer.precision, config.trainer
+    if trainer.precision not in ("auto", began):
+        return config
+    if replace(trainer, precision="auto").start_hardware().device.type == "cpu":
+        if began == "16-mixed":
+            note("The run began in fp16, which needs a GPU. It goes on in float32.")
+        # Format 1 stored auto itself, which on a CPU meant float32.
+        began = "32-true" if began in ("auto", "16-mixed") else began
+    return replace(config, trainer=replace(trainer, precision=began))
+
+
+def variant_config(home: Path, config: RunConfig, said: Settings, own: Settings) -> RunConfig:
+    """A study's variant, whose runs are in `home`. Once it has begun, it keeps the defaults that it began with.
+
+    `said` is all that the user says of it today, and `own` is the part that sets it apart from the other variants.
+    """
+    keys = {key for key, _ in flattened(said)}
+    if any(home.glob(f"seed*/{CONFIG}")) and (home / _VARIANT).is_file():
+        # What may change within a run may still be the very thing that a variant is about.
+        free = {*FREE_ON_RESUME, "seed"} - {key for key, _ in flattened(own)}
+        # Format 1 did not record which keys the user had set.
+        said_before = read_config(home / _SAID)["keys"] if (home / _SAID).is_file() else []
+        kept = {}
+        for key, before, now in changes(stored_config(read_config(home / _VARIANT)), config, free):
+            if key in keys or key in said_before or key.startswith("model.args."):
+                raise UserError(
+                    f"{home} was trained with {key} {before}, and the config now says {now}. "
+                    "Give the variant another name, or choose another --out."
+                )
+            note(f"{home} keeps the {key} that it began with, {before}. The default is {now}.")
+            kept[key] = before
+        config = build(RunConfig, layered(config.to_settings(), nested(kept)))
+    write_atomically(home / _VARIANT, config.to_yaml())
+    write_atomically(home / _SAID, yaml.safe_dump({"keys": sorted(keys)}))
     return config
 
 

@@ -1,6 +1,7 @@
 """Which output of a model's head stands for which class of a data set."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,23 @@ def names_every_class(splits: DatasetSplits, head: Sequence[str], descriptions: 
     """Whether the head was surely trained for these classes. Labels 0 to 4 could be any five things."""
     found = _by_name(splits.classes, head, descriptions)
     return (None not in found and len(set(found)) == len(found)) or _are_all_indices(splits, head)
+
+
+def name_head(splits: DatasetSplits, head: Sequence[str], descriptions: Mapping[str, str]) -> list[str] | None:
+    """New names for a head that is about to be trained on these classes, or None if it has theirs already."""
+    classes, is_new = splits.classes, tuple(head) == unnamed(len(head))
+    if names_every_class(splits, head, descriptions) or (_are_indices(splits, head) and len(head) > len(classes)):
+        return None
+    if len(head) < len(classes) or (len(head) > len(classes) and not is_new):
+        raise UserError(
+            f"The model's {len(head)} classes ({first_few(head)}) are not the data's {len(classes)} "
+            f"({first_few(classes)}). Give create_model num_classes={len(classes)}, or 0 if the head is your own."
+        )
+    if len(head) > len(classes):
+        warnings.warn(f"The model has {len(head)} outputs, and the data only {len(classes)} classes.", stacklevel=3)
+    elif not is_new:
+        warnings.warn(f"The head was trained for {first_few(head)}, and now learns {first_few(classes)}.", stacklevel=3)
+    return [*classes, *head[len(classes) :]]
 
 
 def head_outputs(

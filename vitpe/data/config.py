@@ -47,7 +47,7 @@ class DataConfig(PreprocessingConfig):
         limit_train: Train on a class-balanced subset of this many images.
         limit_val: Score a class-balanced subset of this many images.
         seed: Seeds the subsets and the holdout, so that they stay the same across training seeds.
-        batch_size: Images in a batch.
+        batch_size: Images in a batch, on each device.
         workers: Processes that decode images. Unset: chosen from the cores and the device.
         memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
         cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.

@@ -1,118 +1,206 @@
-"""The Lightning DataModule."""
+"""The Lightning datamodule for any data that `data.dataset` takes."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningDataModule
-from torch import Tensor
+from lightning import LightningDataModule, Trainer
 
 from vitpe import ranks
-from vitpe.console import warn
+from vitpe.console import note
+from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import AugmentConfig, DataConfig
-from vitpe.data.loading.schedule import BatchPlan, BatchSchedule
-from vitpe.data.loading.train_batches import RawBatch, TrainBatches
-from vitpe.data.loading.views import View, ViewBatch, ViewBatches, unshared
-from vitpe.data.loading.workers import batch_loader
-from vitpe.data.split import Split
-from vitpe.data.transforms.augment import TrainBatch, augment
+from vitpe.data.loading.cache import cached
+from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
+from vitpe.data.loading.memory import keep_in_memory
+from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.loading.views import View
+from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, choose_splits, find, read_test_split, read_training_dataset
+from vitpe.data.split import DatasetSplits, Split
+from vitpe.errors import UserError
+from vitpe.preprocessing import Preprocessing
+from vitpe.settings import Settings, build, plain
+from vitpe.sizes import Size, SizeLike, format_size, parse_size
 
 
 class ImageDataModule(LightningDataModule):
-    """Serves this rank's uint8 batches, and augments and normalises them once they are on the device.
+    """Serves `(images, labels)` to any LightningModule, with normalised NCHW images, on one rank or several.
 
-    `views` are those of validation. The first is at the model's own size.
+    In a Trainer with a vitpe model, it follows that model's size, preprocessing and classes. See `follow`.
+
+    Args:
+        dataset: A folder, or the name of a data set.
+        size: 224, "224x320" or (224, 320). By default the model's, or 224 if there is none to follow.
+        batch_size: Images in a batch, on each device.
+        augment: Keys of a config's `augment` section. Under mixup or cutmix, labels are `[N, classes]` shares.
+        keys: Any other keys of a config's `data` section, such as `holdout`, `classes`, `workers` or `mean`.
     """
+
+    default_size = 224
 
     def __init__(
         self,
-        train: Split,
-        val: Split,
+        dataset: str | os.PathLike[str],
+        size: SizeLike | None = None,
+        batch_size: int = DataConfig.batch_size,
         *,
-        schedule: BatchSchedule,
-        views: list[View],
-        config: DataConfig,
-        augmentation: AugmentConfig,
-        device: torch.device,
-        val_limit: int | float | None = None,
+        augment: Mapping[str, Any] | None = None,
+        **keys: Any,
     ) -> None:
         super().__init__()
-        self.train, self.val, self.schedule, self.views = train, val, schedule, views
-        self.config, self.augmentation, self.device, self.val_limit = config, augmentation, device, val_limit
-        self.preprocessing = views[0].preprocessing
-        self.augment: Callable[..., TrainBatch] = augment
-        self._most_pixels = max(math.prod(stage.size) for stage in schedule.stages)
-        self._named: set[str] = set()
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.config = build(DataConfig, {"dataset": dataset, "batch_size": batch_size, **keys})
+        self.augmentation = build(AugmentConfig, dict(augment or {}))
+        if self.augmentation.patch_drop:
+            raise UserError("A datamodule serves whole images. Give patch_drop to vitpe.Classifier.")
+        self._stated_size = None if size is None else parse_size(size)
+        self.size = self._stated_size or parse_size(self.default_size)
+        self.preprocessing = self.config.preprocessing(Preprocessing())
+        self._head: tuple[tuple[str, ...], list[int]] | None = None
+        self._in_memory: dict[tuple[int, str], Split] = {}
 
-    def train_dataloader(self) -> Any:
-        batches = TrainBatches(self.train, self.augmentation, self.preprocessing)
-        in_memory = self.train.stacked and not isinstance(self.train.images, np.memmap)
-        workers = 0 if self.config.workers is None and in_memory else self.config.workers
-        per_epoch = math.ceil(len(self.train) / self.config.batch_size)
-        loader = batch_loader(batches, workers, self.device, per_epoch, sampler=_Repeatable(self._rest_of_epoch))
-        # With no length, Lightning lets epochs differ in their number of batches.
-        return _Repeatable(loader.__iter__)
+    @property
+    def batch_size(self) -> int:
+        return self.config.batch_size
+
+    @batch_size.setter
+    def batch_size(self, count: int) -> None:
+        self.config = replace(self.config, batch_size=count)
+
+    @property
+    def classes(self) -> list[str]:
+        """The data's class names, sorted. A label is a place in these, unless a model's head orders them otherwise."""
+        return list(self.splits.classes)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def prepare_data(self) -> None:
+        find(self.config)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Lists the images, once. In a Trainer, it also follows the first vitpe model in the module."""
+        _ = self.splits
+        modules = trainer.lightning_module.modules() if (trainer := self._running_trainer) else ()
+        models = [each for each in modules if isinstance(getattr(each, "preprocessing", None), Preprocessing)]
+        if models:
+            self.follow(models[0], training=stage == "fit")
+
+    def follow(self, model: Any, training: bool = True) -> None:
+        """Serve what a vitpe model expects. Call this yourself only if you take the loaders out by hand.
+
+        What you told the datamodule wins, with a warning where it differs from the model. A model that is `training`
+        records the preprocessing, the class names and the holdout, so that its checkpoints and exports are true.
+        """
+        self.size = self._stated_size or model.size
+        model.grid_at(self.size)
+        self.preprocessing = self.config.preprocessing(model.preprocessing)
+        if self.size != model.size:
+            warnings.warn(
+                f"The datamodule's size is {format_size(self.size)}, and the model's is {format_size(model.size)}, "
+                "at which it is scored and exported by default. To move it, give create_model the size.",
+                stacklevel=2,
+            )
+        if self.preprocessing != model.preprocessing:
+            taken = " The model now records the former." * training
+            warnings.warn(
+                f"The datamodule serves {self.preprocessing}. The model expects {model.preprocessing}.{taken}",
+                stacklevel=2,
+            )
+        if training:
+            if model.classes and (names := name_head(self.splits, model.classes, model.spec.descriptions)):
+                model.classes = names
+            model.preprocessing = self.preprocessing
+            model.provenance = replace(model.provenance, data=plain(asdict(self.config)))
+        self._head = None
+        if model.classes:
+            outputs, assumptions = head_outputs(self.splits, model.classes, model.spec.descriptions)
+            self._head = (model.classes, outputs)
+            self._say(*assumptions)
+
+    def train_dataloader(self) -> TrainLoader:
+        # The seed of seed_everything, which every rank shares.
+        seed = int(os.environ.get("PL_GLOBAL_SEED", self.config.seed))
+        return TrainLoader(self._train_batches([self.size]), self.size, seed, *self._shared)
 
     def val_dataloader(self) -> Any:
+        return self._val_loader(self.size)
+
+    def test_dataloader(self) -> EvalLoader:
+        """The data's test split. If it has none, the validation split."""
+        split = self._as_served(self._test_split)
+        return EvalLoader(split, np.arange(len(split)), View(self.size, self.preprocessing), *self._shared)
+
+    def predict_dataloader(self) -> EvalLoader:
+        return self.test_dataloader()
+
+    def settings(self) -> Settings:
+        """The `data` settings under which a command or a function sees the same splits."""
+        # Images without labels have no splits to train on, but will do for adapting and for agreement.
+        with suppress(UserError):
+            _ = self.splits
+        return asdict(self.config)
+
+    @cached_property
+    def splits(self) -> DatasetSplits:
+        stored = read_training_dataset(self.config)
+        # Recorded with the model, so that nothing later scores it on the images that it was trained on.
+        holdout = self.config.holdout or (0.0 if stored.train and stored.val else DEFAULT_HOLDOUT)
+        self.config = replace(self.config, dataset=stored.location, holdout=holdout)
+        splits = choose_splits(stored, self.config, need_both=True)
+        self._say(*splits.notes)
+        return splits
+
+    @cached_property
+    def _test_split(self) -> Split:
+        assert self.splits.val is not None
+        test = read_test_split(self.config, self.splits.classes)
+        if test is None or test.name == self.splits.val.name:
+            self._say(f"The data has no further split, so testing uses '{self.splits.val.name}', as validation does.")
+        return test or self.splits.val
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        return None if self.trainer is None or self.trainer.state.stopped else self.trainer
+
+    def _placement(self) -> Placement:
+        if trainer := self._running_trainer:
+            return Placement(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        return Placement(*ranks.in_torch(), torch.device("cpu"))
+
+    @property
+    def _shared(self) -> tuple[Any, ...]:
+        return self._head[0] if self._head else self.splits.classes, self.config, self._placement
+
+    def _as_served(self, split: Split) -> Split:
+        """With labels that index the model's outputs. Ten ImageNet classes keep their places among the 1000."""
+        return replace(split, labels=np.array(self._head[1])[split.labels]) if self._head else split
+
+    def _train_batches(self, sizes: list[Size]) -> TrainBatches:
+        assert self.splits.train is not None
+        config, side, kernel = self.config, max(map(max, sizes)), self.preprocessing.interpolation
+        if (side, kernel) not in self._in_memory:
+            split = keep_in_memory(self.splits.train, config.memory_gb, 2 * side, kernel, config.workers)
+            if config.cache is not None:
+                folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)
+                split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, kernel, config.workers))
+            self._in_memory = {(side, kernel): split}
+        served, largest = self._as_served(self._in_memory[side, kernel]), max(height * width for height, width in sizes)
+        return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), largest)
+
+    def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:
+        assert self.splits.val is not None
         # Shuffled, so that the first batches are a fair sample of the classes.
-        order = np.random.default_rng(0).permutation(len(self.val))
-        batches = ViewBatches(self.val, self.views, self.config.batch_size, order)
-        count = len(batches)
-        if self.val_limit is not None:
-            count = min(count, self.val_limit if isinstance(self.val_limit, int) else math.ceil(count * self.val_limit))
-        # Every rank takes as many batches, so that none waits for ever. One past the end is empty.
-        numbers = [
-            number if number < count else len(batches)
-            for number in range(ranks.rank(), math.ceil(count / ranks.count()) * ranks.count(), ranks.count())
-        ]
-        loader = batch_loader(batches, self.config.workers, self.device, len(numbers), sampler=numbers)
-        pixels = len(numbers) * self.config.batch_size * sum(3 * math.prod(view.size) for view in self.views)
-        fits = pixels <= self.config.memory_gb * 2**30
-        return _Repeatable([unshared(batch) for batch in loader].__iter__) if fits else loader
+        order = np.random.default_rng(0).permutation(len(self.splits.val))[:limit]
+        return EvalLoader(self._as_served(self.splits.val), order, View(size, self.preprocessing), *self._shared)
 
-    def transfer_batch_to_device(self, batch: RawBatch | ViewBatch, device: torch.device, dataloader_idx: int) -> Any:
-        """On a GPU, the pixels are copied on a stream of their own, while the step before is still computed."""
-        if self._copies is not None and isinstance(batch, RawBatch):
-            with torch.cuda.stream(self._copies):
-                batch = batch._replace(images=batch.images.to(device, non_blocking=True))
-            torch.cuda.current_stream(device).wait_stream(self._copies)
-            batch.images.record_stream(torch.cuda.current_stream(device))
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
-
-    def on_after_batch_transfer(self, batch: RawBatch | ViewBatch, dataloader_idx: int) -> Any:
-        for problem in batch.unreadable:
-            if problem not in self._named:
-                self._named.add(problem)
-                warn(f"Left out {problem}")
-        return self._training_batch(batch) if isinstance(batch, RawBatch) else self._validation_batch(batch)
-
-    def _rest_of_epoch(self) -> Iterator[BatchPlan]:
-        assert self.trainer is not None
-        own_parts = range(ranks.rank(), self.schedule.parts, ranks.count())
-        return self.schedule.plans(self.trainer.global_step, own_parts)
-
-    def _training_batch(self, batch: RawBatch) -> TrainBatch:
-        # Dropout and drop path draw from the global generator, which Lightning does not save.
-        torch.default_generator.manual_seed(batch.seed)
-        if self.device.type in ("cuda", "mps"):
-            torch.get_device_module(self.device).manual_seed(batch.seed)
-        largest = math.prod(batch.size) == self._most_pixels
-        config = self.augmentation if largest else replace(self.augmentation, blur=0)
-        return self.augment(batch, config, self.preprocessing)
-
-    def _validation_batch(self, batch: ViewBatch) -> tuple[list[Tensor], Tensor]:
-        return [self.preprocessing.normalise(images) for images in batch.views], batch.labels
-
-
-class _Repeatable:
-    """An iterable with no length. Lightning would take a plain list for several loaders."""
-
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
-        self.start = start
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.start()
+    def _say(self, *lines: str) -> None:
+        for line in lines if self._placement().rank == 0 else ():
+            note(line)

@@ -30,6 +30,7 @@ class ResolutionConfig:
     shares: list[float] | None = None
     range: tuple[int, int] | None = None
     aspect: float = 1.0
+    # In a short run, even scores about a point above random.
     order: Order = "even"
     batch_follows: bool = False
     max_patches: int | None = None

@@ -1,16 +1,18 @@
 """Images with their labels, and seeded ways to take part of them."""
 
 import hashlib
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from vitpe.data.images.decode import UnreadableImage, decode
+from vitpe.data.images.arrays import ImageArray
+from vitpe.data.images.decode import UnreadableImage
+from vitpe.data.images.files import ImageFiles
+from vitpe.data.images.source import ImageSource
 from vitpe.errors import UserError
 
 UNLABELLED = -1
@@ -22,38 +24,25 @@ class Split:
 
     Attributes:
         name: What results call it.
-        images: One of three arrays: uint8 `[N, H, W, 3]`; N uint8 arrays of differing shapes; or N file paths, as
-            bytes and relative to `folder`. A list of paths would be copied into every worker, page by page.
-        labels: Indices into the splits's classes, or `UNLABELLED`.
-        shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
+        labels: Indices into the data set's classes, or `UNLABELLED`.
     """
 
     name: str
-    images: np.ndarray
+    images: ImageSource
     labels: np.ndarray
-    folder: str = ""
-    shapes: np.ndarray | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is spawned maps a cache for itself. Pickled, the array would be copied whole."""
-        images = _Mapped(self.images) if getattr(self.images, "filename", None) else self.images
-        return type(self), (self.name, images, self.labels, self.folder, self.shapes)
 
     @classmethod
     def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
-        encoded = np.array([os.fsencode(path) for path in paths], dtype=np.bytes_)
-        return cls(name, encoded, np.array([UNLABELLED] * len(paths) if labels is None else labels, np.int64), folder)
+        numbers = np.array([UNLABELLED] * len(paths) if labels is None else labels, np.int64)
+        return cls(name, ImageFiles.under(folder, paths), numbers)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
-    def on_disk(self) -> bool:
-        return self.images.dtype.kind == "S"
-
-    @property
-    def stacked(self) -> bool:
-        return self.images.ndim == 4
+    def stack(self) -> ImageArray | None:
+        """The images, if they are decoded and of one shape, so that a batch of them is one slice."""
+        return self.images if isinstance(self.images, ImageArray) and self.images.pixels.ndim == 4 else None
 
     @property
     def labelled(self) -> bool:
@@ -62,31 +51,19 @@ class Split:
     def checksum(self) -> int:
         return zlib.crc32(self.labels.astype("<i8").tobytes())
 
-    def path(self, index: int) -> str:
-        return os.path.join(self.folder, os.fsdecode(self.images[index]))  # noqa: PTH118 - once per image read
-
-    def image(self, index: int) -> Image.Image:
-        """Raises `UnreadableImage` for a bad file."""
-        return decode(self.path(index)) if self.on_disk else Image.fromarray(self.images[index])
-
     def readable(self, indices: np.ndarray, unreadable: list[str]) -> Iterator[tuple[int, Image.Image]]:
         """Each image that can be read, with its index. What is wrong with the others is added to `unreadable`."""
         for index in indices.tolist():
             try:
-                yield index, self.image(index)
+                yield index, self.images.open(index)
             except UnreadableImage as error:
                 unreadable.append(str(error))
 
     def nothing_readable(self) -> UserError:
         return UserError(f"No image of '{self.name}' can be read. They are named above.")
 
-    def shapes_of(self, indices: np.ndarray) -> np.ndarray:
-        """For a stacked split."""
-        return np.tile(self.images.shape[1:3], (len(indices), 1)) if self.shapes is None else self.shapes[indices]
-
     def take(self, indices: np.ndarray) -> Self:
-        shapes = None if self.shapes is None else self.shapes[indices]
-        return replace(self, images=self.images[indices], labels=self.labels[indices], shapes=shapes)
+        return replace(self, images=self.images.take(indices), labels=self.labels[indices])
 
     def balanced_subset(self, count: int | None, seed: int) -> Self:
         """`count` images, as evenly spread over the classes as their sizes allow."""
@@ -103,7 +80,8 @@ class Split:
         the images afresh, which would put a run's training images in its holdout.
         """
         salt = f"{seed}/".encode()
-        shuffled = np.argsort([hashlib.sha256(salt + image.tobytes()).digest() for image in self.images], kind="stable")
+        turns = [hashlib.sha256(salt + self.images.identity(index)).digest() for index in range(len(self))]
+        shuffled = np.argsort(turns, kind="stable")
         ranks = self._ranks_within_class(shuffled)
         _, classes, counts = np.unique(self.labels[shuffled], return_inverse=True, return_counts=True)
         held = ranks < np.minimum(np.maximum((counts * share).round(), 1), counts - 1)[classes]
@@ -118,14 +96,6 @@ class Split:
         return ranks
 
 
-@dataclass
-class _Mapped:
-    array: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return np.memmap, (self.array.filename, self.array.dtype, "r", 0, self.array.shape)
-
-
 @dataclass(frozen=True)
 class DatasetSplits:
     """A data set's splits and classes.
@@ -133,6 +103,7 @@ class DatasetSplits:
     Attributes:
         indexed: The classes are numbers from a label file, which index a model's outputs, and are not names.
         notes: What the user should know about how the set was read.
+        location: Its name, or its absolute path.
     """
 
     train: Split | None
@@ -140,6 +111,7 @@ class DatasetSplits:
     classes: tuple[str, ...] = ()
     indexed: bool = False
     notes: tuple[str, ...] = ()
+    location: str = ""
 
     def relabelled(self, classes: Sequence[str], new_index: Sequence[int]) -> Self:
         """Move class `i` to `new_index[i]`. A negative index drops its images."""

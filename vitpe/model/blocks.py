@@ -1,5 +1,7 @@
 """Two other ways through a timm block: with attention written out, and for the prefix tokens alone."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention
@@ -15,6 +17,18 @@ _MOST_UNFUSED_TOKENS = 1024
 
 def is_standard(block: nn.Module) -> bool:
     return type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
+
+
+def can_be_bypassed(block: Any) -> bool:
+    """Whether nothing is lost by not calling it: a user's hook, or a wrapper such as FSDP's or LoRA's."""
+    if not is_standard(block) or type(block.attn.qkv) is not nn.Linear:
+        return False
+    return not any(part._forward_hooks or part._forward_pre_hooks for part in (block, block.attn, block.attn.qkv))
+
+
+def attention_shape(block: Block) -> tuple[int, int]:
+    """The number of heads, and the width of each."""
+    return block.attn.num_heads, block.attn.head_dim
 
 
 def keep_tokens(values: Tensor, kept: Tensor, prefix: int, axis: int) -> Tensor:
@@ -66,7 +80,7 @@ def run_written_out(
 
 
 def can_run_prefix_only(block: Block) -> bool:
-    return is_standard(block) and isinstance(block.attn.k_norm, nn.Identity) and not block.attn.attn_drop.p
+    return can_be_bypassed(block) and isinstance(block.attn.k_norm, nn.Identity) and not block.attn.attn_drop.p
 
 
 def run_prefix_only(block: Block, tokens: Tensor, count: int) -> Tensor:

@@ -11,9 +11,8 @@ def forward_flops(model: ViT, size: Size) -> int:
 
     A hybrid's convolutional stem and an attention pool are not counted.
     """
-    tokens, backbone = model.tokens_at(size), model.backbone
-    patches = tokens - backbone.num_prefix_tokens
-    per_token = sum(layer.weight.numel() for layer in backbone.blocks.modules() if isinstance(layer, nn.Linear))
-    attention = 2 * tokens * tokens * model.width * len(backbone.blocks)
-    embedding = patches * sum(weight.numel() for weight in backbone.patch_embed.proj.parameters() if weight.ndim > 1)
-    return 2 * (embedding + tokens * per_token + attention + model.width * backbone.num_classes)
+    tokens, adapter = model.tokens_at(size), model.adapter
+    per_token = sum(layer.weight.numel() for layer in adapter.blocks.modules() if isinstance(layer, nn.Linear))
+    attention = 2 * tokens * tokens * model.width * len(adapter.blocks)
+    embedding = (tokens - adapter.prefix) * adapter.patch_kernel_size
+    return 2 * (embedding + tokens * per_token + attention + model.width * model.spec.outputs)

@@ -25,6 +25,6 @@ def patch_rms(model: ViT) -> float:
     pixels = pink[:, :1] + _COLOUR * pink[:, 1:]
     pixels = 255 * (_BRIGHTNESS + _CONTRAST * pixels / pixels.std()).clamp(0, 1)
     # A copy, since a hybrid's stem in training mode would take the noise into its batch statistics.
-    layer = copy.deepcopy(model.backbone.patch_embed).eval()
+    layer = copy.deepcopy(model.adapter.patch_layer).eval()
     embeddings = layer(model.spec.preprocessing.normalise(pixels.to(model.device)))
     return embeddings.float().square().mean().sqrt().item()

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch import nn
-
 from vitpe.errors import UserError
-from vitpe.model.blocks import is_standard
+from vitpe.model.adapter import VisionTransformerAdapter
+from vitpe.model.blocks import attention_shape, is_standard
 from vitpe.model.spec import ModelSpec
 from vitpe.position import LearnedTable1D, LearnedTable2D, PositionTable
 from vitpe.position.alibi import Alibi
@@ -31,18 +30,18 @@ def create_table(
     raise UserError(f"Unknown position scheme '{spec.position}'. A newer vitpe may know it.")
 
 
-def create_relative(spec: ModelSpec, backbone: Any, scale: float) -> RelativeScheme | None:
+def create_relative(spec: ModelSpec, adapter: VisionTransformerAdapter, scale: float) -> RelativeScheme | None:
     if spec.relative == "none":
         return None
-    if not all(is_standard(block) for block in backbone.blocks):
+    if not all(is_standard(block) for block in adapter.blocks):
         raise UserError(f"model.relative needs timm's standard blocks, which {spec.name} does not have.")
-    if not isinstance(backbone.patch_drop, nn.Identity):
+    if adapter.drops_patches:
         raise UserError("model.args.patch_drop_rate loses the patches' places. Use augment.patch_drop instead.")
     assert spec.relative_grid is not None
-    attn, depth = backbone.blocks[0].attn, len(backbone.blocks)
-    options = {"heads": attn.num_heads, "prefix": backbone.num_prefix_tokens, "offsets": spec.offsets, "scale": scale}
+    (heads, head_dim), depth = attention_shape(adapter.blocks[0]), len(adapter.blocks)
+    options: dict[str, Any] = {"heads": heads, "prefix": adapter.prefix, "offsets": spec.offsets, "scale": scale}
     if spec.relative == "rope":
-        return Rope(spec.relative_grid, depth=depth, head_dim=attn.head_dim, mixed=spec.rope == "mixed", **options)
+        return Rope(spec.relative_grid, depth=depth, head_dim=head_dim, mixed=spec.rope == "mixed", **options)
     if spec.relative == "alibi":
         return Alibi(spec.relative_grid, **options)
     if spec.relative == "bias":

@@ -11,18 +11,23 @@ from typing import Any
 from vitpe.atomic import write_atomically
 from vitpe.preprocessing import Preprocessing
 from vitpe.report import layout, plots
-from vitpe.report.page import Plot, write_page
+from vitpe.report.page import Plot, render
 from vitpe.sizes import format_size
-from vitpe.transfer.results import FORMAT, Results, Row
+from vitpe.transfer.results import FORMAT, Row, SweepResults
 
 FILES = ("results.json", "results.csv", "report.html")
 
 
-def write_results(results: Results, folder: Path, training_plots: Sequence[Plot] = ()) -> None:
+def write_results(results: SweepResults, folder: Path, training_plots: Sequence[Plot] = ()) -> None:
     as_json, as_csv, page = (folder / name for name in FILES)
     write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
-    write_page(
-        page,
+    write_atomically(page, sweep_page(results, training_plots))
+    # Written last, so that a folder that has it has the rest.
+    write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
+
+
+def sweep_page(results: SweepResults, training_plots: Sequence[Plot]) -> str:
+    return render(
         "sweep",
         results=results,
         layout=layout,
@@ -31,8 +36,6 @@ def write_results(results: Results, folder: Path, training_plots: Sequence[Plot]
         plots=[plots.against_size(results), plots.against_compute(results)],
         training_plots=training_plots,
     )
-    # Written last, so that a folder that has it has the rest.
-    write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -51,7 +54,7 @@ def spreadsheet_safe(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def _csv_row(row: Row, results: Results) -> dict[str, Any]:
+def _csv_row(row: Row, results: SweepResults) -> dict[str, Any]:
     low, high = row.top1_interval or (None, None)
     cells: dict[str, Any] = {
         "source": row.source,

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from vitpe.sizes import Size, format_grid
-from vitpe.transfer.results import Difference, Results, Row
+from vitpe.transfer.results import Difference, Row, SweepResults
 
 
-def series(results: Results) -> dict[str, dict[Size, Row]]:
+def series(results: SweepResults) -> dict[str, dict[Size, Row]]:
     """Rows by method, or by source and method if there are several sources."""
     several = len({row.source for row in results.rows}) > 1
     grouped: dict[str, dict[Size, Row]] = {}
@@ -15,7 +15,7 @@ def series(results: Results) -> dict[str, dict[Size, Row]]:
     return grouped
 
 
-def sizes(results: Results) -> list[Size]:
+def sizes(results: SweepResults) -> list[Size]:
     return by_area(row.size for row in results.rows)
 
 
@@ -24,12 +24,12 @@ def by_area(sizes: Iterable[Size]) -> list[Size]:
     return sorted(set(sizes), key=lambda size: (size[0] * size[1], size))
 
 
-def measure(results: Results) -> str:
+def measure(results: SweepResults) -> str:
     names = {"head": "Top-1 accuracy", "knn": "k-NN top-1 accuracy", "agreement": "Agreement with the native model"}
     return " and ".join(dict.fromkeys(names[row.scored_by] for row in results.rows)) + " (%)"
 
 
-def scope(results: Results) -> str:
+def scope(results: SweepResults) -> str:
     count = results.native.n
     images = f"{count:,} images" if count == results.images else f"{count:,} of {results.images:,} images"
     return f"{images} of '{results.split}'" + (" (partial: the sweep was interrupted)" if results.partial else "")

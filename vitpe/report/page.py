@@ -50,6 +50,10 @@ def as_svg(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
+def render(template: str, **values: Any) -> str:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    write_atomically(path, templates.get_template(f"{template}.html.jinja").render(**values))
+    return templates.get_template(f"{template}.html.jinja").render(**values)
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    write_atomically(path, render(template, **values))

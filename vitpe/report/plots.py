@@ -12,16 +12,16 @@ from vitpe.console import printable
 from vitpe.report import layout
 from vitpe.report.page import COLOURS, Plot, add_legend, new_chart
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.results import Results
+from vitpe.transfer.results import SweepResults
 
 
-def against_size(results: Results) -> Plot:
+def against_size(results: SweepResults) -> Plot:
     figure, axes = _draw(results, "Image size (pixels)", by_size=True)
     label_sizes(axes, layout.sizes(results))
     return Plot("Against size", figure, "A flat line holds its score across sizes; vertical bars are 95% intervals.")
 
 
-def against_compute(results: Results) -> Plot:
+def against_compute(results: SweepResults) -> Plot:
     figure, axes = _draw(results, "GFLOPs per image", by_size=False)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -46,7 +46,7 @@ def legend_label(name: str) -> str:
     return " " + printable(name if len(name) <= 48 else "..." + name[-45:])
 
 
-def _draw(results: Results, across: str, by_size: bool) -> tuple[Figure, Axes]:
+def _draw(results: SweepResults, across: str, by_size: bool) -> tuple[Figure, Axes]:
     sizes, series = layout.sizes(results), layout.series(results)
     figure, axes = new_chart(across, layout.measure(results), height=3.4 + 0.1 * len(series))
     axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label=" native size")

@@ -1,151 +1,222 @@
-"""The LightningModule."""
+"""The LightningModule, for vitpe's own runs and for anyone's Trainer."""
 
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from typing import Any, Self
 
-import torch
 import torch.nn.functional as F
-from lightning import LightningModule
-from timm.utils import ModelEmaV3
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy
 
 from vitpe.checkpoints import native
-from vitpe.data.loading.schedule import BatchSchedule
-from vitpe.data.transforms.augment import TrainBatch
-from vitpe.hardware import half_dtype
+from vitpe.data.loading.loaders import Loader
+from vitpe.data.resolution import ResolutionConfig
+from vitpe.errors import UserError, first_few, require_range
 from vitpe.model.vit import ViT
-from vitpe.sizes import Size, format_size
-from vitpe.training.config import OptimConfig
-from vitpe.training.muon import MuonAdamW, Orthogonalise, orthogonalise_all
-from vitpe.training.optimiser import create_optimiser, create_schedule
+from vitpe.settings import build, plain
+from vitpe.training.config import OptimConfig, fine_tuning_optim
+from vitpe.training.eval_metrics import EvalMetrics, percent_correct
+from vitpe.training.optimised import OptimisedModule
 from vitpe.training.patch_drop import PatchDrop
+from vitpe.training.step_sizes import StepSizes
+
+Batch = tuple[Tensor, Tensor]
 
 
-def _batch_loss(
-    model: ViT,
-    smoothing: float,
-    images: Tensor,
-    kept: Tensor | None,
-    labels: Tensor,
-    other_labels: Tensor,
-    shares: Tensor,
-) -> Tensor:
-    logits = model.lean_forward(images, kept).float()
-    own = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-    other = F.cross_entropy(logits, other_labels, reduction="none", label_smoothing=smoothing)
-    return other.lerp(own, shares).sum()
+class Classifier(OptimisedModule):
+    """Trains a model on `(images, labels)` batches, where a label is a class's index or a share for each class.
 
+    It logs `train_loss`, `val_loss`, `val_top1`, `val_top5` and their `test_` twins, with accuracy in percent.
+    The arguments from `name` to `ema_decay` are the keys of a config's `optim` section. One that is left out suits
+    the weights: a trained vitpe model gets fine-tuning's rate. `hparams` shows what was chosen.
 
-class Classifier(LightningModule):
-    """`history` is stored in every checkpoint, and holds the recipe. `other_sizes` are validated too."""
+    Args:
+        model: From `vitpe.create_model` or `vitpe.load`, or any module that turns images into logits.
+        loss: A function of logits and labels, in place of cross-entropy. It gives a mean, or one value per image.
+        patch_drop: The share of each image's patches that a training step leaves out, and so does not pay for.
+        resolution: Keys of a config's `resolution` section, such as `{"grow_from": 0.5}` or `{"sizes": [16, 32]}`.
+            Each training batch is resized to its step's size.
+    """
 
     def __init__(
         self,
-        model: ViT,
-        config: OptimConfig,
-        schedule: BatchSchedule,
-        patch_drop: PatchDrop,
-        history: dict[str, Any],
-        other_sizes: list[Size],
+        model: nn.Module,
+        *,
+        name: str | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        betas: tuple[float, float] | None = None,
+        muon_momentum: float | None = None,
+        warmup: float | None = None,
+        schedule: str | None = None,
+        layer_decay: float | None = None,
+        label_smoothing: float | None = None,
+        ema_decay: float | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        patch_drop: float = 0.0,
+        resolution: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        self.model, self.config, self.schedule, self.history = model.train(), config, schedule, history
-        self.patch_drop = patch_drop
-        grids = [model.grid_at(stage.size) for stage in schedule.stages]
-        self._drops = any(patch_drop.count(grid) < math.prod(grid) for grid in grids)
-        # Functions and not submodules, so that compiling them leaves the checkpoint's keys alone.
-        self.batch_loss: Callable[..., Tensor] = partial(_batch_loss, model, config.label_smoothing)
-        self.orthogonalise_all: Orthogonalise = orthogonalise_all
-        self.cuda_graphs = False
-        # Without the warm-up, a short run's average would be mostly its random start.
-        self.ema = ModelEmaV3(model, config.ema_decay, use_warmup=True) if config.ema_decay else None
-        if self.ema is not None:
-            self.ema.requires_grad_(False)  # DDP would wait for its gradients.
-        classes = len(model.spec.classes)
-        self.top1_names = ["val_top1", *(f"val_top1_{format_size(size)}" for size in other_sizes)]
-        self.accuracy: Any = nn.ModuleDict(
-            {
-                name: MulticlassAccuracy(classes, top_k=min(k, classes), average="micro", validate_args=False)
-                for name, k in ({"val_top5": 5} | dict.fromkeys(self.top1_names, 1)).items()
-            }
+        said = {key: value for key, value in locals().items() if key in asdict(OptimConfig()) and value is not None}
+        if not isinstance(model, nn.Module):
+            raise UserError(f"Classifier takes a model, not {model!r}. Make one with vitpe.create_model.")
+        # What torch.compile gives is run but not registered, so that the checkpoint's keys stay the model's.
+        compiled, model = ([model] if hasattr(model, "_orig_mod") else []), getattr(model, "_orig_mod", model)
+        vit = model if isinstance(model, ViT) else None
+        defaults = fine_tuning_optim(vit.provenance.recipe) if vit and vit.provenance.trained else {}
+        super().__init__(model, build(OptimConfig, defaults | said))
+        if vit is None and (patch_drop or resolution):
+            raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
+        if vit and not vit.spec.outputs and loss is None and type(self) is Classifier:
+            raise UserError("The model has no head. Give it one: vitpe.create_model(..., num_classes=10).")
+        if loss is not None and label_smoothing and label_smoothing != OptimConfig.label_smoothing:
+            warnings.warn("label_smoothing applies to the default loss, and not to yours.", stacklevel=2)
+        require_range("patch_drop", patch_drop, 0, 0.99)
+        sizes = build(ResolutionConfig, dict(resolution or {}))
+        self.save_hyperparameters(
+            plain(asdict(self.optim) | {"patch_drop": patch_drop, "resolution": dict(resolution or {})})
         )
-        self.val_loss = MeanMetric(nan_strategy="disable")
-        self.scores: dict[str, float] = {}
+        self.loss, self.metrics, self._is_vit, self._compiled = loss, EvalMetrics(), vit is not None, compiled
+        self.patch_drop = PatchDrop(patch_drop, sizes.max_patches)
+        self._step_sizes = (
+            StepSizes(sizes, vit) if vit and (sizes.sizes or sizes.range or sizes.grow_from < 1) else None
+        )
+        # A run of vitpe's own sets these. They are the factor on each image's loss, where a step has several
+        # batches, and the run's further entries for each checkpoint.
+        self.image_weight: float | None = None
+        self.run_record: dict[str, Any] = {}
 
-    @property
-    def scored_model(self) -> ViT:
-        """The weights that are validated, scored and exported."""
-        return self.model if self.ema is None else self.ema.module
+    def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Logits. In eval mode with `ema_decay`, they are the moving average's."""
+        if self.ema is not None and not self.training:
+            return self.ema.module(images)
+        model = self._compiled[0] if self._compiled else self.model
+        return model(images, kept, lean=self.training) if self._is_vit else model(images)
 
-    def training_step(self, batch: TrainBatch, batch_idx: int) -> Tensor:
-        if self.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        count, _, height, width = batch.images.shape
-        grid = self.model.grid_at((height, width))
-        kept = self.patch_drop.draw(count, grid, self.device)
-        if kept is None and self._drops:
-            # A size that keeps all its patches then shares the other sizes' graph.
-            kept = torch.arange(math.prod(grid), device=self.device).repeat(count, 1)
+    def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """A mean, or one value for each image. Labels are smoothed only while training."""
+        if self.loss is not None:
+            return self.loss(logits, labels)
+        smoothing = self.optim.label_smoothing if self.training else 0.0
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+
+    def batch_loss(self, images: Tensor, kept: Tensor | None, labels: Tensor) -> Tensor:
+        """The sum over the images. It has no side effect, so a run can compile it."""
+        logits = self(images) if kept is None else self(images, kept)
+        return _per_image(self.compute_loss(logits.float(), labels), images).sum()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, labels = batch[:2]
+        if self._step_sizes is not None:
+            images = self._step_sizes.resized(images, self.global_step, self.steps)
+        kept = None
+        if self.patch_drop.applies:
+            kept = self.patch_drop.draw(len(images), self.model.grid_at(tuple(images.shape[2:])), images.device)
+        weight = 1 / len(images) if self.image_weight is None else self.image_weight
         # Contiguous, because a graph is compiled for one layout.
-        images = batch.images.contiguous()
-        return self.batch_loss(images, kept, batch.labels, batch.other_labels, batch.shares) * batch.weight
+        loss = self.batch_loss(images.contiguous(), kept, labels) * weight
+        self.log("train_loss", loss, prog_bar=self.has_progress_bar, batch_size=len(images))
+        return loss
 
-    def on_validation_epoch_start(self) -> None:
-        # In float32, the sum would depend on how the images fall to the ranks.
-        self.val_loss.set_dtype(torch.float32 if self.device.type == "mps" else torch.float64)
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score("val", batch, dataloader_idx)
 
-    def validation_step(self, batch: tuple[list[Tensor], Tensor], batch_idx: int) -> None:
-        views, labels = batch
-        for name, images in zip(self.top1_names, views, strict=True) if len(labels) else ():
-            logits = self.scored_model(images).float()
-            self.accuracy[name].update(logits, labels)
-            if name == "val_top1":
-                self.accuracy["val_top5"].update(logits, labels)
-                self.val_loss.update(F.cross_entropy(logits, labels, reduction="none"))
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score("test", batch, dataloader_idx)
 
-    def on_validation_epoch_end(self) -> None:
-        self.scores = {name: 100 * metric.compute().item() for name, metric in self.accuracy.items()}
-        self.scores["val_loss"] = self.val_loss.compute().item()
-        for metric in (*self.accuracy.values(), self.val_loss):
-            metric.reset()
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Logits, for images with or without labels."""
+        return self(batch if isinstance(batch, Tensor) else batch[0]).float()
 
-    def configure_optimizers(self) -> Any:
-        # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
-        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
-        optimiser = create_optimiser(self.model, self.config, fused)
-        if isinstance(optimiser, MuonAdamW):
-            optimiser.orthogonalise_all, optimiser.dtype = self.orthogonalise_all, self._muon_dtype()
-        schedule = create_schedule(optimiser, self.config, self.schedule.steps)
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def _score(self, stage: str, batch: Batch, loader: int) -> None:
+        images, labels = batch[:2]
+        values = dict.fromkeys(("loss", "top1", "top5"), images.new_zeros(0))
+        # A rank may be left with no image.
+        if len(images):
+            logits = self(images).float()
+            values = {"loss": _per_image(self.compute_loss(logits, labels), images)} | percent_correct(logits, labels)
+        suffix = self.metrics.suffix(loader, images)
+        for measure, own in values.items():
+            name = f"{stage}_{measure}{suffix}"
+            options: dict[str, Any] = {"prog_bar": measure == "top1", "add_dataloader_idx": False, "batch_size": 1}
+            self.log(name, self.metrics.add(name, own), metric_attribute=f"metrics.{name}", **options)
 
-    def _muon_dtype(self) -> torch.dtype:
-        """Orthogonalising is rough by design, so it takes the device's fastest type."""
-        if self.device.type == "cuda":
-            return half_dtype(self.device)
-        return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
+    def on_train_start(self) -> None:
+        self._check_loaders(self.trainer.train_dataloader)
 
-    def configure_gradient_clipping(self, optimizer: Any, gradient_clip_val: Any = None, *_: Any, **__: Any) -> None:
-        # Lightning's own clipping refuses a fused optimiser under any mixed precision, even bf16, which has no scaler.
-        if gradient_clip_val:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            torch.nn.utils.clip_grad_norm_(parameters, gradient_clip_val)
+    def on_validation_start(self) -> None:
+        self._check_loaders(self.trainer.val_dataloaders)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        if self.ema is not None:
-            self.ema.update(self.model, self.global_step)
+    def on_test_start(self) -> None:
+        self._check_loaders(self.trainer.test_dataloaders)
+
+    def on_predict_start(self) -> None:
+        self._check_loaders(self.trainer.predict_dataloaders)
+
+    def _check_loaders(self, loaders: Any) -> None:
+        """A loader that was taken out of a datamodule by hand has not seen the model."""
+        for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+            if not (self._is_vit and isinstance(loader, Loader)):
+                continue
+            served, expected = ((each.preprocessing, each.classes) for each in (loader, self.model))
+            if served[1] != expected[1] or (served[0] != expected[0] and not getattr(self.trainer, "datamodule", None)):
+                warnings.warn(
+                    f"The loader serves {served[0]}, of {first_few(served[1])}. The model expects {expected[0]}, of "
+                    f"{first_few(expected[1])}. Give the Trainer the datamodule, or first call its follow(model).",
+                    stacklevel=2,
+                )
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if self._is_vit:
+            weights = "last" if self.ema is None else "ema"
+            changes: dict[str, Any] = {
+                "trained": True,
+                "recipe": self.run_record.get("recipe"),
+                "weights": weights,
+                "history": {},
+            }
+            self.model.provenance = replace(self.model.provenance, **changes)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[native.KEY] = native.describe(self.model, "last" if self.ema is None else "ema") | self.history
+        # A subclass's save_hyperparameters() also takes the model and the loss, which would be pickled as code.
+        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        for key in {"model", "loss"} & set(saved):
+            if callable(saved[key]):
+                del saved[key]
+        checkpoint["own_loss"] = self.loss is not None
+        if self._is_vit:
+            checkpoint[native.KEY] = (
+                native.describe(self.model, "last" if self.ema is None else "ema") | self.run_record
+            )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Resume as if a short epoch were starting. The schedule knows where in the epoch the step is."""
-        checkpoint.pop("loops")
-        loop: Any = self.trainer.fit_loop
-        step = checkpoint["global_step"]
-        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.schedule.epoch_of(step)
-        loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        if checkpoint.get("own_loss") and self.loss is None:
+            warnings.warn("This was trained with a loss of your own. To use it again, pass it as loss=.", stacklevel=2)
+            for key in [key for key in checkpoint["state_dict"] if key.startswith("loss.")]:
+                del checkpoint["state_dict"][key]
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Needs nothing but the file, which may also be a run's. A model that is not vitpe's is passed as `model=`."""
+        kwargs.setdefault("weights_only", True)
+        content = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only=kwargs["weights_only"])
+        if "model" not in kwargs and native.KEY in content:
+            kwargs["model"] = native.read_native(content, checkpoint_path).model
+            kwargs["model"].provenance = replace(kwargs["model"].provenance, name=str(checkpoint_path))
+            if cls.CHECKPOINT_HYPER_PARAMS_KEY not in content:  # A run of format 1.
+                kwargs = content[native.KEY]["recipe"]["optim"] | kwargs
+        try:
+            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        except TypeError as error:
+            if "multiple values for argument 'model'" not in str(error):
+                raise
+            # A subclass that makes its own model, and passes its other keywords on.
+            del kwargs["model"]
+            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        module.take_the_average()
+        return module
+
+
+def _per_image(loss: Tensor, images: Tensor) -> Tensor:
+    return loss if loss.ndim == 1 else loss.mean().expand(images.shape[0])

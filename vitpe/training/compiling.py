@@ -1,21 +1,20 @@
 """When and how a run is compiled: one graph each for augmentation, the model with its loss, and Muon."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import remove_from_cache
 from torch._functorch import config as autograd_config
 from torch._inductor import list_options
 
 from vitpe import ranks
 from vitpe.console import note
-from vitpe.data.datamodule import ImageDataModule
-from vitpe.data.transforms.augment import apply_draws, augment
 from vitpe.errors import UserError, first_line
 from vitpe.training.classifier import Classifier
 from vitpe.training.config import TrainerConfig
+from vitpe.training.run_data import ScheduledLoader
 
 # A compile takes a minute or two, and saves some tens of milliseconds of each step.
 _STEPS_THAT_REPAY = 5_000
@@ -34,9 +33,15 @@ class Compiled:
         self, function: Callable[..., Any], name: str, varying: Sequence[Sequence[int]] = (), **options: Any
     ) -> None:
         self.function, self.name, self.varying = function, name, varying
+        self.replays = options.get("options", {}).get("triton.cudagraphs", False)
+        # An earlier run's graphs would count against the limit on compiles. The user's own are left alone.
+        remove_from_cache(function)
         self.compiled: Callable[..., Any] | None = torch.compile(function, **options)
 
     def __call__(self, *arguments: Any) -> Any:
+        # Only the model has a batch, and its call begins a step.
+        if self.replays and self.varying:
+            torch.compiler.cudagraph_mark_step_begin()
         # A batch of one would get a graph of its own.
         if self.compiled is None or (self.varying and len(arguments[0]) == 1):
             return self.function(*arguments)
@@ -56,16 +61,14 @@ class Compiled:
             return result
 
 
-def compile_run(module: Classifier, data: ImageDataModule, config: TrainerConfig, device: torch.device) -> bool:
+def compile_run(module: Classifier, loader: ScheduledLoader, config: TrainerConfig, device: torch.device) -> bool:
     """Replace the three functions by compiled ones, if the run is to be compiled. Gives whether it is."""
     if config.cuda_graphs and ranks.count() > 1:
         raise UserError("trainer.cuda_graphs works on one device. Turn it off.")
     graphs = config.cuda_graphs and device.type == "cuda"
-    repays = device.type == "cuda" and module.schedule.steps >= _STEPS_THAT_REPAY
+    repays = device.type == "cuda" and loader.schedule.steps >= _STEPS_THAT_REPAY
     if not (graphs or repays if config.compile == "auto" else config.compile):
         return False
-    # Earlier runs in this process would count against the limit on compiles.
-    torch.compiler.reset()
     note("Compiling, so the first step takes a minute or more. trainer.compile false turns that off.")
     trial = Compiled(lambda values: values.sin() + 1, "this run")
     trial(torch.zeros(2, device=device))
@@ -73,24 +76,17 @@ def compile_run(module: Classifier, data: ImageDataModule, config: TrainerConfig
         return False
 
     # The batch always varies, since an epoch ends in a short one.
-    sizes = [stage.size for stage in module.schedule.stages]
+    sizes = [stage.size for stage in loader.schedule.stages]
     sides = [axis for axis in (0, 1) if len({size[axis] for size in sizes}) > 1]
     kept = [0, 1] if len({module.patch_drop.count(module.model.grid_at(size)) for size in sizes}) > 1 else [0]
-    pixels = [0] if data.train.stacked else [0, *(axis + 1 for axis in sides)]
-    config_for_all_sizes, preprocessing = data.augmentation, data.preprocessing
-
-    def apply(pixels: Tensor, labels: Tensor, boxes: Tensor | None, draws: Tensor, frame: Tensor) -> Any:
-        # A size that is not blurred draws strengths of zero, and so shares the graph.
-        return apply_draws(pixels, labels, boxes, draws, frame, config_for_all_sizes, preprocessing)
-
-    data.augment = partial(augment, compiled=Compiled(apply, "the augmentation", [pixels, [0], [0], [0], sides]))
+    pixels = [0] if loader.batches.split.stack else [0, *(axis + 1 for axis in sides)]
+    loader.compiled = Compiled(loader.batches.apply, "the augmentation", [pixels, [0], [0], [0], sides])
     options: dict[str, Any] = {"options": _options_for_cuda(graphs)} if device.type == "cuda" else {}
     images = [0, *(axis + 2 for axis in sides)]
-    module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0], [0], [0]], **options)
+    module.batch_loss = Compiled(module.batch_loss, "the model", [images, kept, [0]], **options)  # type: ignore[assignment]
     # On a CPU, Muon's time is all in its products.
     if device.type != "cpu":
         module.orthogonalise_all = Compiled(module.orthogonalise_all, "Muon", **options)
-    module.cuda_graphs = graphs
     return True
 
 

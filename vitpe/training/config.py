@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vitpe.errors import UserError, require_range
 
@@ -46,6 +46,25 @@ class OptimConfig:
         require_range("optim.muon_momentum", self.muon_momentum, 0, 0.999)
         for beta in self.betas:
             require_range("optim.betas", beta, 0, 0.99999)
+
+
+# For weights from elsewhere, which bring no recipe. Training's own rate would undo what they have learned.
+PRETRAINED_OPTIM = {"lr": 3e-5, "layer_decay": 0.8}
+SHORT_RUN_OPTIM = {"warmup": 0.1}
+_SHARE_OF_THE_SOURCES_RATE = 0.2
+# A few parameters that are not matrices need, and bear, a higher rate than the whole model.
+_PARTIAL_OPTIM = {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}
+
+
+def fine_tuning_optim(recipe: dict[str, Any] | None, tune: str = "all") -> dict[str, Any]:
+    """The `optim` keys that suit trained weights, given the config of the run that made them, if there was one."""
+    optim = PRETRAINED_OPTIM if recipe is None else recipe["optim"]
+    # A fine-tune's rate is low already, unless it was chosen for a few parameters.
+    if recipe is not None and recipe["source"] is None:
+        optim = optim | {"lr": float(f"{optim['lr'] * _SHARE_OF_THE_SOURCES_RATE:.3g}")}
+    elif recipe is not None and recipe["tune"] != "all":
+        optim = optim | PRETRAINED_OPTIM
+    return {**optim, **SHORT_RUN_OPTIM, **({} if tune == "all" else _PARTIAL_OPTIM)}
 
 
 @dataclass

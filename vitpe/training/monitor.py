@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
 
 from vitpe import ranks
 from vitpe.console import format_duration, note, progress_bar
@@ -23,7 +24,8 @@ _TABLE_MAPS = 5
 class Monitor(Callback):
     """The progress bar, a line per validation, the rows of the logs, and the run's length in steps and time."""
 
-    def __init__(self, config: TrainerConfig, schedule: BatchSchedule, compiled: bool = False) -> None:
+    def __init__(self, config: TrainerConfig, schedule: BatchSchedule, loggers: list[Logger], compiled: bool) -> None:
+        self.loggers = loggers
         self.config, self.schedule, self.steps, self.compiled = config, schedule, schedule.steps, compiled
         self.bar = progress_bar()
         self.bar.disable |= not config.enable_progress_bar
@@ -41,7 +43,7 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.first_step = self.timed_from = self.step = trainer.global_step
-        metrics = next(logger for logger in trainer.loggers if isinstance(logger, MetricsFile))
+        metrics = next(logger for logger in self.loggers if isinstance(logger, MetricsFile))
         ranks.on_first(lambda: metrics.rewind(self.step))
         self._record_map(pl_module)
         self.task = self.bar.add_task("Training", total=self.steps, completed=self.step, detail="")
@@ -56,7 +58,7 @@ class Monitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.losses.add(outputs["loss"])
-        self.images += len(batch.labels) * ranks.count()
+        self.images += len(batch[1]) * ranks.count()
         if trainer.global_step == self.step:
             return
         self.step = trainer.global_step
@@ -78,9 +80,11 @@ class Monitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        scores = pl_module.scores
+        shown = ("val_loss", "val_top5")
+        logged = trainer.callback_metrics
+        scores = {name: logged[name].item() for name in logged if name in shown or name.startswith("val_top1")}
         self._log(trainer, scores)
-        others = "".join(f"{scores[name]:.1f}% at {name.rpartition('_')[2]}, " for name in pl_module.top1_names[1:])
+        others = "".join(f"{scores[name]:.1f}% at {name.rpartition('_')[2]}, " for name in scores if "top1_" in name)
         note(
             f"Epoch {trainer.current_epoch + 1}, step {self.step:,} of {self.steps:,}: "
             f"loss {self.latest['train_loss']:.3f}, top-1 {scores['val_top1']:.1f}%, {others}"
@@ -89,27 +93,32 @@ class Monitor(Callback):
         )
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.bar.stop()
+        self._close("success")
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._close("failed")
+
+    def _close(self, status: str) -> None:
         self.bar.stop()
+        for logger in self.loggers:
+            logger.finalize(status)
 
     def _log_training(self, trainer: Trainer, module: Any, with_table: bool) -> None:
         loss, now = fmean(self.losses.settle(self.step)), time.perf_counter()
         self.latest = {"train_loss": loss, "images_per_second": self.images / (now - self.window_started)}
-        table = table_statistics(module.scored_model) if with_table else {}
+        table = table_statistics(module.averaged) if with_table else {}
         self._log(trainer, self.latest | {"lr": self.rate} | table)
         self.losses.by_step, self.images, self.window_started = [], 0, time.perf_counter()
 
     def _log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         def write() -> None:
-            for logger in trainer.loggers:
+            for logger in self.loggers:
                 logger.log_metrics(metrics | {"epoch": trainer.current_epoch + 1}, self.step)
 
         ranks.on_first(write)
 
     def _record_map(self, module: Any) -> None:
-        if self.step in self._map_steps and (similarities := table_map(module.scored_model)) is not None:
+        if self.step in self._map_steps and (similarities := table_map(module.averaged)) is not None:
             self.table_maps[self.step] = similarities
 
     def _out_of_time(self) -> bool:

@@ -22,10 +22,7 @@ def fit_head(model: ViT, train: Split, hardware: Hardware, workers: int | None) 
     for batch in read_batches(batches, "Fitting the new head", workers, hardware.device):
         features.append(infer(model, batch.views[0], hardware, pooled_features(model)))
         labels.append(batch.labels.to(hardware.device))
-    probe = _logistic_regression(torch.cat(features), torch.cat(labels), classes)
-    for name in ("head", "head_dist"):
-        if hasattr(model.backbone, name):
-            getattr(model.backbone, name).load_state_dict(probe)
+    model.adapter.load_head(_logistic_regression(torch.cat(features), torch.cat(labels), classes))
 
 
 def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:

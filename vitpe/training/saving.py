@@ -65,9 +65,16 @@ class SaveCheckpoints(Checkpoint):
         """The time of training and validation, over all the jobs of the run."""
         return self.seconds_before + time.monotonic() - self._started
 
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._take_signals()
+
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._started = self._saved_at = time.monotonic()
-        if threading.current_thread() is threading.main_thread():
+        self._take_signals()
+
+    def _take_signals(self) -> None:
+        """At once: Lightning's SIGTERM handler starts a broadcast, in which a rank signalled alone would wait."""
+        if threading.current_thread() is threading.main_thread() and not self._usual_handlers:
             self._usual_handlers = {number: signal.signal(number, self._stop_soon) for number in _SIGNALS}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -79,8 +86,8 @@ class SaveCheckpoints(Checkpoint):
             self._save_last(trainer, wish)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not trainer.sanity_checking and pl_module.scores["val_top1"] > self.best_top1:
-            self.best_top1 = pl_module.scores["val_top1"]
+        if not trainer.sanity_checking and (top1 := trainer.callback_metrics["val_top1"].item()) > self.best_top1:
+            self.best_top1 = top1
             self._save(trainer, BEST, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:

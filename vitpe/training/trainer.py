@@ -12,17 +12,18 @@ from torch import Tensor
 
 from vitpe import ranks
 from vitpe.checkpoints.native import LAST
-from vitpe.data.datamodule import ImageDataModule
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.launch import cluster
+from vitpe.sizes import format_size
 from vitpe.training import table_log
-from vitpe.training.allocator import keep_freed_memory
 from vitpe.training.classifier import Classifier
 from vitpe.training.compiling import compile_run
 from vitpe.training.config import TrainerConfig
+from vitpe.training.exact_resume import FollowSchedule
 from vitpe.training.metrics_file import Curves, MetricsFile
 from vitpe.training.monitor import Monitor
+from vitpe.training.run_data import RunData
 from vitpe.training.saving import SaveCheckpoints
 
 # Keys of the section that vitpe acts on, and does not pass to Lightning.
@@ -53,31 +54,30 @@ def check_logger(config: TrainerConfig) -> None:
         raise UserError(f"trainer.logger is {config.logger}, which is not installed. Run: pip install {config.logger}")
 
 
-def fit(module: Classifier, data: ImageDataModule, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
+def fit(module: Classifier, data: RunData, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
     """Goes on from the folder's last checkpoint, if it has one."""
-    schedule = module.schedule
-    if hardware.device.type == "cpu":
-        keep_freed_memory()
-    module.model.backbone.grad_checkpointing = config.gradient_checkpointing
-    compiled = compile_run(module, data, config, hardware.device)
-    metrics = MetricsFile(out, [*module.top1_names[1:], *(table_log.COLUMNS if module.model.position else ())])
-    monitor, saver = Monitor(config, schedule, compiled), SaveCheckpoints(out, config.checkpoint_minutes)
+    module.model.set_grad_checkpointing(config.gradient_checkpointing)
+    compiled = compile_run(module, data.train_loader, config, hardware.device)
+    other_sizes = [f"val_top1_{format_size(loader.size)}" for loader in data.val_loaders[1:]]
+    metrics = MetricsFile(out, [*other_sizes, *(table_log.COLUMNS if module.model.position else ())])
+    monitor = Monitor(config, data.schedule, [metrics, *_other_loggers(config, out)], compiled)
+    saver = SaveCheckpoints(out, config.checkpoint_minutes)
     settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
-    settings |= {"max_epochs": -1, "max_steps": schedule.steps, "enable_progress_bar": False}
-    settings |= {"logger": [metrics, *_other_loggers(config, out)], **_placement(hardware)}
+    # The monitor writes the logs, with each loss averaged over the steps since the last row.
+    settings |= {"max_epochs": -1, "max_steps": data.schedule.steps, "enable_progress_bar": False, "logger": False}
     trainer = Trainer(
-        **settings,
-        callbacks=[monitor, saver],
+        **settings | _placement(hardware),
+        callbacks=[FollowSchedule(data.train_loader), monitor, saver],
         plugins=[saver.io, cluster() if ranks.count() > 1 else LightningEnvironment()],
-        use_distributed_sampler=False,
+        reload_dataloaders_every_n_epochs=1,
         default_root_dir=out,
         enable_model_summary=False,
     )
-    # Lightning's SIGTERM handler starts a broadcast, in which a rank that is signalled alone would wait for ever.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     resumes = ranks.on_first((out / LAST).exists)
     trainer.fit(module, data, ckpt_path=out / LAST if resumes else None, weights_only=True)
-    finished = trainer.global_step == schedule.steps
+    # Lightning calls no hook for a run that had finished already.
+    module.on_train_end()
+    finished = trainer.global_step == data.schedule.steps
     return Fit(trainer.global_step, finished, saver.seconds, ranks.on_first(metrics.curves), monitor.table_maps)
 
 

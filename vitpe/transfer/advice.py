@@ -1,13 +1,13 @@
 """A sweep's answer in plain words: which size, by which method, and whether to train."""
 
 from vitpe.sizes import Size, format_grid, format_size
-from vitpe.transfer.results import NATIVE_COST_METHODS, Results, Row
+from vitpe.transfer.results import NATIVE_COST_METHODS, Row, SweepResults
 
 # Losing no more than this many points counts as holding the native score.
 TOLERANCE = 2.0
 
 
-def recommend(results: Results) -> list[str]:
+def recommend(results: SweepResults) -> list[str]:
     native = results.native
     unit = "agreement" if native.top1 is None else "top-1"
     several = len({row.source for row in results.rows}) > 1

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitpe.console import progress_bar
 from vitpe.hardware import Hardware, to_device
-from vitpe.model.vit import PREFIX_TOKENS, ViT
+from vitpe.model.roles import with_roles
+from vitpe.model.vit import ViT
 from vitpe.transfer.teacher import TeacherTargets, activations, on_grid
 
 BATCH_SIZE = 16
@@ -21,6 +22,7 @@ _VECTOR_RATE = 1e-3
 # Embeddings differ in scale by a factor of ten between models, so their rates are shares of their own spread.
 _TABLE_RATE = 0.017
 _WARMUP = 0.05
+# Crops narrow the gap between the training images and the held-out ones.
 _CROPPED_SHARE = 0.7
 _SOFTENING = 2.0
 _FEATURE_WEIGHT = 4.0
@@ -111,14 +113,13 @@ def _parameter_groups(student: ViT) -> list[dict[str, object]]:
 
     A few hundred images are overfitted by these already, and a frozen matrix saves a third of a step's work.
     """
-    vectors: list[nn.Parameter] = []
+    vectors: list[Tensor] = []
     groups: list[dict[str, object]] = [{"params": vectors, "lr": _VECTOR_RATE}]
     student.requires_grad_(False)
-    for name, parameter in student.named_parameters():
-        part = name.removeprefix("backbone.")
-        if part.startswith(("position.", *PREFIX_TOKENS)):
+    for parameter, role in with_roles(student):
+        if role.kind in ("position", "token"):
             groups.append({"params": [parameter], "lr": _TABLE_RATE * parameter.square().mean().sqrt().item()})
-        elif parameter.ndim == 1 and not part.startswith("head") and not part.endswith("gamma"):
+        elif role.kind in ("norm", "vector") and not role.in_head:
             vectors.append(parameter)
         else:
             continue

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from vitpe.data.transforms.resize import resize_batch
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import ViT
 
@@ -23,7 +23,7 @@ def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor]
     for chunk in images.split(images_per_pass(model, hardware)):
         chunk = to_device(chunk, hardware.device)
         if chunk.shape[-2:] != model.spec.size:
-            chunk = F.interpolate(chunk.float(), model.spec.size, mode="bicubic", antialias=True).clamp_(0, 255)
+            chunk = resize_batch(chunk, model.spec.size, "bicubic").clamp_(0, 255)
         with hardware.autocast():
             outputs.append((run or model)(model.spec.preprocessing.normalise(chunk)).float())
     return torch.cat(outputs)
@@ -31,4 +31,4 @@ def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor]
 
 def pooled_features(model: ViT) -> Callable[[Tensor], Tensor]:
     """What the head reads."""
-    return lambda images: model.backbone.forward_head(model.forward_features(images), pre_logits=True)
+    return lambda images: model.forward_head(model.forward_features(images), pre_logits=True)

@@ -7,8 +7,7 @@ from vitpe.choices import check_methods
 from vitpe.errors import UserError, require_range
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_grid, format_size
-from vitpe.transfer.patches import change_patch, has_plain_patches
-from vitpe.transfer.temperature import fold_temperature
+from vitpe.transfer.patches import change_patch
 
 
 class NotApplicable(UserError):
@@ -55,7 +54,7 @@ def plan_move(model: ViT, size: Size, method: str) -> Move:
         return Move(spec.size, spec.method)
     if method == "patch":
         rows, columns = model.grid_at(spec.size)
-        if size[0] % rows or size[1] % columns or not has_plain_patches(model):
+        if size[0] % rows or size[1] % columns or not model.adapter.has_plain_patches:
             raise NotApplicable(
                 f"'patch' keeps the {rows}x{columns} grid, so it needs a plain patch layer and a size that is a "
                 f"multiple of that grid, which {format_size(size)} is not."
@@ -95,6 +94,7 @@ def apply_move(model: ViT, move: Move) -> ViT:
     if moved.position is not None:
         moved.position.regrid(move.span or grid, move.kernel).regrid(grid, "crop")
     if move.temperature != 1:
-        fold_temperature(moved, move.temperature)
+        # Folded into the weights, so that stock timm needs nothing new.
+        moved.adapter.scale_attention(move.temperature)
     moved.spec = replace(moved.spec, size=move.size, grid=grid)
     return moved

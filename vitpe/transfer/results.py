@@ -71,7 +71,7 @@ class Training:
 
 
 @dataclass
-class Results:
+class SweepResults:
     """A whole sweep.
 
     Attributes:

@@ -23,7 +23,7 @@ from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
 from vitpe.transfer.inference import infer, pooled_features
 from vitpe.transfer.methods import Move, apply_move, plan_move
-from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Results, Row
+from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
     Tally,
     agreement,
@@ -90,7 +90,7 @@ class Sweep:
                 self._cells.append((method, self._pass(subject, size, move)))
                 self._cells[-1][1].native = native
 
-    def run(self, split: Split, bank: Split | None = None) -> Results:
+    def run(self, split: Split, bank: Split | None = None) -> SweepResults:
         """Ctrl-C ends the sweep early, with results for the images that every pass has seen."""
         passes, partial = list(self._passes.values()), False
         if split.labelled and bank is not None:
@@ -118,7 +118,7 @@ class Sweep:
         for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
             baselines.setdefault(item.view.size, item)
         rows = [self._row(method, item, baselines[item.view.size]) for method, item in self._cells]
-        return Results(
+        return SweepResults(
             rows,
             native=self._row(self._native.move.kernel, self._native, self._native),
             dataset=self.config.dataset or "",
@@ -240,7 +240,7 @@ def _comparable(subject: Subject, other: Subject) -> bool:
         return subject.classifies == other.classifies and subject.model.spec.classes == other.model.spec.classes
     # Features share a space only if one model came from the other, and then their matrices are nearly equal.
     ours, theirs = (
-        [weight for weight in each.model.backbone.blocks.parameters() if weight.ndim == 2][-1]
+        [weight for weight in each.model.adapter.blocks.parameters() if weight.ndim == 2][-1]
         for each in (subject, other)
     )
     alike = ours.shape == theirs.shape and subject.model.spec.projection == other.model.spec.projection

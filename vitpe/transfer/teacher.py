@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from vitpe.data.transforms.resize import resize_batch
 from vitpe.hardware import to_device
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
@@ -67,8 +68,7 @@ class TeacherTargets:
             first = int(torch.randint(cells - kept + 1, (), generator=generator))
             tokens = tokens.narrow(axis, first, kept)
             images = images.narrow(axis, first * pixels // cells, kept * pixels // cells)
-        mode = "bilinear" if interpolation == "bilinear" else "bicubic"
-        images = F.interpolate(images.float(), self.images.shape[-2:], mode=mode, antialias=True).clamp_(0, 255)
+        images = resize_batch(images, (self.images.shape[-2], self.images.shape[-1]), interpolation).clamp_(0, 255)
         return replace(self, images=images, tokens=tokens)
 
     def mirrored(self, chosen: Tensor) -> Self:
@@ -79,16 +79,16 @@ class TeacherTargets:
 
 def activations(model: ViT, images: Tensor) -> Activations:
     """Run normalised images. The patch tokens are normalised too."""
-    backbone, grid = model.backbone, model.grid_at((images.shape[2], images.shape[3]))
-    depth = len(backbone.blocks)
+    adapter, grid = model.adapter, model.grid_at((images.shape[2], images.shape[3]))
+    depth = len(adapter.blocks)
     tapped = {max(min(round(share * depth), depth - 1), 1) for share in _DEPTHS}
     hidden, taps = model.embed(images), []
     for layer in range(depth):
         hidden = model.run_block(layer, hidden, grid, lean=layer + 1 not in tapped)
         if layer + 1 in tapped:
-            taps.append(F.layer_norm(hidden[:, backbone.num_prefix_tokens :].float(), (model.width,)))
-    hidden = backbone.norm(hidden)
-    outputs, features = backbone.forward_head(hidden), backbone.forward_head(hidden, pre_logits=True)
+            taps.append(F.layer_norm(hidden[:, adapter.prefix :].float(), (model.width,)))
+    hidden = adapter.after_blocks(hidden)
+    outputs, features = model.forward_head(hidden), model.forward_head(hidden, pre_logits=True)
     return Activations(outputs.float(), features.float(), rearrange(taps, "t n (h w) d -> n t d h w", h=grid[0]))
 
 

@@ -7,27 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from vitpe import ranks
-from vitpe.atomic import write_atomically
 from vitpe.checkpoints.files import read_json
-from vitpe.config.files import read_config
-from vitpe.config.resolve import finetune_config
+from vitpe.config.resolve import resolve_run
 from vitpe.config.run import CONFIG, RunConfig
-from vitpe.config.stored import FREE_ON_RESUME, changes, resume_config
+from vitpe.config.stored import resume_config, variant_config
 from vitpe.console import note
 from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError, check_format
+from vitpe.folders import free_folder, holding
 from vitpe.report.comparison import FILES, write_comparison
-from vitpe.settings import Settings, build, flattened, layered
+from vitpe.settings import Settings, flattened, layered
 from vitpe.transfer.comparison import Comparison, summarise
 from vitpe.transfer.results import FORMAT
-from vitpe.workflows.finetune import check_fine_tune
-from vitpe.workflows.folders import free_folder, holding
-from vitpe.workflows.train import check_new_model, resume, train
+from vitpe.workflows.isolation import isolated
+from vitpe.workflows.start import check_fine_tune, check_new_model, start_run
 
-_ASKED = "variant.yaml"
 _SEEDS = [0, 1, 2]
 
 
+@isolated()
 def compare(settings: Settings) -> tuple[Comparison, Path]:
     """`settings` are a run's, with `variants` and `seeds`. A finished run is kept, and an unfinished one resumed."""
     base = dict(settings)
@@ -46,11 +44,11 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
         raise UserError("Two variants would share a folder. Give them names that differ in their letters or digits.")
     next(iter(configs.values())).trainer.start_hardware()
     # The page of an earlier pass is replaced, but never that of a run or a sweep.
-    ranks.on_first(lambda: free_folder(folder, "", () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
+    ranks.on_first(lambda: free_folder(folder, () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
 
     with holding(folder, ()):
-        for name, config in configs.items():
-            ranks.on_first(partial(_record, homes[name], config, variants[name]))
+        for name, own in variants.items():
+            configs[name] = ranks.on_first(partial(variant_config, homes[name], configs[name], layered(base, own), own))
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
         # Seed by seed, so that a machine that slows down weighs on every variant alike.
         for seed in seeds:
@@ -87,27 +85,16 @@ def _config(name: str, base: Settings, own: Settings) -> RunConfig:
         ]:
             raise UserError(f"{shared[0]} is the study's to set. Leave it out of the variant.")
         settings = layered(base, own)
-        if settings.get("source"):
-            config, source = finetune_config(settings)
+        config, source = resolve_run(
+            layered({} if settings.get("source") else {"sweep": {"methods": ["timm"]}}, settings)
+        )
+        if source is not None:
             check_fine_tune(config, source)
             return config
-        config = build(RunConfig, layered({"sweep": {"methods": ["timm"]}}, settings))
         check_new_model(config)
         return replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
     except UserError as error:
         raise UserError(f"In the variant '{name}': {error}") from error
-
-
-def _record(home: Path, config: RunConfig, own: Settings) -> None:
-    # What may change within a run may still be the very thing that a variant is about.
-    free = {*FREE_ON_RESUME, "seed"} - {key for key, _ in flattened(own)}
-    if any(home.glob(f"seed*/{CONFIG}")) and (home / _ASKED).is_file():
-        for key, before, now in changes(build(RunConfig, read_config(home / _ASKED)), config, free):
-            raise UserError(
-                f"{home} was trained with {key} {before}, and the config now says {now}. "
-                "Give the variant another name, or choose another --out."
-            )
-    write_atomically(home / _ASKED, config.to_yaml())
 
 
 def _results(name: str, config: RunConfig) -> dict[str, Any]:
@@ -120,10 +107,10 @@ def _results(name: str, config: RunConfig) -> dict[str, Any]:
         stored = resume_config(folder, {})
         # Today's device and limits, with the number of epochs that the run worked out when it began.
         trainer = replace(config.trainer, max_epochs=stored.trainer.max_epochs)
-        outcome, _ = resume(folder, replace(stored, trainer=trainer))
+        run = start_run(replace(stored, trainer=trainer), resuming=folder)
     else:
-        outcome, _ = train(config)
-    if outcome.partial:
+        run = start_run(config)
+    if run.results.partial:
         raise KeyboardInterrupt
     if results := ranks.on_first(lambda: _finished(folder)):
         return results

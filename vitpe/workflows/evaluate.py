@@ -1,60 +1,87 @@
-"""`vitpe eval`: which size can I run at, by which method, and do I need to fine-tune?"""
+"""`vitpe.evaluate`: which size can I run at, by which method, and do I need to fine-tune?"""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from vitpe import ranks
 from vitpe.choices import ALL_METHODS, check_methods
+from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, locate, read_dataset
+from vitpe.data.readers.dataset import choose_splits, read_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
+from vitpe.folders import free_folder
 from vitpe.hardware import choose_hardware
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
-from vitpe.report.files import FILES, write_results
+from vitpe.report.files import FILES
+from vitpe.report.results import Results
 from vitpe.settings import Settings
 from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
-from vitpe.transfer.results import Results
-from vitpe.workflows.folders import free_folder, short_name
+from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import calibration_images
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
-from vitpe.workflows.sources import data_for, open_source, overlap_warning
+from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
 
 
+@isolated()
 def evaluate(
-    sources: Sequence[str],
+    model: ModelLike | Sequence[ModelLike],
+    data: Any = None,
     *,
     sizes: Sequence[SizeLike] = (),
     methods: Sequence[str] = (),
-    out: str | None = None,
-    data: Settings | None = None,
-    model: Settings | None = None,
-    native_size: SizeLike | None = None,
-    calibration: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     knn: bool = False,
     mask_logits: bool = False,
+    native_size: SizeLike | None = None,
+    architecture: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
-    devices: int = 1,
+    devices: int | None = None,
     num_nodes: int = 1,
-) -> tuple[Results, Path]:
-    methods = ALL_METHODS if list(methods) == ["all"] else methods
-    check_methods(list(methods))
-    wanted = [parse_size(size) for size in sizes]
-    if data and "dataset" in data:
-        locate(data["dataset"])
-    hardware = launch(choose_hardware(device, precision), devices, num_nodes)
-    folder = ranks.on_first(lambda: free_folder(out, f"reports/{short_name(sources[0])}", FILES))
+) -> Results:
+    """Score a model across sizes and methods, as `vitpe eval` does. The model is left as it was.
 
+    Args:
+        model: A model or a SOURCE, or a list of them, of which the first is the reference for the rest.
+        data: A datamodule, a folder, a data set's name or `data` settings. By default, what the model was trained with.
+            Its validation split is scored.
+        sizes: By default, half to twice the native size.
+        methods: By default, the model's own convention, crop, auto and rescale.
+        out: A folder to save the results in.
+        calibration: Images on which auto chooses its settings. By default, the training split.
+        knn: Score by nearest neighbours even if the model has a head.
+        mask_logits: Rule out the outputs for classes that the data lacks.
+        native_size: The size at which the model is taken to be at home.
+        architecture: The `name`, `args` and `grid` of a file of weights that does not describe itself.
+        device: auto, cpu, cuda, cuda:N or mps.
+        precision: auto, bf16-mixed, 16-mixed or 32-true.
+        devices: Share the images among this many devices on each node. As in Lightning, each runs your script again.
+        num_nodes: Machines, for a job that SLURM starts.
+    """
+    methods = [methods] if isinstance(methods, str) else list(methods)
+    methods = ALL_METHODS if methods == ["all"] else methods
+    check_methods(list(methods))
+    wanted = [parse_size(size) for size in ([sizes] if isinstance(sizes, int | str) else sizes)]
+    said, hardware = data_settings(data), choose_hardware(device, precision)
+    hardware = hardware if devices is None else launch(hardware, devices, num_nodes)
+    if out is not None:
+        ranks.on_first(lambda: free_folder(out, FILES))
+
+    given: Any = model if isinstance(model, list | tuple) else [model]
     loaded = [
-        ranks.first_then_rest(partial(open_source, name, model, data, native_size if place == 0 else None))
-        for place, name in enumerate(dict.fromkeys(sources))
+        ranks.first_then_rest(partial(open_source, each, architecture, said, native_size if place == 0 else None))
+        for place, each in enumerate(dict.fromkeys(given))
     ]
-    models = {source.name: source.model for source in loaded}
+    models: dict[str, ViT] = {}
+    for place, source in enumerate(loaded, start=1):
+        models[f"{source.name} ({place})" if source.name in models else source.name] = source.model
     first = loaded[0].model
     around = filter(first.takes, scaled_sizes(first.spec.size, first.patch, HALF_TO_TWICE))
     wanted = wanted or [*around, *(each.spec.size for each in models.values())]
@@ -62,19 +89,20 @@ def evaluate(
         note(source.report())
     _check_sizes(list(models.values()), wanted, methods)
 
-    config = data_for(loaded, data)
+    config = resolve_data([source.model.provenance for source in loaded], said)
     splits = read_dataset(config)
     by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models.values()))
     splits = choose_splits(splits, config, need_both=by_neighbours)
     warnings = [line for source in loaded for line in overlap_warning(source, splits, config)]
     splits = replace(splits, notes=(*splits.notes, *warnings))
-    images = _calibration(calibration, splits, config)
+    images = _calibration(calibration and os.fspath(calibration), splits, config)
     methods = methods or [first.spec.method, "crop", "auto", "rescale"]
     hardware = hardware.suited_to(*models.values())
     note(f"Running on {hardware.explained}.")
     results = score(models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
-    ranks.on_first(lambda: write_results(results, folder))
-    return results, folder
+    if out is not None:
+        ranks.on_first(lambda: results.save(out))
+    return results
 
 
 def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -> None:
@@ -84,13 +112,13 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
                 model.grid_at(size)
 
 
-def _calibration(dataset: str | None, splits: DatasetSplits, config: DataConfig) -> Split | None:
+def _calibration(dataset: Any, splits: DatasetSplits, config: DataConfig) -> Split | None:
     """The images that the user names, else the training split. Never the images being scored."""
     if dataset is None:
         return splits.train if splits.train and len(splits.train) >= 8 else None
     images, scored = calibration_images(dataset, config.root), splits.val
-    if images and scored and images.on_disk and scored.on_disk:
-        own = {images.path(index) for index in range(len(images))}
-        if any(scored.path(index) in own for index in range(len(scored))):
+    if images and scored and images.images.location and scored.images.location:
+        own = {images.images.name(index) for index in range(len(images))}
+        if any(scored.images.name(index) in own for index in range(len(scored))):
             raise UserError(f"{dataset} holds images that are being scored. Calibrate on others, or leave it out.")
     return images

@@ -1,6 +1,7 @@
-"""`vitpe export` and `vitpe.to_timm`: ending in stock timm."""
+"""`vitpe.export` and `vitpe.to_timm`: ending in stock timm."""
 
-from dataclasses import replace
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import timm
@@ -12,15 +13,16 @@ from vitpe.checkpoints.timm_writer import FILES, bake, write_timm_folder
 from vitpe.choices import check_methods
 from vitpe.console import note
 from vitpe.errors import UserError
+from vitpe.folders import free_folder
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
 from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.methods import Move, apply_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
-from vitpe.workflows.folders import free_folder
+from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import Mover, calibration_images
-from vitpe.workflows.sources import open_source
+from vitpe.workflows.sources import ModelLike, open_source
 
 
 def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> VisionTransformer:
@@ -36,23 +38,57 @@ def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None)
     return bake(apply_move(model, _plan(Mover(model, Hardware(model.device, torch.float32)), size, method)))
 
 
+@dataclass(frozen=True)
+class Export:
+    """What was written. It can stand wherever a path does.
+
+    Attributes:
+        difference: How far stock timm's outputs are from vitpe's, as a share of the largest. None for a table.
+    """
+
+    path: Path
+    difference: float | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+@isolated()
 def export(
-    source: str,
+    model: ModelLike,
+    out: str | os.PathLike[str],
+    format: str = "timm",
     *,
-    out: str,
     size: SizeLike | None = None,
     method: str | None = None,
     span: SizeLike | None = None,
     temperature: float | None = None,
-    calibration: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     table_only: bool = False,
+    preprocessing: Settings | None = None,
     native_size: SizeLike | None = None,
-    model: Settings | None = None,
-    data: Settings | None = None,
+    architecture: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
-) -> tuple[Path, float | None]:
-    """Gives what was written and, for a model, how far stock timm's outputs are from vitpe's."""
+) -> Export:
+    """Write a folder that `timm.create_model("local-dir:...", pretrained=True)` opens, and check it there.
+
+    Args:
+        model: A model, which is left as it was, or a SOURCE.
+        out: The folder. One that holds an export already is refused.
+        format: timm.
+        size: The size that the table is baked in for. By default, the model's own.
+        method: A resampling convention, auto or patch. By default, the model's own convention.
+        span: With `temperature`, the settings that `evaluate` reports for auto.
+        calibration: Images on which auto chooses its settings.
+        table_only: Write only the table and its grid, for `load_table`.
+        preprocessing: Changes to the preprocessing that is recorded, such as `{"crop_pct": 1.0}`.
+        native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
+    """
+    if format != "timm":
+        raise UserError(f"vitpe cannot export to '{format}'. The format that it writes is timm.")
     check_methods([method] if method else [])
     stated = span is not None or temperature is not None
     if (calibration and method not in (None, "auto")) or (stated and method in ("crop", *NATIVE_COST_METHODS)):
@@ -60,13 +96,13 @@ def export(
     if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
         raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
     if table_only:
-        path = Path(out) if out.endswith(".safetensors") else Path(out, TABLE_FILE)
-        target = free_folder(path.parent, "", [path.name]) / path.name
+        path = Path(out) if Path(out).suffix == ".safetensors" else Path(out, TABLE_FILE)
+        target = free_folder(path.parent, [path.name]) / path.name
     else:
-        target = free_folder(out, "", FILES)
+        target = free_folder(out, FILES)
     hardware = choose_hardware(device, precision)
-    images = calibration_images(calibration)
-    loaded = open_source(source, model, data, native_size)
+    images = calibration_images(None if calibration is None else os.fspath(calibration))
+    loaded = open_source(model, architecture, preprocessing, native_size)
     note(loaded.report())
     if images:
         hardware = hardware.suited_to(loaded.model)
@@ -84,9 +120,10 @@ def export(
     note(f"Size {format_size(move.size)}: {move}.")
     if table_only:
         write_table(moved, target)
-        return target, None
-    write_timm_folder(replace(loaded, model=moved), target, {"moved": move.settings(moved)})
-    return target, _distance_from_timm(moved, target)
+        return Export(target)
+    moved.provenance = replace(moved.provenance, history=moved.provenance.history | {"moved": move.settings(moved)})
+    write_timm_folder(moved, target)
+    return Export(target, _distance_from_timm(moved, target))
 
 
 def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:

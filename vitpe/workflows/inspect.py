@@ -6,11 +6,11 @@ from pathlib import Path
 from vitpe.analysis.profile import Inspection, inspect_table
 from vitpe.checkpoints.stored_tables import read_tables
 from vitpe.errors import UserError
+from vitpe.folders import free_folder, short_name, unused_folder
 from vitpe.model.config import Architecture
 from vitpe.report.table_files import FILES, write_inspection
 from vitpe.settings import Settings, build
 from vitpe.sizes import Size, SizeLike, parse_size, patch_grid
-from vitpe.workflows.folders import free_folder, short_name
 
 # Resampling back from a new length takes a square matrix of it.
 _LONGEST_AXIS = 8_192
@@ -19,7 +19,7 @@ _LONGEST_AXIS = 8_192
 def inspect(
     source: str, *, out: str | None = None, size: SizeLike | None = None, model: Settings | None = None
 ) -> tuple[list[Inspection], Path]:
-    folder = free_folder(out, f"reports/{short_name(source)}_table", FILES)
+    folder = free_folder(out or unused_folder(f"reports/{short_name(source)}_table"), FILES)
     tables, patch = read_tables(source, build(Architecture, model or {}))
     for table in tables:
         if not table.rows.isfinite().all():

@@ -56,7 +56,10 @@ def predict(
         for index, chances, outputs in zip(*(part.tolist() for part in (batch.indices, *best)), strict=True):
             names = [spec.classes[output] for output in outputs]
             guesses = zip(names, chances, strict=True)
-            yield files.path(index), [Guess(name, spec.descriptions.get(name, ""), chance) for name, chance in guesses]
+            yield (
+                files.images.name(index),
+                [Guess(name, spec.descriptions.get(name, ""), chance) for name, chance in guesses],
+            )
     if unreadable:
         raise UserError(f"{len(unreadable)} of {len(files)} files could not be read. They are named above.")
 

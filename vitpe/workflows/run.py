@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -11,66 +11,88 @@ from vitpe import ranks
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.native import BEST, LAST
 from vitpe.config.files import read_config
+from vitpe.config.resolve import written_out
 from vitpe.config.run import CONFIG, RunConfig
+from vitpe.config.stored import stored_config
 from vitpe.console import note
-from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, choose_splits, locate, read_training_dataset
+from vitpe.data.readers.dataset import locate
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
+from vitpe.folders import free_folder, holding, short_name, unused_folder
 from vitpe.model.vit import ViT
 from vitpe.report import files as report_files
+from vitpe.report.results import Results
 from vitpe.report.training_plots import training_plots
-from vitpe.settings import build, plain
+from vitpe.settings import Settings
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import metrics_file
 from vitpe.training.classifier import Classifier
-from vitpe.training.patch_drop import PatchDrop
+from vitpe.training.run_data import RunData
 from vitpe.training.trainer import Fit, check_logger, fit
-from vitpe.transfer.results import Results, Row, Training
-from vitpe.workflows.folders import free_folder, holding
-from vitpe.workflows.run_data import training_data
+from vitpe.transfer.results import Row, Training
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
+# Begins the name of a folder that is deleted when its run ends.
+SCRATCH = "vitpe-scratch-"
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
 _AROUND_A_FINE_TUNE = (0.75, 1.0, 1.25)
-_EPOCHS, _FINE_TUNE_IMAGES = 10, 2_000
 
 
+@dataclass(frozen=True)
 class Run:
-    """Making one checks what can be checked at once. Nothing is written until `fit`.
+    """What a run ends with.
 
-    `model` is there for its size, by which `auto` chooses the precision. It needs no weights or head.
+    Attributes:
+        model: The last weights, or their moving average, on the CPU and in eval mode.
+        results: The closing sweep.
+        folder: Where its files are. None if the settings named no `out`.
+        config: Every setting that it ran with. `vitpe.train(run.config)` repeats it, given another `out`.
     """
 
-    def __init__(self, config: RunConfig, default_out: str, resuming: Path | None, model: ViT) -> None:
-        self.config = replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
+    model: ViT = field(repr=False)
+    results: Results
+    folder: Path | None
+    config: Settings = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return self.results._repr_html_()
+
+
+class Runner:
+    """Making one checks what can be checked at once. Nothing is written until `fit`.
+
+    `origin` and `size` name the folder if the config does not. The size of `model` decides an `auto` precision.
+    """
+
+    def __init__(self, config: RunConfig, origin: str, size: Size, resuming: Path | None, model: ViT) -> None:
+        self.config, self.resuming = config, resuming is not None
+        locate(config.data.dataset)
         check_logger(config.trainer)
         self.hardware = config.trainer.start_hardware().suited_to(model)
-        self.out = resuming or ranks.on_first(lambda: free_folder(config.out, default_out, FILES))
-        self.resuming = resuming is not None
+        default = f"runs/{short_name(origin)}_{format_size(size)}"
+        self.out = resuming or ranks.on_first(lambda: free_folder(config.out or unused_folder(default), FILES))
+        self.kept = not self.out.name.startswith(SCRATCH)
+        self.data = RunData(config.data, config.augment)
+        self.warnings: list[str] = []
 
     def read_data(self) -> DatasetSplits:
-        splits = read_training_dataset(self.config.data)
-        if not self.config.data.holdout and not (splits.train and splits.val):
-            # Stored with the run, so that no later command scores it on the images that it was trained on.
-            self.config = replace(self.config, data=replace(self.config.data, holdout=DEFAULT_HOLDOUT))
-        splits = choose_splits(splits, self.config.data, need_both=True)
-        for line in splits.notes:
-            note(line)
-        return splits
+        self.data.setup()
+        self.config = replace(self.config, data=self.data.config)
+        return self.data.splits
 
-    def score(self, name: str, model: ViT, splits: DatasetSplits, sizes: list[Size], methods: list[str]) -> Results:
+    def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str]) -> Results:
+        splits = replace(self.data.splits, notes=(*self.data.splits.notes, *self.warnings))
         return score({name: model}, splits, self.config.data, self.hardware, sizes, methods, splits.train)
 
-    def fit(
-        self, model: ViT, splits: DatasetSplits, before: Row | None = None, trained_on: str | None = None
-    ) -> Results:
+    def fit(self, model: ViT, before: Row | None = None, trained_on: str | None = None) -> Run:
         """`trained_on` is what a checkpoint says of its data and ranks, which must not have changed."""
-        config = self._resolved(model, splits)
+        config = written_out(self.config, model.spec, self.data.splits, self.hardware)
+        config = replace(config, out=str(self.out) if self.kept else None)
         with holding(self.out, () if self.resuming else FILES):
             ranks.on_first(lambda: self._store(config))
             try:
-                trained, outcome = self._train(config, model, splits, before, trained_on)
+                outcome = self._train(config, model, before, trained_on)
             except (KeyboardInterrupt, SystemExit, Stopped) as stop:
                 note(f"Stopped. {self._how_to_resume()}")
                 raise stop if isinstance(stop, Stopped) else KeyboardInterrupt from None
@@ -81,23 +103,26 @@ class Run:
                 self._forget_if_unstarted()
                 raise
 
+            model.provenance = replace(model.provenance, name=config.out or "run")
             methods = config.sweep.methods or [model.spec.method, *(["crop"] if model.position else [])]
-            results = self.score(str(self.out), trained, splits, _sweep_sizes(config, model), methods)
+            results = self.score(model.provenance.name, model, _sweep_sizes(config, model), methods)
             parameters = sum(parameter.numel() for parameter in model.parameters())
-            results.before = before
+            results.before, results.training_plots = before, training_plots(outcome) if ranks.rank() == 0 else ()
             results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
             if not outcome.finished:
                 results.notes.append(
                     f"trainer.max_time ended the run at step {outcome.steps:,}. {self._how_to_resume()}"
                 )
-            ranks.on_first(lambda: report_files.write_results(results, self.out, training_plots(outcome)))
-        return results
+            if self.kept:
+                ranks.on_first(lambda: report_files.write_results(results, self.out, results.training_plots))
+        model.zero_grad()
+        return Run(model.cpu().requires_grad_(), results, self.out if self.kept else None, config.to_settings())
 
-    def _train(
-        self, config: RunConfig, model: ViT, splits: DatasetSplits, before: Row | None, trained_on: str | None
-    ) -> tuple[ViT, Fit]:
-        data = training_data(config, model, splits, self.hardware.device)
-        setting = f"{len(data.train):,} images (labels {data.train.checksum():08x}) on {ranks.count()} device(s)"
+    def _train(self, config: RunConfig, model: ViT, before: Row | None, trained_on: str | None) -> Fit:
+        data = self.data
+        data.plan(model, config.resolution, config.trainer, config.seed)
+        train, val = data.train_loader.batches.split, data.val_loaders[0].batches.split
+        setting = f"{len(train):,} images (labels {train.checksum():08x}) on {ranks.count()} device(s)"
         if trained_on not in (None, setting):
             raise UserError(
                 f"The run trained with {trained_on}, and now has {setting}, so it cannot go on unchanged. "
@@ -108,24 +133,25 @@ class Run:
         at = f"size {', '.join(sizes)}" if len(sizes) < 7 else f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
         note(
             f"Training {trainable:,} parameters at {at} on {self.hardware.explained}: "
-            f"{len(data.train):,} images of {len(splits.classes)} classes, validated on {len(data.val):,} of "
-            f"'{data.val.name}'. Writing to {self.out}."
+            f"{len(train):,} images of {data.num_classes} classes, validated on {len(val):,} of "
+            f"'{val.name}'.{f' Writing to {self.out}.' if self.kept else ''}"
         )
         areas = [math.prod(stage.size) for stage in data.schedule.stages]
         if not min(areas) <= math.prod(model.spec.size) <= max(areas):
             note(f"Warning: size is {format_size(model.spec.size)}, but the resolution section trains only at {at}.")
-        history = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
-        patch_drop = PatchDrop(config.augment.patch_drop, config.resolution.max_patches)
-        module = Classifier(
-            model, config.optim, data.schedule, patch_drop, history, [view.size for view in data.views[1:]]
-        )
-        outcome = fit(module, data, config.trainer, self.hardware, self.out)
-        return module.scored_model, outcome
+        # The loader makes each batch at its step's size, so the module has none to change.
+        patches: Settings = {
+            "patch_drop": config.augment.patch_drop,
+            "resolution": {"max_patches": config.resolution.max_patches},
+        }
+        module = Classifier(model, **asdict(config.optim), **patches)
+        module.run_record = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
+        return fit(module, data, config.trainer, self.hardware, self.out)
 
     def _store(self, config: RunConfig) -> None:
         """Of what a resume changes, only the precision lasts."""
         if self.resuming:
-            stored = build(RunConfig, read_config(self.out / CONFIG))
+            stored = stored_config(read_config(self.out / CONFIG))
             if stored.trainer.precision == config.trainer.precision:
                 return
             config = replace(stored, trainer=replace(stored.trainer, precision=config.trainer.precision))
@@ -138,32 +164,9 @@ class Run:
                 (self.out / name).unlink(missing_ok=True)
 
     def _how_to_resume(self) -> str:
+        if not self.kept:
+            return "A run can be resumed only if its settings name a folder, as out."
         return f"To go on: vitpe train --resume {shlex.quote(str(self.out))}"
-
-    def _resolved(self, model: ViT, splits: DatasetSplits) -> RunConfig:
-        """The config with everything that was looked up written out, so that training from it repeats the run."""
-        data = replace(self.config.data, **plain(asdict(model.spec.preprocessing)))
-        if data.classes is not None:
-            data.classes = list(splits.classes)
-        height, width = model.spec.size
-        size = height if height == width else format_size(model.spec.size)
-        epochs = self._epochs(len(splits.train or ()))
-        trainer = replace(self.config.trainer, max_epochs=epochs, precision=self.hardware.precision)
-        if ranks.count() > 1 and isinstance(self.hardware.devices, int):
-            trainer = replace(trainer, devices=self.hardware.devices, num_nodes=self.hardware.nodes)
-        return replace(self.config, size=size, out=str(self.out), data=data, trainer=trainer)
-
-    def _epochs(self, images: int) -> int:
-        trainer = self.config.trainer
-        if trainer.max_epochs is not None or trainer.max_steps > 0:
-            return trainer.max_epochs or -1
-        return min(math.ceil(_FINE_TUNE_IMAGES / images), _EPOCHS) if self.config.source else _EPOCHS
-
-
-def check_sizes(config: RunConfig, model: ViT, own: Size) -> None:
-    trained = [size for size, _ in config.resolution.training_sizes(own, model.patch)]
-    for size in (*trained, *config.resolution.validation_sizes(own), *map(parse_size, config.sweep.sizes or ())):
-        model.grid_at(size)
 
 
 def _sweep_sizes(config: RunConfig, model: ViT) -> list[Size]:

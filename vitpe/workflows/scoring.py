@@ -10,10 +10,10 @@ from vitpe.data.readers.dataset import require_labels
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
+from vitpe.report.results import Results
 from vitpe.sizes import Size
 from vitpe.transfer.advice import recommend
 from vitpe.transfer.methods import NotApplicable
-from vitpe.transfer.results import Results
 from vitpe.transfer.scores import NEIGHBOURS
 from vitpe.transfer.sweep import Subject, Sweep
 from vitpe.workflows.moves import Mover
@@ -50,7 +50,8 @@ def score(
     if not splits.val.labelled:
         notes.append(
             "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
-            f"{Path(splits.val.folder).name}.txt beside their folder, with a file name and a class on each line."
+            f"{Path(splits.val.images.location).name}.txt beside their folder, "
+            "with a file name and a class on each line."
         )
     elif None in outputs.values() and splits.train:
         require_labels(splits.train)
@@ -73,7 +74,7 @@ def score(
         if refusal and not cells:
             raise refusal
         subjects.append(Subject(name, model, cells, outputs[name], bool(model.spec.classes) and not knn))
-    results = Sweep(subjects, config, hardware, mask_logits).run(splits.val, splits.train)
+    results = Results(**vars(Sweep(subjects, config, hardware, mask_logits).run(splits.val, splits.train)))
     results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, splits))
     return replace(results, recommendation=recommend(results))
 

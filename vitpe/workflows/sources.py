@@ -1,49 +1,90 @@
-"""Opening a SOURCE the way a command's options ask."""
+"""What the jobs take: a model or a SOURCE, and a datamodule, a path or `data` settings."""
 
+import copy
+import os
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+from torch import nn
 
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
-from vitpe.data.config import DATASET_KEYS, PREPROCESSING_KEYS, DataConfig, PreprocessingConfig
+from vitpe.data.config import PREPROCESSING_KEYS, DataConfig, PreprocessingConfig
 from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, locate
 from vitpe.data.split import DatasetSplits
+from vitpe.errors import UserError
 from vitpe.model.config import Architecture
-from vitpe.settings import Settings, build, remembered_data
+from vitpe.model.vit import ViT
+from vitpe.settings import Settings, build, plain
 from vitpe.sizes import SizeLike, parse_size
+
+ModelLike = nn.Module | str | os.PathLike[str]
 
 
 def open_source(
-    name: str, model: Settings | None, data: Settings | None, native_size: SizeLike | None = None
+    given: ModelLike,
+    architecture: Settings | None = None,
+    data: Settings | None = None,
+    native_size: SizeLike | None = None,
 ) -> Source:
-    """`model` describes a bare file, and the preprocessing keys of `data` replace the source's own."""
-    source = read_source(name, build(Architecture, model or {}))
+    """A model in memory is copied, so that the job leaves its device, mode and weights alone.
+
+    `architecture` describes a bare file, and the preprocessing keys of `data` replace the source's own.
+    """
+    if isinstance(given, str | os.PathLike):
+        source = read_source(given, build(Architecture, architecture or {}))
+    else:
+        source = Source(copy.deepcopy(_vit_of(given)).float().eval().requires_grad_(), in_memory=True)
+    model = source.model
     changes = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
-    spec = source.model.spec
-    size = spec.size if native_size is None else parse_size(native_size)
-    source.model.grid_at(size)
-    preprocessing = build(PreprocessingConfig, changes).preprocessing(spec.preprocessing)
-    source.model.spec = replace(spec, size=size, preprocessing=preprocessing)
+    size = model.size if native_size is None else parse_size(native_size)
+    model.grid_at(size)
+    preprocessing = build(PreprocessingConfig, changes).preprocessing(model.preprocessing)
+    model.spec = replace(model.spec, size=size, preprocessing=preprocessing)
     return source
 
 
-def data_for(sources: list[Source], given: Settings | None) -> DataConfig:
-    """The data that the user names, else the data that the first source trained here was trained on."""
-    recipe: Settings = next((source.recipe["data"] for source in sources if source.recipe), {})
-    remembered = {key: recipe[key] for key in (*DATASET_KEYS, "root", "seed") if key in recipe}
-    return build(DataConfig, remembered_data(remembered, given or {}))
+def _vit_of(given: Any) -> ViT:
+    """A Classifier stands for its model, and what torch.compile gave for the model inside."""
+    model = getattr(given, "_orig_mod", given)
+    model = model.model if hasattr(model, "averaged") else model
+    if not isinstance(model, ViT):
+        raise UserError(
+            f"This takes a SOURCE or a model from vitpe.create_model or vitpe.load, not a {type(model).__name__}. "
+            "For a timm model, save its state_dict and open that with vitpe.load(file, name=...)."
+        )
+    return model
+
+
+def data_settings(data: Any) -> Settings:
+    """Checked at once, before any model is downloaded."""
+    if isinstance(data, str | os.PathLike):
+        data = {"dataset": data}
+    elif callable(getattr(data, "settings", None)):
+        data = data.settings()
+    elif not isinstance(data, Mapping | None):
+        raise UserError(
+            f"data is a folder, a data set's name or one of vitpe's datamodules, not a {type(data).__name__}. "
+            "Each size is cut from the images themselves, which a loader has resized already."
+        )
+    settings = plain(dict(data or {}))
+    if "dataset" in settings:
+        locate(settings["dataset"], settings.get("root") or "")
+    return settings
 
 
 def overlap_warning(source: Source, splits: DatasetSplits, config: DataConfig) -> list[str]:
     """One line if the split to score may hold images that the source was trained on, else none."""
-    if source.recipe is None:
+    if source.model.provenance.data is None:
         return []
-    own = build(DataConfig, source.recipe["data"])
+    own = build(DataConfig, source.model.provenance.data)
     cure = f"--data.holdout {own.holdout} --data.seed {own.seed}"
     held_out = splits.val is not None and splits.val.name == "holdout"
-    if locate(config.dataset) == own.dataset:
+    if splits.location == own.dataset:
         if held_out and (config.seed != own.seed or (config.holdout or DEFAULT_HOLDOUT) > own.holdout):
             return [f"Warning: this holdout has images that {source.name} was trained on. Its own split is {cure}."]
     # A run keeps no list of its images, so a moved copy of its one folder cannot be told from new data.
-    elif own.holdout and not splits.train and source.model.spec.classes == splits.classes:
+    elif own.holdout and not splits.train and source.model.classes == splits.classes:
         return [f"Warning: {source.name} was trained on part of {own.dataset}. If this is a copy of that, add {cure}."]
     return []

@@ -3,38 +3,36 @@
 Each image is squashed whole into a square, and its own shape is kept, so a crop has the box that the file would give.
 """
 
-import hashlib
 import io
-import os
 import shutil
-from contextlib import suppress
 from dataclasses import replace
-from operator import methodcaller
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from PIL import Image
 
 from vitpe.atomic import cannot_write, write_atomically, writing_atomically
 from vitpe.console import note
+from vitpe.data.images.arrays import ImageArray
 from vitpe.data.loading.decode_split import decode_split, leave_out
 from vitpe.data.split import Split
+from vitpe.data.transforms.resize import resize_image
 from vitpe.errors import UserError
 
 
-def cached(split: Split, folder: Path, side: int, workers: int | None = None) -> Split:
+def cached(split: Split, folder: Path, side: int, kernel: str = "bicubic", workers: int | None = None) -> Split:
     """The split as pixels that are mapped from a file in `folder`. The file is made if it is not there."""
-    if not split.on_disk:
+    if (fingerprint := split.images.fingerprint()) is None:
         return split
-    stem = folder / f"{side}px-{_fingerprint(split)}"
+    stem = folder / f"{side}px-{fingerprint}{'' if kernel == 'bicubic' else f'-{kernel}'}"
     pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")
     if not (reused := _is_whole(pixels, index, side)):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(stem.with_suffix(".lock")):
                 if not (reused := _is_whole(pixels, index, side)):  # Another job may have made it meanwhile.
-                    _write(split, side, workers, pixels, index)
+                    _write(split, side, kernel, workers, pixels, index)
         except OSError as error:
             raise cannot_write(folder, error) from error
     with np.load(index) as stored:
@@ -42,17 +40,7 @@ def cached(split: Split, folder: Path, side: int, workers: int | None = None) ->
         for problem in stored["unreadable"] if reused else ():
             leave_out(problem)
     images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
-    return replace(split, images=images, labels=split.labels[kept], shapes=shapes)
-
-
-def _fingerprint(split: Split) -> str:
-    """It changes when a file is added, removed, moved, saved again or made readable."""
-    digest = hashlib.sha256(os.fsencode(Path(split.folder).resolve()) + split.images.tobytes())
-    for index in range(len(split)):
-        with suppress(OSError):
-            status = Path(split.path(index)).stat()
-            digest.update(f"{index} {status.st_size} {status.st_mtime_ns} {status.st_mode};".encode())
-    return digest.hexdigest()[:16]
+    return replace(split, images=ImageArray(images, shapes), labels=split.labels[kept])
 
 
 def _is_whole(pixels: Path, index: Path, side: int) -> bool:
@@ -62,7 +50,7 @@ def _is_whole(pixels: Path, index: Path, side: int) -> bool:
         return pixels.stat().st_size == len(stored["kept"]) * side * side * 3
 
 
-def _write(split: Split, side: int, workers: int | None, pixels: Path, index: Path) -> None:
+def _write(split: Split, side: int, kernel: str, workers: int | None, pixels: Path, index: Path) -> None:
     needed, free = len(split) * side * side * 3 / 1e9, shutil.disk_usage(pixels.parent).free / 1e9
     if needed > free:
         raise UserError(
@@ -71,7 +59,7 @@ def _write(split: Split, side: int, workers: int | None, pixels: Path, index: Pa
         )
     note(f"Writing a {needed:,.1f} GB copy of the training images to {pixels}. Later runs at this size reuse it.")
     kept, shapes, unreadable = [], [], list[str]()
-    squash = methodcaller("resize", (side, side), Image.Resampling.BICUBIC)
+    squash = partial(resize_image, size=(side, side), kernel=kernel)
     with writing_atomically(pixels) as file:
         for image in decode_split(split, squash, workers, unreadable.append):
             file.write(image.pixels.tobytes())

@@ -7,20 +7,24 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
+from vitpe.data.images.arrays import ImageArray
 from vitpe.data.loading.decode_split import decode_split
 from vitpe.data.split import Split
+from vitpe.data.transforms.resize import resize_image
 
 _SAMPLE = 32
 
 
-def keep_in_memory(split: Split, gigabytes: float, short_side: int | None = None, workers: int | None = None) -> Split:
+def keep_in_memory(
+    split: Split, gigabytes: float, short_side: int | None = None, kernel: str = "bicubic", workers: int | None = None
+) -> Split:
     """The split as uint8 pixels if they fit, else unchanged. Unreadable files are named and left out.
 
     Images are shrunk to `short_side`, where it is given, to save the memory for detail that no crop would use.
     """
-    if not split.on_disk:
+    if isinstance(split.images, ImageArray):
         return split
-    room, shrink = gigabytes * 2**30, partial(_shrunk, short_side=short_side)
+    room, shrink = gigabytes * 2**30, partial(_shrunk, short_side=short_side, kernel=kernel)
     spread = np.linspace(0, len(split) - 1, min(len(split), _SAMPLE), dtype=int)
     sample = [np.asarray(shrink(image)) for _, image in split.readable(spread, [])]
     if sample and np.mean([pixels.nbytes for pixels in sample]) * len(split) > room:
@@ -39,10 +43,10 @@ def keep_in_memory(split: Split, gigabytes: float, short_side: int | None = None
         kept.append(place)
     if not kept:
         raise split.nothing_readable()
-    return replace(split, images=images[: len(kept)], labels=split.labels[kept])
+    return replace(split, images=ImageArray(images[: len(kept)]), labels=split.labels[kept])
 
 
-def _shrunk(image: Image.Image, short_side: int | None) -> Image.Image:
+def _shrunk(image: Image.Image, short_side: int | None, kernel: str) -> Image.Image:
     if short_side and (factor := short_side / min(image.size)) < 1:
-        return image.resize((round(image.width * factor), round(image.height * factor)), Image.Resampling.BICUBIC)
+        return resize_image(image, (round(image.height * factor), round(image.width * factor)), kernel)
     return image

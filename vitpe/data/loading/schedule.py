@@ -89,19 +89,28 @@ class BatchSchedule:
         within = step - self._first_steps[epoch]
         return self._pixels_before[epoch] + (int(self._pixels(epoch)[:within].sum()) if within else 0)
 
-    def plans(self, step: int, parts: range | None = None) -> Iterator[BatchPlan]:
-        """Some parts (by default, all) of each step from `step` to the end of its epoch. A part may be empty."""
+    def steps_left_in_epoch(self, step: int) -> int:
+        return self._first_steps[self.epoch_of(step) + 1] - step if step < self.steps else 0
+
+    def plans(self, step: int, parts: range | None = None, shuffle: int | None = None) -> Iterator[BatchPlan]:
+        """Some parts (by default, all) of each step from `step` to the end of its epoch.
+
+        With `shuffle`, the images and seeds are those of that epoch, however long the schedule is.
+        """
         if step >= self.steps:
             return
         epoch = self.epoch_of(step)
-        shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.images)
+        seeds = [self.seed, epoch if shuffle is None else shuffle]
+        shuffled = np.random.default_rng(seeds).permutation(self.images)
         stages, stops = self._epoch(epoch)
         for place in range(step - self._first_steps[epoch], len(stages)):
             indices = shuffled[stops[place - 1] if place else 0 : stops[place]]
-            pieces = np.array_split(indices, self.parts)
+            pieces, size = np.array_split(indices, self.parts), self.stages[stages[place]].size
             for part in parts or range(self.parts):
-                seed = np.random.default_rng([self.seed, epoch, place + 1, part]).integers(2**62)
-                yield BatchPlan(pieces[part], self.stages[stages[place]].size, int(seed), self.parts / len(indices))
+                seed = int(np.random.default_rng([*seeds, place + 1, part]).integers(2**62))
+                # Every rank must take every step, so where the images run out, one is shown again at no weight.
+                own, weight = (pieces[part], self.parts / len(indices)) if len(pieces[part]) else (indices[:1], 0.0)
+                yield BatchPlan(own, size, seed, weight)
 
     def _pixels(self, epoch: int) -> np.ndarray:
         stages, stops = self._epoch(epoch)
@@ -111,16 +120,20 @@ class BatchSchedule:
         """For each step, its stage, and how many of the epoch's images have been seen after it."""
         first = self._first_steps[epoch]
         count = min(self._most_steps, self.max_steps - first if self.max_steps else self._most_steps)
-        steps = first + np.arange(count)
-        if self.order == "progressive" or len(self.stages) == 1:
-            draws = (steps + 0.5) / self._expected_steps
-            # However short the run, it ends at the last size.
-            draws[steps + 1 >= self._expected_steps] = 1
-        elif self.order == "even":
-            draws = steps * _GOLDEN_STRIDE % 1
-        else:
-            draws = np.random.default_rng([self.seed, epoch, 0, 1]).random(count)
-        stages = np.searchsorted(self._shares.cumsum()[:-1], draws, side="right")
+        rng = np.random.default_rng([self.seed, epoch, 0, 1])
+        stages = stages_at(first + np.arange(count), self._shares, self.order, self._expected_steps, rng)
         stops = self._step_images[stages].cumsum()
         count = int(np.searchsorted(stops, self._epoch_images)) + 1
         return stages[:count], np.minimum(stops[:count], self._epoch_images)
+
+
+def stages_at(
+    steps: np.ndarray, shares: np.ndarray, order: Order, length: float, rng: np.random.Generator
+) -> np.ndarray:
+    """For each of some steps of a run of `length` steps, the index of the training size that it takes."""
+    if order == "progressive" or len(shares) == 1:
+        # However short the run, it ends at the last size.
+        draws = np.where(steps + 1 >= length, 1, (steps + 0.5) / length)
+    else:
+        draws = steps * _GOLDEN_STRIDE % 1 if order == "even" else rng.random(len(steps))
+    return np.searchsorted(shares.cumsum()[:-1], draws, side="right")

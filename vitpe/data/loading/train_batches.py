@@ -1,23 +1,32 @@
-"""Batches of uint8 training images. A worker makes a whole batch, from nothing but its plan."""
+"""Training batches. A worker makes a whole one in uint8, from nothing but its plan, and the device finishes it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from vitpe.data.config import AugmentConfig
 from vitpe.data.loading.schedule import BatchPlan
 from vitpe.data.split import Split
+from vitpe.data.transforms.augment import apply_draws, draw_augmentation
 from vitpe.data.transforms.crops import draw_boxes
+from vitpe.data.transforms.resize import resize_image
+from vitpe.hardware import to_device
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
+# The label that torch's cross-entropy passes over.
+IGNORED = -100
+
 
 class RawBatch(NamedTuple):
-    """NHWC training images, either cropped to `size` already or whole, with the `boxes` to cut on the device."""
+    """NHWC images, either cropped to `size` already or whole, with the `boxes` to cut on the device.
+
+    Every rank must take every step, so where no image can be read, a `blank` that counts for nothing stands in.
+    """
 
     images: Tensor
     labels: Tensor
@@ -26,33 +35,51 @@ class RawBatch(NamedTuple):
     seed: int
     weight: float
     unreadable: list[str]
+    blank: bool = False
 
 
-class TrainBatches(Dataset[RawBatch]):
-    def __init__(self, split: Split, config: AugmentConfig, preprocessing: Preprocessing) -> None:
-        self.split, self.config, self.preprocessing = split, config, preprocessing
+@dataclass
+class TrainBatches:
+    """`classes` is how many the labels choose from. Only images of `largest` pixels or more are blurred."""
+
+    split: Split
+    config: AugmentConfig
+    preprocessing: Preprocessing
+    classes: int
+    largest: int = 0
 
     def __getitem__(self, plan: BatchPlan) -> RawBatch:
-        rng = np.random.default_rng([plan.seed, 0])
+        rng, labels = np.random.default_rng([plan.seed, 0]), self.split.labels
         shape = None if self.preprocessing.crop_mode == "squash" else plan.size
-        if self.split.stacked and len(plan.indices):
-            pixels = self.split.images[plan.indices]
-            boxes = torch.tensor(draw_boxes(self.split.shapes_of(plan.indices), shape, self.config, rng))
-            labels = torch.from_numpy(self.split.labels[plan.indices])
-            return RawBatch(torch.from_numpy(pixels), labels, boxes.float(), plan.size, plan.seed, plan.weight, [])
+        if stack := self.split.stack:
+            boxes = torch.tensor(draw_boxes(stack.shapes_of(plan.indices), shape, self.config, rng)).float()
+            whole, own = torch.from_numpy(stack.pixels[plan.indices]), torch.from_numpy(labels[plan.indices])
+            return RawBatch(whole, own, boxes, plan.size, plan.seed, plan.weight, [])
 
-        kernel = Image.Resampling[self.preprocessing.interpolation.upper()]
-        pixels = np.empty((len(plan.indices), *plan.size, 3), np.uint8)
+        pixels = np.zeros((len(plan.indices), *plan.size, 3), np.uint8)
         kept: list[int] = []
         unreadable: list[str] = []
         for index, image in self.split.readable(plan.indices, unreadable):
             box = draw_boxes(np.array([image.size[::-1]]), shape, self.config, rng)[0].reshape(2, 2)
-            left, top, right, bottom = (box.cumsum(0).clip(0, 1) * image.size).flat
-            pixels[len(kept)] = image.resize(plan.size[::-1], kernel, box=(left, top, right, bottom))
+            corners = tuple((box.cumsum(0).clip(0, 1) * image.size).flat)
+            pixels[len(kept)] = np.asarray(resize_image(image, plan.size, self.preprocessing.interpolation, corners))
             kept.append(index)
-        if not kept:
-            # Every rank must take every step, so a blank that counts for nothing stands in.
-            blank = torch.zeros(1, *plan.size, 3, dtype=torch.uint8)
-            return RawBatch(blank, torch.zeros(1, dtype=torch.long), None, plan.size, plan.seed, 0.0, unreadable)
-        images, labels = torch.from_numpy(pixels[: len(kept)]), torch.from_numpy(self.split.labels[kept])
-        return RawBatch(images, labels, None, plan.size, plan.seed, plan.weight, unreadable)
+        images, own = torch.from_numpy(pixels[: len(kept) or 1]), torch.tensor(labels[kept] if kept else [IGNORED])
+        return RawBatch(images, own, None, plan.size, plan.seed, plan.weight, unreadable, blank=not kept)
+
+    def finish(
+        self, batch: RawBatch, compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Augment and normalise, on the device that the batch is on. `compiled` is `apply`, compiled."""
+        if batch.blank:
+            return self.preprocessing.normalise(batch.images.permute(0, 3, 1, 2)), batch.labels
+        config = self.config if batch.size[0] * batch.size[1] >= self.largest else replace(self.config, blur=0)
+        draws = to_device(draw_augmentation(len(batch.labels), batch.size, config, batch.seed), batch.images.device)
+        tensors = (batch.images, batch.labels, batch.boxes, draws, batch.images.new_empty(*batch.size, 0))
+        return compiled(*tensors) if compiled else apply_draws(*tensors, config, self.preprocessing, self.classes)
+
+    def apply(
+        self, pixels: Tensor, labels: Tensor, boxes: Tensor | None, draws: Tensor, frame: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What is compiled. A size that is not blurred draws strengths of zero, and so shares the graph."""
+        return apply_draws(pixels, labels, boxes, draws, frame, self.config, self.preprocessing, self.classes)

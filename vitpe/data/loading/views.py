@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from vitpe.console import progress_bar, warn
 from vitpe.data.images.decode import MAX_PIXELS
@@ -36,7 +35,7 @@ class ViewBatch(NamedTuple):
     unreadable: list[str]
 
 
-class ViewBatches(Dataset[ViewBatch]):
+class ViewBatches:
     """Each image is decoded once, and goes through timm's own evaluation transform for every view."""
 
     def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
@@ -51,8 +50,10 @@ class ViewBatches(Dataset[ViewBatch]):
     def __len__(self) -> int:
         return math.ceil(len(self.order) / self.batch_size)
 
-    def __getitem__(self, number: int) -> ViewBatch:
-        indices = self.order[number * self.batch_size : (number + 1) * self.batch_size]
+    def indices(self, number: int) -> np.ndarray:
+        return self.order[number * self.batch_size : (number + 1) * self.batch_size]
+
+    def __getitem__(self, indices: np.ndarray) -> ViewBatch:
         views = [torch.empty(len(indices), 3, *view.size, dtype=torch.uint8) for view in self.views]
         kept: list[int] = []
         unreadable: list[str] = []
@@ -87,7 +88,9 @@ def read_batches(
     found, wanted = False, range(len(batches)) if numbers is None else numbers
     with progress_bar() as bar:
         task = bar.add_task(title, total=len(batches.order), detail="images")
-        for batch in batch_loader(batches, workers, device, len(wanted), sampler=wanted):
+        for batch in batch_loader(
+            batches, workers, device, len(wanted), [batches.indices(number) for number in wanted]
+        ):
             for problem in batch.unreadable:
                 warn(f"Left out {problem}")
             if unreadable is not None:

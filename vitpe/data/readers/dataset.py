@@ -1,5 +1,6 @@
 """From the `data` section to the splits that a command uses."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,20 +9,20 @@ import numpy as np
 from vitpe import ranks
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.label_files import read_class_list
-from vitpe.data.readers.named import NAMES, read_named, read_path
+from vitpe.data.readers.named import NAMES, find_named, read_path
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
 
 DEFAULT_HOLDOUT = 0.1
 
 
-def locate(dataset: str | None) -> str:
-    """A data set's name, or its absolute path."""
+def locate(dataset: str | None, root: str = "") -> str:
+    """A data set's name, or its absolute path. `root` may bear the name of the set that it holds."""
     if not dataset:
         raise UserError(f"No data is named. Add --data.dataset with a folder's path or one of: {', '.join(NAMES)}.")
     folder = Path(dataset).expanduser()
     if dataset in NAMES:
-        if folder.is_dir():
+        if folder.is_dir() and folder.absolute() != Path(root).expanduser().absolute():
             raise UserError(
                 f"'{dataset}' is both a data set's name and a folder here. "
                 f"Write ./{dataset} for the folder, or run from elsewhere for the named set."
@@ -35,19 +36,28 @@ def locate(dataset: str | None) -> str:
     return str(folder.resolve())
 
 
+def find(config: DataConfig) -> Path:
+    """The folder that holds the data. A named set is downloaded if need be."""
+    dataset = locate(config.dataset, config.root)
+    return find_named(dataset, Path(config.root).expanduser().absolute()) if dataset in NAMES else Path(dataset)
+
+
 def read_dataset(config: DataConfig) -> DatasetSplits:
     """The data as it is stored, cut down to `data.classes`."""
-    dataset = locate(config.dataset)
-    root = Path(config.root).expanduser().absolute()
-    splits = ranks.first_then_rest(lambda: read_named(dataset, root) if dataset in NAMES else read_path(Path(dataset)))
-    if config.classes is None:
-        return splits
-    kept = {name: index for index, name in enumerate(_chosen_classes(config, splits.classes))}
-    return splits.relabelled(list(kept), [kept.get(name, -1) for name in splits.classes])
+    splits = ranks.first_then_rest(lambda: read_path(find(config)))
+    splits = replace(splits, location=locate(config.dataset, config.root))
+    return splits if config.classes is None else _with_classes(splits, _chosen_classes(config, splits.classes))
+
+
+def read_test_split(config: DataConfig, classes: Sequence[str]) -> Split | None:
+    """The labelled split that is not for training, `test` before `val`, with labels that index `classes`."""
+    splits = _with_classes(read_path(find(config), prefer_test=True), classes)
+    usable = splits.train and splits.val and splits.val.labelled
+    return splits.val.balanced_subset(config.limit_val, config.seed) if usable and splits.val else None
 
 
 def read_training_dataset(config: DataConfig) -> DatasetSplits:
-    """As `read_dataset`, with labels on every image that a run would use."""
+    """As `read_dataset`, with labels on every image that training would use."""
     splits = read_dataset(config)
     val = splits.val
     if splits.train and val and val.name.lower().startswith("test") and not val.labelled:
@@ -84,9 +94,15 @@ def choose_splits(splits: DatasetSplits, config: DataConfig, need_both: bool) ->
 def require_labels(split: Split) -> None:
     if not split.labelled:
         raise UserError(
-            f"The images in {split.folder} have no labels. Put them in one folder per class, or add a file "
-            f"{Path(split.folder).name}.txt beside that folder with an image's name and its class on each line."
+            f"The images in {split.images.location} have no labels. Put them in one folder per class, or add a file "
+            f"{Path(split.images.location).name}.txt beside that folder "
+            "with an image's name and its class on each line."
         )
+
+
+def _with_classes(splits: DatasetSplits, classes: Sequence[str]) -> DatasetSplits:
+    kept = {name: index for index, name in enumerate(classes)}
+    return splits.relabelled(classes, [kept.get(name, -1) for name in splits.classes])
 
 
 def _chosen_classes(config: DataConfig, known: tuple[str, ...]) -> list[str]:

@@ -31,7 +31,7 @@ class _Listing:
         return self.label_file is not None and all(label.isdecimal() for label in self.labels or ())
 
 
-def read_folder(root: Path) -> DatasetSplits:
+def read_folder(root: Path, prefer_test: bool = False) -> DatasetSplits:
     """With no split folders, every image is in `train`."""
     base = next((root / path for path in _KAGGLE_PATHS if (root / path).is_dir()), root)
     folders = list_folder(base)[0]
@@ -43,6 +43,8 @@ def read_folder(root: Path) -> DatasetSplits:
     if not train_names and not val_names:
         return _splits(_list_split(base, root, whole=True), None, [])
 
+    if prefer_test:
+        val_names.sort(key=lambda name: _split_word(name) not in ("test", "testing"))
     train = _list_split(base / train_names[0], root) if train_names else None
     val = _list_split(base / val_names[0], root) if val_names else None
     unused += train_names[1:] + val_names[1:]

@@ -16,12 +16,14 @@ from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import download_url
 
 from vitpe.console import note
+from vitpe.data.images.arrays import ImageArray
 from vitpe.data.readers.folders import read_folder
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, first_line
 
 CONNECTION_TIMEOUT_SECONDS = 8
 _FASTAI = "https://s3.amazonaws.com/fast-ai-imageclas"
+_FASHION_SAMPLE = Path(__file__).parents[1] / "fashion_sample"
 _DAMAGE = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
 
 
@@ -42,30 +44,36 @@ DOWNLOADS = {
 NAMES = ("fashion_sample", *DOWNLOADS)
 
 
-def read_named(name: str, root: Path) -> DatasetSplits:
+def find_named(name: str, root: Path) -> Path:
     if name == "fashion_sample":
-        return _read_fashion_sample()
+        return _FASHION_SAMPLE
     download = DOWNLOADS[name]
     # torchvision's examples download to ./data, so many users have a copy there.
     copies = (place / download.folder for place in (root, Path("data").absolute(), Path.cwd()))
-    return read_path(next((copy for copy in copies if copy.is_dir()), None) or _fetch(name, download, root))
+    return next((copy for copy in copies if copy.is_dir()), None) or _fetch(name, download, root)
 
 
-def read_path(folder: Path) -> DatasetSplits:
+def read_path(folder: Path, prefer_test: bool = False) -> DatasetSplits:
     """A folder of images, or one of torchvision's CIFAR folders."""
+    if folder == _FASHION_SAMPLE:
+        return _read_fashion_sample()
     for download in DOWNLOADS.values():
         if download.cifar and download.folder == folder.name:
             return _read_cifar(download.cifar, folder.parent)
     inside = [item for item in DOWNLOADS.values() if item.cifar and (folder / item.folder).is_dir()]
     if len(inside) > 1:
         raise UserError(f"{folder} holds both CIFAR sets. Use --data.dataset cifar10 or cifar100 with --data.root.")
-    return _read_cifar(inside[0].cifar, folder) if inside else read_folder(folder)
+    return _read_cifar(inside[0].cifar, folder) if inside else read_folder(folder, prefer_test)
 
 
 def _read_fashion_sample() -> DatasetSplits:
-    with np.load(Path(__file__).parents[1] / "fashion_sample/images.npz") as stored:
+    with np.load(_FASHION_SAMPLE / "images.npz") as stored:
         train, test = (
-            Split(name, stored[f"{name}_images"][..., None].repeat(3, -1), stored[f"{name}_labels"].astype(np.int64))
+            Split(
+                name,
+                ImageArray(stored[f"{name}_images"][..., None].repeat(3, -1)),
+                stored[f"{name}_labels"].astype(np.int64),
+            )
             for name in ("train", "test")
         )
         return DatasetSplits(train, test, tuple(stored["classes"].tolist()))
@@ -78,7 +86,9 @@ def _read_cifar(reader: Any, root: Path) -> DatasetSplits:
         raise UserError(
             f"{root / reader.base_folder} is incomplete or damaged. Remove it, and it will be downloaded again."
         ) from error
-    splits = (Split(name, part.data, np.array(part.targets)) for name, part in (("train", train), ("test", test)))
+    splits = (
+        Split(name, ImageArray(part.data), np.array(part.targets)) for name, part in (("train", train), ("test", test))
+    )
     return DatasetSplits(next(splits), next(splits), tuple(train.classes))
 
 

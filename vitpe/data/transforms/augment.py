@@ -3,38 +3,20 @@
 The device's part has no branch or shape that depends on the draws, so it never waits and compiles to one graph.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
 from vitpe.data.config import AugmentConfig
-from vitpe.data.loading.train_batches import RawBatch
-from vitpe.data.transforms.crops import crop_batch
 from vitpe.data.transforms.policies import apply_operations, draw_operations
-from vitpe.hardware import to_device
+from vitpe.data.transforms.resize import crop_batch
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
 _BLUR_KERNEL = 5
 # The columns of the draws: flip, blur, the erased rectangle, the pasted rectangle and the blend. The policy's follow.
 _COLUMNS = (1, 1, 4, 4, 1)
-
-
-class TrainBatch(NamedTuple):
-    """Normalised images. Image `i` is `shares[i]` of class `labels[i]`, and for the rest `other_labels[i]`.
-
-    `weight` multiplies each image's loss.
-    """
-
-    images: Tensor
-    labels: Tensor
-    other_labels: Tensor
-    shares: Tensor
-    weight: float = 1.0
 
 
 def apply_draws(
@@ -45,12 +27,16 @@ def apply_draws(
     frame: Tensor,
     config: AugmentConfig,
     preprocessing: Preprocessing,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The images, other labels and shares. `frame` is `[H, W, 0]`: a compiler lets a shape vary, but not a number."""
+    classes: int,
+) -> tuple[Tensor, Tensor]:
+    """Normalised images and their labels, which under mixing are `[N, classes]` shares.
+
+    `pixels` are NHWC. `frame` is `[H, W, 0]`: a compiler lets a shape vary, but not a number.
+    """
     flips, blurs, erased, pasted, blends = draws[:, : sum(_COLUMNS), None, None].split(list(_COLUMNS), dim=1)
     images = pixels.permute(0, 3, 1, 2).float()
     if boxes is not None:
-        images = crop_batch(images, boxes, (frame.shape[0], frame.shape[1]), preprocessing.interpolation)
+        images = crop_batch(images, boxes, (frame.shape[0], frame.shape[1]), preprocessing.interpolation).clamp_(0, 255)
     if config.flip:
         images = torch.where(flips > 0, images.flip(3), images)
     for column in range(sum(_COLUMNS), draws.shape[1], 2):
@@ -61,28 +47,16 @@ def apply_draws(
     if config.erase:
         images = images * ~_inside(erased, images)
     if not (config.mixup or config.cutmix):
-        return images, labels, images.new_ones(images.shape[0])
+        return images, labels
     # Each image is mixed with the one before it, which works for a batch of any length.
     weights = _inside(pasted, images) + blends
-    return images.lerp(images.roll(1, 0), weights), labels.roll(1), 1 - weights.mean((1, 2, 3))
+    own = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    return images.lerp(images.roll(1, 0), weights), own.lerp(own.roll(1, 0), weights.mean((2, 3)))
 
 
-def augment(
-    batch: RawBatch,
-    config: AugmentConfig,
-    preprocessing: Preprocessing,
-    compiled: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None,
-) -> TrainBatch:
-    """`compiled` takes the place of `apply_draws`, and is given only its tensors."""
-    drawn = _draw(len(batch.labels), batch.size, config, np.random.default_rng([batch.seed, 1]))
-    draws, frame = to_device(torch.from_numpy(drawn), batch.images.device), batch.images.new_empty(*batch.size, 0)
-    tensors = (batch.images, batch.labels, batch.boxes, draws, frame)
-    images, other_labels, shares = compiled(*tensors) if compiled else apply_draws(*tensors, config, preprocessing)
-    return TrainBatch(images, batch.labels, other_labels, shares, batch.weight)
-
-
-def _draw(count: int, size: Size, config: AugmentConfig, rng: np.random.Generator) -> np.ndarray:
+def draw_augmentation(count: int, size: Size, config: AugmentConfig, seed: int) -> Tensor:
     """A row for each image. Stored runs resume on these draws, so their order is fixed."""
+    rng = np.random.default_rng([seed, 1])
     flips = blurs = blends = np.zeros(count)
     erased = pasted = np.zeros((count, 4))
     if config.flip:
@@ -98,7 +72,7 @@ def _draw(count: int, size: Size, config: AugmentConfig, rng: np.random.Generato
         alphas = np.where(cut, config.cutmix, config.mixup)
         taken = rng.beta(alphas, alphas) * (rng.random(count) < config.mix_prob)
         pasted, blends = _rectangles(size, taken * cut, np.ones(count), rng), taken * ~cut
-    return np.column_stack([flips, blurs, erased, pasted, blends, *operations]).astype(np.float32)
+    return torch.from_numpy(np.column_stack([flips, blurs, erased, pasted, blends, *operations])).float()
 
 
 def _rectangles(size: Size, areas: np.ndarray, aspects: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Keeping a step's memory for the next step, on a CPU."""
+"""Keeping a step's memory for the next step, on a CPU. It cannot be undone, so only the commands do it."""
 
 import ctypes
 import platform

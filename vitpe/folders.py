@@ -17,11 +17,14 @@ from vitpe.errors import UserError
 _ORPHAN_SECONDS = 6
 
 
-def free_folder(out: str | Path | None, default: str, files: Iterable[str]) -> Path:
-    """`out` if it holds none of `files`. With no `out`, the first unused of `default`, `default-2`, and so on."""
-    if out is None:
-        numbered = (Path(f"{default}-{number}" if number > 1 else default) for number in count(1))
-        out = next(folder for folder in numbered if not folder.exists())
+def unused_folder(name: str) -> Path:
+    """The first of `name`, `name-2` and so on that does not exist."""
+    numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(folder for folder in numbered if not folder.exists())
+
+
+def free_folder(out: str | os.PathLike[str], files: Iterable[str]) -> Path:
+    """`out`, if it holds none of `files`."""
     folder = Path(out).expanduser()
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     if not nearest.is_dir():
@@ -49,7 +52,7 @@ def holding(folder: Path, files: Iterable[str]) -> Iterator[None]:
             raise UserError(f"Another job is running in {folder}. Stop it, or choose another --out.") from None
         except OSError as error:
             raise cannot_write(folder, error) from error
-        free_folder(folder, "", files)
+        free_folder(folder, files)
 
     try:
         ranks.on_first(take)

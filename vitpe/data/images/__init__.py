@@ -1,0 +1,1 @@
+"""Where the pixels come from: one protocol, and the kinds of storage behind it."""

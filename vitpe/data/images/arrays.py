@@ -1,0 +1,59 @@
+"""Images that are decoded already: in memory, or mapped from a cache."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class ImageArray:
+    """uint8 pixels.
+
+    Attributes:
+        pixels: `[N, H, W, 3]`, or N arrays of differing shapes.
+        shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
+    """
+
+    pixels: np.ndarray
+    shapes: np.ndarray | None = None
+    location = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is spawned maps a cache for itself. Pickled, the array would be copied whole."""
+        return type(self), (_Mapped(self.pixels) if self.mapped else self.pixels, self.shapes)
+
+    @property
+    def mapped(self) -> bool:
+        return bool(getattr(self.pixels, "filename", None))
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def open(self, index: int) -> Image.Image:
+        return Image.fromarray(self.pixels[index])
+
+    def name(self, index: int) -> str:
+        return f"image {index}"
+
+    def identity(self, index: int) -> bytes:
+        return self.pixels[index].tobytes()
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(self.pixels[indices], None if self.shapes is None else self.shapes[indices])
+
+    def fingerprint(self) -> None:
+        return None
+
+    def shapes_of(self, indices: np.ndarray) -> np.ndarray:
+        """For images of one shape."""
+        return np.tile(self.pixels.shape[1:3], (len(indices), 1)) if self.shapes is None else self.shapes[indices]
+
+
+@dataclass
+class _Mapped:
+    array: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, (self.array.filename, self.array.dtype, "r", 0, self.array.shape)

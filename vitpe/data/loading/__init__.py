@@ -1,0 +1,1 @@
+"""Which images each batch holds, and making the batches."""

@@ -1,0 +1,65 @@
+"""Every resizing of pixels, by Pillow's kernels: one image on the host, or a batch on any device.
+
+Only the images that are scored go another way, through timm's own transform.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from vitpe.sizes import Size
+
+
+def _bicubic(offset: Tensor) -> Tensor:
+    far = offset.abs().clamp_max(2)
+    return torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, ((2.5 - 0.5 * far) * far - 4) * far + 2)
+
+
+_KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
+    "bicubic": _bicubic,
+    "bilinear": lambda offset: (1 - offset.abs()).clamp_min(0),
+    "box": lambda offset: ((offset > -0.5) & (offset <= 0.5)).float(),
+    "hamming": lambda offset: offset.sinc() * (0.54 + 0.46 * (math.pi * offset).cos()) * (offset.abs() < 1),
+    "lanczos": lambda offset: offset.sinc() * (offset / 3).sinc() * (offset.abs() < 3),
+}
+
+
+def resize_image(
+    image: Image.Image, size: Size, kernel: str, box: tuple[float, float, float, float] | None = None
+) -> Image.Image:
+    """`box` is the part to take: its left, top, right and bottom, in pixels."""
+    return image.resize(size[::-1], Image.Resampling[kernel.upper()], box=box)
+
+
+def resize_batch(images: Tensor, size: Size, kernel: str) -> Tensor:
+    """NCHW, on any scale, to float32."""
+    if kernel in ("bilinear", "bicubic"):
+        return F.interpolate(images.float(), size, mode=kernel, antialias=True)
+    whole = F.pad(torch.ones(len(images), 2, device=images.device), (2, 0))
+    return crop_batch(images.float(), whole, size, kernel)
+
+
+def crop_batch(images: Tensor, boxes: Tensor, size: Size, kernel: str) -> Tensor:
+    """Cut each image's box (left, top, width and height, as shares of its sides) and resize it.
+
+    torch's `grid_sample` does not antialias, and its `interpolate` has one box for a whole batch.
+    """
+    left, top, width, height = boxes.unbind(1)
+    down = _axis_weights(top, height, images.shape[2], size[0], kernel)
+    across = _axis_weights(left, width, images.shape[3], size[1], kernel)
+    return torch.einsum("nciw,njw->ncij", torch.einsum("nih,nchw->nciw", down, images), across)
+
+
+def _axis_weights(start: Tensor, extent: Tensor, old: int, new: int, kernel: str) -> Tensor:
+    """`[N, new, old]`. The kernel widens where the box shrinks."""
+    step = (extent * old / new)[:, None, None]
+    centres = old * start[:, None, None] + step * (torch.arange(new, device=start.device)[:, None] + 0.5)
+    pixels = torch.arange(old, device=start.device)
+    if kernel == "nearest":
+        return (pixels == centres.floor().clamp(0, old - 1)).float()
+    weights = _KERNELS[kernel]((pixels + 0.5 - centres) / step.clamp_min(1))
+    return weights / weights.sum(-1, keepdim=True)

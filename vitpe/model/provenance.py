@@ -1,0 +1,25 @@
+"""Where a model's weights came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """It travels with a model in memory, so that a function knows of it what a command knows of its SOURCE.
+
+    Attributes:
+        name: What results call it.
+        trained: False for random weights.
+        recipe: The config of the run that trained it, if that was a run of vitpe's.
+        data: The `data` settings that it was last trained with, so that it is not scored on those images.
+        weights: Which of that run's weights it holds, "last" or "ema".
+        history: What was done to it since, which an export records.
+    """
+
+    name: str = "model"
+    trained: bool = False
+    recipe: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    weights: str | None = None
+    history: dict[str, Any] = field(default_factory=dict)

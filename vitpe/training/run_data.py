@@ -1,0 +1,69 @@
+"""A run's datamodule: the public one, serving the batches that the run's schedule names."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from vitpe import ranks
+from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.loading.loaders import EvalLoader, TrainLoader
+from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
+from vitpe.data.resolution import ResolutionConfig
+from vitpe.model.vit import ViT
+from vitpe.training.config import TrainerConfig
+
+
+class RunData(ImageDataModule):
+    def __init__(self, data: DataConfig, augment: AugmentConfig) -> None:
+        super().__init__(augment=asdict(replace(augment, patch_drop=0.0)), **asdict(data))
+
+    def plan(self, model: ViT, resolution: ResolutionConfig, trainer: TrainerConfig, seed: int) -> None:
+        """Decode what is kept decoded, and lay out every step."""
+        self.follow(model)
+
+        def batch_size(pixels: int) -> int:
+            return max(round(self.batch_size * (math.prod(self.size) / pixels if resolution.batch_follows else 1)), 1)
+
+        sizes = resolution.training_sizes(self.size, model.patch)
+        batches, limit = self._train_batches([size for size, _ in sizes]), trainer.limit_train_batches
+        self.schedule = BatchSchedule(
+            len(batches.split),
+            [Stage(size, share, batch_size(math.prod(size))) for size, share in sizes],
+            seed,
+            max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
+            max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
+            order=resolution.order_in_force,
+            parts=ranks.count() * trainer.accumulate_grad_batches,
+            limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
+        )
+        self.train_loader = ScheduledLoader(self.schedule, batches, self.size, seed, *self._shared)
+        count = trainer.limit_val_batches
+        if isinstance(count, float):
+            count = math.ceil(count * math.ceil(len(self.splits.val or ()) / self.batch_size))
+        images = count and count * self.batch_size
+        self.val_loaders = [self._val_loader(size, images) for size in resolution.validation_sizes(self.size)]
+
+    def train_dataloader(self) -> TrainLoader:
+        """Lightning asks again for each epoch, since epochs may differ in their number of batches."""
+        assert self.trainer is not None
+        self.train_loader.step = self.trainer.global_step
+        return self.train_loader
+
+    def val_dataloader(self) -> list[EvalLoader]:
+        return self.val_loaders
+
+
+class ScheduledLoader(TrainLoader):
+    """This rank's batches, from `step` to the end of its epoch."""
+
+    def __init__(self, schedule: BatchSchedule, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.schedule, self.step = schedule, 0
+
+    def __len__(self) -> int:
+        return self.schedule.steps_left_in_epoch(self.step) * self.schedule.parts // ranks.count()
+
+    def plans(self) -> Iterator[BatchPlan]:
+        return self.schedule.plans(self.step, range(ranks.rank(), self.schedule.parts, ranks.count()))

@@ -1,0 +1,156 @@
+"""`vitpe.create_model`: the model that training starts from, new or moved from a SOURCE. Runs make theirs here too."""
+
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import get_pretrained_cfg
+
+from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.source import read_source
+from vitpe.config.resolve import model_settings
+from vitpe.console import note
+from vitpe.data.class_map import unnamed
+from vitpe.data.split import Split
+from vitpe.errors import UserError, require_range
+from vitpe.hardware import Hardware
+from vitpe.model.backbone import check_architecture
+from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, ModelConfig
+from vitpe.model.roles import with_roles
+from vitpe.model.spec import ModelSpec
+from vitpe.model.vit import ViT
+from vitpe.preprocessing import Preprocessing
+from vitpe.settings import build, layered
+from vitpe.sizes import Size, SizeLike, format_grid, format_size, parse_size
+from vitpe.transfer.methods import Move, apply_move
+from vitpe.transfer.patches import change_patch
+from vitpe.workflows.moves import Mover
+
+_MODEL_KEYS = {field.name for field in fields(ModelConfig)} - {"name", "args", "grid"}
+
+
+def create_model(
+    name: str | os.PathLike[str],
+    pretrained: bool = False,
+    *,
+    size: SizeLike | None = None,
+    num_classes: int | None = None,
+    method: str | None = None,
+    **keys: Any,
+) -> ViT:
+    """A model to train, on the CPU and in training mode.
+
+    Args:
+        name: A timm VisionTransformer. With `pretrained`, any SOURCE.
+        pretrained: Start from the SOURCE's weights.
+        size: 224, "224x320" or (224, 320). By default, the architecture's or the SOURCE's own.
+        num_classes: Outputs of the head, or 0 for features. A SOURCE with another count gets a new head.
+        method: How a SOURCE's table is moved to `size`. By default, auto.
+        keys: Keys of a config's `model` section, such as `position="learned_2d"`. Others go to timm.
+    """
+    name = os.fspath(name)
+    require_range("num_classes", num_classes, 0)
+    said = {key: value for key, value in keys.items() if key in _MODEL_KEYS}
+    said["args"] = {key: value for key, value in keys.items() if key not in _MODEL_KEYS}
+    if not pretrained:
+        if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
+            raise UserError(f"To start from the weights of {name}, add pretrained=True.")
+        config = build(ModelConfig, said | {"name": name})
+        check_architecture(name, config.args)
+        usual = get_pretrained_cfg(name)
+        spec = new_spec(config, parse_size(size or usual.input_size[1:]), Preprocessing())
+        return new_model(
+            replace(spec, classes=unnamed(usual.num_classes if num_classes is None else num_classes)), config
+        )
+
+    source = read_source(name)
+    config = build(ModelConfig, layered(model_settings(source.model.spec), said))
+    new_size = check_move(source, config, size, method)
+    keeps_head = num_classes is None or (num_classes == source.model.num_classes == source.model.spec.outputs)
+    hardware = Hardware(torch.device("cpu"), torch.float32)
+    model, _ = moved_model(
+        source, config, new_size, method, None if keeps_head else unnamed(num_classes or 0), hardware
+    )
+    if not keeps_head:
+        source.reinitialised.append(f"the head ({num_classes} classes)")
+    note(source.report())
+    return model.train()
+
+
+def new_spec(config: ModelConfig, size: Size, preprocessing: Preprocessing) -> ModelSpec:
+    scheme = {key: getattr(config, key) for key in SCHEME_KEYS}
+    return ModelSpec(config.name or "", size, config.timm_args(), preprocessing=preprocessing, **scheme)
+
+
+def new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
+    model = ViT(
+        spec, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
+    )
+    if config.mlp_init == "fan_in":
+        model.adapter.start_mlps_at_unit_gain()
+    return model
+
+
+def check_move(source: Source, config: ModelConfig, size: SizeLike | None, method: str | None) -> Size:
+    """Give the source its new patch, and find mistakes before any data is read. Gives the size."""
+    model = source.model
+    _check_same_architecture(config, model.spec)
+    new_size = model.size if size is None else parse_size(size)
+    wanted: Any = config.args.get("patch_size")
+    # A hybrid's patch_size counts its stem's cells, so the argument is compared as well as the patch.
+    if wanted not in (None, model.spec.args.get("patch_size")) and parse_size(wanted) != model.patch:
+        source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(parse_size(wanted))})")
+        change_patch(model, parse_size(wanted))
+    model.grid_at(new_size)
+    if method in ("patch", "rescale"):
+        raise UserError(f"A fine-tune cannot start by '{method}'. For a new patch, set model.args.patch_size.")
+    return new_size
+
+
+def moved_model(
+    source: Source,
+    config: ModelConfig,
+    size: Size,
+    method: str | None,
+    new_classes: tuple[str, ...] | None,
+    hardware: Hardware,
+    calibration: Split | None = None,
+) -> tuple[ViT, Move]:
+    """A copy at `size`, with the config's dropout, and with timm's norm epsilon so that it exports exactly."""
+    old = source.model.to(hardware.device)
+    move = Mover(old, hardware, calibration).plan(size, method or "auto")
+    moved = apply_move(old, move)
+    if old.position and moved.position and old.position.grid != moved.position.grid:
+        source.resized.append(
+            f"the table ({format_grid(old.position.grid)} to {format_grid(moved.position.grid)}, {move})"
+        )
+    dropout = {key: value for key, value in config.timm_args().items() if key in TRAINING_ARGS}
+    spec = replace(moved.spec, args=moved.spec.args | dropout, norm_eps=None)
+    if new_classes is not None:
+        spec = replace(spec, classes=new_classes, descriptions={}, projection=0)
+    model, state = ViT(spec, weight_init="skip"), moved.state_dict()
+    if new_classes is not None:
+        # At zero, a new head sends the features no noise while it finds its first direction.
+        head = {id(parameter) for parameter, role in with_roles(model) if role.in_head}
+        zeros = {key: torch.zeros_like(value) for key, value in model.named_parameters() if id(value) in head}
+        state = {key: zeros[key] if key in zeros else state[key] for key in model.state_dict()}
+    model.load_state_dict(state)
+    model.provenance = old.provenance
+    return model.to(moved.device).eval(), move
+
+
+def _check_same_architecture(config: ModelConfig, spec: ModelSpec) -> None:
+    asked: dict[str, Any] = {"name": (config.name or spec.name).partition(".")[0]}
+    asked |= {key: getattr(config, key) for key in SCHEME_KEYS}
+    asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}
+    own: dict[str, Any] = {"name": spec.name.partition(".")[0]} | {key: getattr(spec, key) for key in SCHEME_KEYS}
+    own |= {f"args.{key}": value for key, value in spec.args.items()}
+    for key, value in asked.items():
+        if value != own.get(key):
+            raise UserError(
+                f"model.{key} is {value}, but the source's is {own.get(key, 'the default')}. A fine-tune keeps the "
+                "source's architecture, apart from the patch size and dropout, so leave that key out."
+            )

@@ -1,0 +1,123 @@
+"""The three ways in which a run gets its model: new, moved from a SOURCE, or from its own last checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.native import LAST
+from vitpe.checkpoints.source import read_source
+from vitpe.config.run import RunConfig
+from vitpe.config.stored import as_it_was_trained
+from vitpe.console import note
+from vitpe.data.class_map import names_every_class
+from vitpe.errors import UserError
+from vitpe.model.roles import with_roles
+from vitpe.model.spec import ModelSpec
+from vitpe.model.vit import ViT
+from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import Size, format_size, parse_size
+from vitpe.training.new_head import fit_head
+from vitpe.transfer.results import Row
+from vitpe.workflows.cpu_advice import advice_for_a_cpu
+from vitpe.workflows.create import check_move, moved_model, new_model, new_spec
+from vitpe.workflows.isolation import isolated
+from vitpe.workflows.run import Run, Runner
+from vitpe.workflows.sources import overlap_warning
+
+
+@isolated()
+def start_run(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> Run:
+    """With no `out`, the run gets a new folder under runs/. `resuming` is the folder of one that has begun."""
+    if resuming and (resuming / LAST).is_file():
+        return _resume(config, resuming)
+    if config.source is not None:
+        return _fine_tune(config, source or read_source(config.source, config.model), resuming)
+    spec = check_new_model(config)
+    outline = _outline(spec)
+    runner = Runner(config, config.data.dataset or "", spec.size, resuming, outline)
+    if runner.hardware.device.type == "cpu" and (advice := advice_for_a_cpu(config, outline)):
+        note(advice)
+    classes = runner.read_data().classes
+    torch.default_generator.manual_seed(config.seed)
+    return runner.fit(new_model(replace(spec, classes=classes), config.model))
+
+
+def check_new_model(config: RunConfig) -> ModelSpec:
+    """Find a wrong size or argument before any data is read. Gives the spec, without classes."""
+    if config.model.name is None or config.size is None:
+        raise UserError("Training needs model.name and size. Start from a config: vitpe train --config quickstart.yaml")
+    if config.tune != "all" or config.method or config.new_head:
+        raise UserError(
+            "tune, method and new_head apply to a model that is trained already. Use vitpe finetune SOURCE."
+        )
+    spec = new_spec(config.model, parse_size(config.size), config.data.preprocessing(Preprocessing()))
+    _check_sizes(config, _outline(spec), spec.size)
+    return spec
+
+
+def check_fine_tune(config: RunConfig, source: Source) -> Size:
+    """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
+    source.model.preprocessing = config.data.preprocessing(source.model.preprocessing)
+    size = check_move(source, config.model, config.size, config.method)
+    _check_sizes(config, source.model, size)
+    return size
+
+
+def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
+    old, size = source.model, check_fine_tune(config, source)
+    if not source.in_memory and (path := Path(source.name).expanduser()).exists():
+        config = replace(config, source=str(path.resolve()))
+    runner = Runner(config, source.name, size, resuming, old)
+    splits = runner.read_data()
+    runner.warnings += overlap_warning(source, splits, runner.config.data)
+    assert splits.train is not None
+
+    torch.default_generator.manual_seed(config.seed)
+    new_head = config.new_head or not names_every_class(splits, old.classes, old.spec.descriptions)
+    classes = splits.classes if new_head else None
+    model, move = moved_model(source, config.model, size, config.method, classes, runner.hardware, splits.train)
+    if new_head:
+        source.reinitialised.append(f"the head ({len(splits.classes)} classes, from a linear probe)")
+    note(source.report())
+    if new_head:
+        fit_head(model, splits.train, runner.hardware, config.data.workers)
+
+    zero_shot = runner.score(source.name, model, [size], [model.spec.method])
+    if zero_shot.partial:
+        raise KeyboardInterrupt
+    before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))
+    note(f"Before fine-tuning: {before.top1:.1f}% top-1 at {format_size(size)}.")
+    # Recorded, so that a resumed run trains the same parameters.
+    runner.config = replace(runner.config, new_head=new_head)
+    _freeze(model, runner.config)
+    return runner.fit(model, before)
+
+
+def _resume(config: RunConfig, folder: Path) -> Run:
+    source = read_source(folder)
+    if source.recipe is None:
+        raise UserError(f"{folder / LAST} is not a run's. Start from its weights with: vitpe finetune {folder}")
+    runner = Runner(as_it_was_trained(config, source.recipe, folder), "", source.model.size, folder, source.model)
+    runner.read_data()
+    _freeze(source.model, config)
+    return runner.fit(source.model, Row(**source.before) if source.before else None, source.trained_on)
+
+
+def _freeze(model: ViT, config: RunConfig) -> None:
+    """Leave trainable only what `tune` names."""
+    for parameter, role in with_roles(model):
+        few = role.kind in ("position", "norm") or (role.in_head and config.new_head)
+        parameter.requires_grad_({"all": True, "head": role.in_head, "table_norms": few}[config.tune])
+
+
+def _check_sizes(config: RunConfig, model: ViT, own: Size) -> None:
+    trained = [size for size, _ in config.resolution.training_sizes(own, model.patch)]
+    for size in (*trained, *config.resolution.validation_sizes(own), *map(parse_size, config.sweep.sizes or ())):
+        model.grid_at(size)
+
+
+def _outline(spec: ModelSpec) -> ViT:
+    with torch.device("meta"):
+        return ViT(spec, weight_init="skip")
