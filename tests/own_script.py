@@ -34,7 +34,8 @@ def train(strategy, folder, devices):
     )
     trainer.fit(module, data)
     trainer.save_checkpoint(f"{devices}.ckpt")
-    scores = trainer.test(module, data, verbose=False)[0]
+    trainer.strategy.barrier()
+    scores = trainer.test(vitpe.Classifier.load_from_checkpoint(f"{devices}.ckpt"), data, verbose=False)[0]
     if trainer.is_global_zero:
         # The other rank takes no part in this.
         scores["swept"] = vitpe.evaluate(f"{devices}.ckpt", sizes=[16], methods=["timm"]).native.loss

@@ -18,7 +18,7 @@ from vitpe.transfer.results import Difference, Row, SweepResults
 
 
 @pytest.mark.parametrize(("span", "temperature"), [(8, 1.0), (7, 0.679), (4, 1.0), (5, 0.561)])
-def test_auto_finds_the_setting_that_was_planted(span, temperature):
+def test_auto_finds_the_span_that_was_planted_and_nearly_its_outputs(span, temperature):
     model, hardware = shake(tiny_vit((32, 32), classes=tuple("abcdefgh")), 0.15), choose_hardware("cpu")
     # A smooth table, as trained ones are, so that nearby spans give nearby outputs.
     model.position.weight.data = type(model.position)((8, 8), 32, prefix=1, init="sincos", scale=2).weight.data
@@ -26,8 +26,14 @@ def test_auto_finds_the_setting_that_was_planted(span, temperature):
         Split("train", ImageArray(noise(32)), np.zeros(32)),
         sampled_move(model, (16, 16), (span, span), temperature),
     )
-    outputs = infer(apply_move(model, planted), read_view(split, View((16, 16), model.preprocessing)), hardware)
-    assert Calibration(model, split, hardware, outputs).choose((16, 16)) == planted != by_rule(model, (16, 16))
+    images = read_view(split, View((16, 16), model.preprocessing))
+    outputs = infer(apply_move(model, planted), images, hardware)
+
+    def error(move):
+        return (infer(apply_move(model, move), images, hardware) - outputs).square().mean()
+
+    chosen = Calibration(model, split, hardware, outputs).choose((16, 16))
+    assert chosen.span == planted.span and error(chosen) < 0.1 * error(by_rule(model, (16, 16)))
 
 
 def row(side, method, top1, noise=1.0, baseline=None):

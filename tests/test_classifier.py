@@ -93,7 +93,7 @@ def test_the_average_is_validated_and_is_what_a_fit_ends_with():
     trainer = fitted(module, callbacks=[keep])
     images, labels = loader(20).dataset.tensors
     assert not torch.equal(raw[0], module.model.position.weight)
-    assert_close(trainer.callback_metrics["val_loss"], F.cross_entropy(module.model.eval()(images), labels))
+    assert_close(trainer.callback_metrics["val_loss"].float(), F.cross_entropy(module.model.eval()(images), labels))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

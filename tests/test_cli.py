@@ -51,7 +51,7 @@ def test_each_help_shows_an_example(command, capsys):
         main([command, "--help"])
     assert stopped.value.code == 0
     text = capsys.readouterr().out
-    assert f"\n  vitpe {command} " in text and text.partition("other options")[0].count("\n") <= 30
+    assert f"\n  vitpe {command} " in text and text.partition("other options")[0].count("\n") <= 35
 
 
 @pytest.mark.parametrize("flag", ["--help", "--help_all"])

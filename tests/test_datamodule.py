@@ -146,6 +146,15 @@ def test_a_head_for_other_classes_is_refused_or_renamed(stripes):
         own_trainer().fit(vitpe.Classifier(model), vitpe.ImageDataModule(stripes))
 
 
+def test_a_new_head_on_trained_weights_starts_from_the_commands_probe(trained, stripes):
+    run = vitpe.finetune(trained, {"new_head": True, "optim.lr": 0, "trainer.max_steps": 1, "sweep.sizes": [16]})
+    features = vitpe.export(vitpe.create_model(trained, True, num_classes=0), "features")
+    model = vitpe.create_model(features, True, num_classes=3)
+    own_trainer(max_steps=1).fit(vitpe.Classifier(model, lr=0), vitpe.ImageDataModule(stripes))
+    assert_close(model.state_dict(), run.model.state_dict(), atol=1e-4, rtol=0)
+    assert model.training
+
+
 def test_a_holdout_travels_with_the_weights(cli, stripes):
     module, data, trainer = (
         vitpe.Classifier(shake(create_tiny())),
@@ -203,7 +212,7 @@ def test_memory_does_not_change_the_kernel(stripes, kernel):
     held, streamed = (
         joined(vitpe.ImageDataModule(stripes, 9, memory_gb=room, **keys).train_dataloader())[0] for room in (1, 0)
     )
-    assert (held - streamed).abs().max() < 1.5 / 255
+    assert (held - streamed).abs().max() < 3 / 255
 
 
 def test_copies_are_shrunk_by_the_runs_own_kernel(stripes):

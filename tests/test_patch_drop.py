@@ -14,11 +14,10 @@ from vitpe.training.patch_drop import PatchDrop
 @given(grids, st.floats(0, 0.99), st.none() | st.integers(1, 40))
 def test_each_image_keeps_different_patches_within_both_limits(grid, share, most):
     patches, kept = grid[0] * grid[1], PatchDrop(share, most).draw(64, grid, "cpu")
-    count = patches if kept is None else kept.shape[1]
+    count = kept.shape[1]
     assert count == pytest.approx(max(min(patches * (1 - share), most or patches), 1), abs=0.5)
-    if kept is not None:
-        assert all(len(set(row)) == count and set(row) <= set(range(patches)) for row in kept.tolist())
-        assert len(kept.unique(dim=0)) > 1
+    assert all(len(set(row)) == count and set(row) <= set(range(patches)) for row in kept.tolist())
+    assert (len(kept.unique(dim=0)) > 1) == (count < patches)
 
 
 @pytest.mark.parametrize("args", [{}, {"reg_tokens": 2, "no_embed_class": True}])

@@ -63,6 +63,8 @@ class ImageDataModule(LightningDataModule):
         self.size = self._stated_size or parse_size(self.default_size)
         self.preprocessing = self.config.preprocessing(Preprocessing())
         self._head: tuple[tuple[str, ...], list[int]] | None = None
+        self._train_loader: TrainLoader | None = None
+        self._resumed_at: dict[str, int] | None = None
         self._in_memory: dict[tuple[int, str], Split] = {}
 
     @property
@@ -128,7 +130,11 @@ class ImageDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainLoader:
         # The seed of seed_everything, which every rank shares.
         seed = int(os.environ.get("PL_GLOBAL_SEED", self.config.seed))
-        return TrainLoader(self._train_batches([self.size]), self.size, seed, *self._shared)
+        self._train_loader = TrainLoader(self._train_batches([self.size]), self.size, seed, *self._shared)
+        if self._resumed_at is not None:
+            self._train_loader.load_state_dict(self._resumed_at)
+            self._resumed_at = None
+        return self._train_loader
 
     def val_dataloader(self) -> Any:
         return self._val_loader(self.size)
@@ -140,6 +146,14 @@ class ImageDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> EvalLoader:
         return self.test_dataloader()
+
+    def state_dict(self) -> dict[str, int]:
+        """The place in the epoch. Lightning forgets a loader's own state if a module asks for the run's length."""
+        return {} if self._train_loader is None else self._train_loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        fitting = (trainer := self._running_trainer) is None or trainer.state.fn == "fit"
+        self._resumed_at = state_dict if fitting else None
 
     def settings(self) -> Settings:
         """The `data` settings under which a command or a function sees the same splits."""
@@ -157,6 +171,11 @@ class ImageDataModule(LightningDataModule):
         splits = choose_splits(stored, self.config, need_both=True)
         self._say(*splits.notes)
         return splits
+
+    @property
+    def train_split(self) -> Split:
+        assert self.splits.train is not None
+        return self._as_served(self.splits.train)
 
     @cached_property
     def _test_split(self) -> Split:

@@ -8,6 +8,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from vitpe.errors import UserError
 from vitpe.position.relative import RelativeScheme
 from vitpe.sizes import Size
 
@@ -55,6 +56,8 @@ def run_written_out(
     prefix_only: bool,
 ) -> Tensor:
     """For a relative scheme, and where fused attention is slow."""
+    if not is_standard(block):
+        raise UserError("A relative scheme works inside each block, so none can be wrapped. Shard the model whole.")
     attn, unfused, bias = block.attn, fused_attention_is_slow(tokens), None
     projected = attn.qkv(block.norm1(tokens))
     queries, keys, values = projected.unflatten(-1, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()

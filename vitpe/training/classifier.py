@@ -5,18 +5,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Self
 
+import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
+from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loading.loaders import Loader
 from vitpe.data.resolution import ResolutionConfig
 from vitpe.errors import UserError, first_few, require_range
+from vitpe.hardware import Hardware
+from vitpe.model.roles import with_roles
 from vitpe.model.vit import ViT
 from vitpe.settings import build, plain
 from vitpe.training.config import OptimConfig, fine_tuning_optim
 from vitpe.training.eval_metrics import EvalMetrics, percent_correct
+from vitpe.training.new_head import fit_head
 from vitpe.training.optimised import OptimisedModule
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.step_sizes import StepSizes
@@ -73,6 +78,8 @@ class Classifier(OptimisedModule):
             warnings.warn("label_smoothing applies to the default loss, and not to yours.", stacklevel=2)
         require_range("patch_drop", patch_drop, 0, 0.99)
         sizes = build(ResolutionConfig, dict(resolution or {}))
+        if sizes.batch_follows or sizes.val_sizes:
+            raise UserError("batch_follows and val_sizes are for the loaders to decide. vitpe.train takes them.")
         self.save_hyperparameters(
             plain(asdict(self.optim) | {"patch_drop": patch_drop, "resolution": dict(resolution or {})})
         )
@@ -140,6 +147,21 @@ class Classifier(OptimisedModule):
             name = f"{stage}_{measure}{suffix}"
             options: dict[str, Any] = {"prog_bar": measure == "top1", "add_dataloader_idx": False, "batch_size": 1}
             self.log(name, self.metrics.add(name, own), metric_attribute=f"metrics.{name}", **options)
+
+    def on_fit_start(self) -> None:
+        """As in `vitpe finetune`, a new head on trained weights starts from a linear probe, if there are images."""
+        data = getattr(self.trainer, "datamodule", None)
+        if not (self._is_vit and isinstance(data, ImageDataModule)) or self.is_sharded:
+            return
+        head = [weight for weight, role in with_roles(self.model) if role.in_head]
+        if self.model.provenance.trained and self.model.classes and not any(weight.any() for weight in head):
+            modes = {part: part.training for part in self.model.modules()}
+            fit_head(self.model.eval(), data.train_split, Hardware(self.device, torch.float32), data.config.workers)
+            for part, mode in modes.items():
+                part.training = mode
+            # The ranks' kernels may round differently, and DDP has compared the weights already.
+            for weight in head:
+                weight.data.copy_(self.trainer.strategy.broadcast(weight.detach().cpu()))
 
     def on_train_start(self) -> None:
         self._check_loaders(self.trainer.train_dataloader)

@@ -45,19 +45,22 @@ class OptimisedModule(LightningModule):
         """The model that is validated: the moving average, if one is kept."""
         return self.model if self.ema is None else self.ema.module
 
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+
     def _find_roles(self) -> dict[str, Role]:
         return parameter_roles(self) | {f"model.{name}": role for name, role in parameter_roles(self.model).items()}
 
     def configure_optimizers(self) -> Any:
         trainer, config = self.trainer, self.optim
-        sharded = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
-        if sharded and (config.name == "muon" or self.ema is not None):
+        if self.is_sharded and (config.name == "muon" or self.ema is not None):
             raise UserError("muon and ema_decay need whole weights on each device. Use DDP, or adamw with no average.")
         # Lightning's finder of rates writes to the hyper-parameters.
         config = replace(config, lr=self.hparams.get("lr") or config.lr)
         # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
         fused = self.device.type in ("cpu", "cuda") and trainer.precision != "16-mixed"
-        roles = self._find_roles() | (self._roles if sharded else {})
+        roles = self._find_roles() | (self._roles if self.is_sharded else {})
         parameters = [
             (weight, roles.get(_WRAPPERS.sub("", name), roles[name])) for name, weight in self.named_parameters()
         ]

@@ -14,11 +14,6 @@ class StepSizes:
     """The size of each step follows from its number, so every rank takes the same, and so does a resumed run."""
 
     def __init__(self, config: ResolutionConfig, model: ViT) -> None:
-        if config.batch_follows or config.val_sizes:
-            raise UserError(
-                "batch_follows and val_sizes are the loaders' to decide. Use vitpe.train, or give a validation "
-                "loader for each size."
-            )
         self.sizes, shares = zip(*config.training_sizes(model.size, model.patch), strict=True)
         self.shares, self.order, self.kernel = (
             np.array(shares),
