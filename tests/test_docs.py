@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import vitpe
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -36,9 +38,31 @@ def test_the_python_examples_run(cli):
     assert (names["logits"].shape, names["wide"].shape) == ((1, 10), (1, 385, 64))
 
 
-def test_the_config_reference_is_current():
-    page = runpy.run_path(str(ROOT / "scripts/config_reference.py"))["page"]()
-    assert page == (ROOT / "docs/config.md").read_text(), "Run: python scripts/config_reference.py"
+def test_the_python_guide_runs():
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
+        exec(example, names)
+    assert names["results"].native.top1 > 20 and names["tuned"].model.size == (20, 20)
+
+
+def test_the_example_scripts_run(stripes, trained, capsys):
+    def run(name, *arguments):
+        runpy.run_path(str(ROOT / "examples" / name))["main"](*map(str, arguments))
+        return capsys.readouterr().out
+
+    assert "images of 'holdout'" in run("train_from_scratch.py", stripes, 1)
+    assert "(3, 8, 8)" in run("finetune_and_shrink.py", stripes, trained, 16, 0.02)
+    run("own_loop.py", stripes / "train", 1)
+    assert vitpe.load("focal").classes == ("across", "down", "plain")
+    assert len(list((ROOT / "examples").glob("*.py"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("script", "name"), [("config_reference.py", "config.md"), ("python_reference.py", "reference.md")]
+)
+def test_the_references_are_current(script, name):
+    page = runpy.run_path(str(ROOT / "scripts" / script))["page"]()
+    assert page == (ROOT / "docs" / name).read_text(), f"Run: python scripts/{script}"
 
 
 def test_the_readmes_examples_run_in_small_form(cli, trained, stripes):
@@ -63,5 +87,8 @@ def test_the_readmes_examples_run_in_small_form(cli, trained, stripes):
         _, command, *flags = shlex.split(line.replace("python train.py", "vitpe train"), comments=True)
         cli(command, *flags, *small.get(command, []))
     names = {}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+    in_timm, in_lightning = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(in_lightning.replace("112", "24").replace("56", "12"), {})
+    assert Path("photos24/config.json").exists()
+    exec(in_timm, names)
     assert len(lines) >= 8 and names["model"](torch.zeros(1, 3, 48, 48)).shape == (1, 3)

@@ -14,6 +14,8 @@ Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "ham
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How an image becomes a model's input. The fields mean what a config's `data` keys of their names do."""
+
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     crop_pct: float = 1.0

@@ -109,6 +109,10 @@ class OptimisedModule(LightningModule):
     def on_train_end(self) -> None:
         self.take_the_average()
 
+    def teardown(self, stage: str) -> None:
+        # A test may have loaded another checkpoint.
+        self.take_the_average()
+
     def take_the_average(self) -> None:
         """Outside a fit, `model` holds the weights that were validated."""
         if self.ema is not None:

@@ -76,7 +76,8 @@ def adapt(
 
     split = split.balanced_subset(config.limit_train, config.seed)
     adapted, record = adapt_model(loaded.model.to(hardware.device), split, new_size, budget, config, hardware, flip)
-    adapted.provenance = replace(adapted.provenance, history={"adapted": plain(asdict(record))})
+    made = adapted.provenance
+    adapted.provenance = replace(made, name=f"{made.name}, adapted", history={"adapted": plain(asdict(record))})
     adapted.cpu().requires_grad_().zero_grad()
     if folder is not None:
         write_timm_folder(adapted, folder)
