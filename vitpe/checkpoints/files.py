@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import re
-from argparse import Namespace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from huggingface_hub.errors import (
 from safetensors.torch import load_file
 from torch import Tensor
 
+from vitpe.checkpoints.inert_values import STAND_INS
 from vitpe.console import note
 from vitpe.errors import UserError, first_line
 
@@ -31,8 +31,7 @@ def read_weights_file(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        # DeiT's and MAE's scripts store their command line, which is inert, beside the weights.
-        with torch.serialization.safe_globals([Namespace]):
+        with torch.serialization.safe_globals(STAND_INS):
             # Windows cannot replace a mapped file, as a resumed run must.
             return torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt" and is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
