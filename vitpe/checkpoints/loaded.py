@@ -1,8 +1,10 @@
 """A loaded model, and the account of how it was loaded."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from vitpe.checkpoints.renaming import shared_start
 from vitpe.errors import first_few
 from vitpe.model.vit import ViT
 from vitpe.sizes import format_grid, format_size
@@ -46,10 +48,22 @@ class Source:
             f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.model.provenance.weights == "ema" else ""),
             f"resized {first_few(self.resized) or 'none'}",
             f"re-initialised {first_few(self.reinitialised) or 'none'}",
-            *([f"dropped {first_few(self.dropped)}"] if self.dropped else []),
+            *([f"dropped {first_few(_by_part(self.dropped), 24)}"] if self.dropped else []),
         ]
         verb = "Using" if self.in_memory else "Loaded"
         heading = f"{verb} {self.name}: {spec.name} at {format_size(spec.size)}, {position}, {head}."
         if self.in_memory and not (self.resized or self.reinitialised):
             return heading
         return "\n  ".join([heading, "; ".join(changes) + ".", *self.notes])
+
+
+def _by_part(keys: list[str]) -> list[str]:
+    """The tensors of one part, such as a text tower, are named together."""
+    parts = defaultdict(list)
+    for key in keys:
+        parts[key.partition(".")[0]].append(key)
+    names = []
+    for part in parts.values():
+        shared = ".".join(shared_start(part))
+        names += part if len(part) <= 2 else [f"{shared}.* ({len(part):,} tensors)"]
+    return names

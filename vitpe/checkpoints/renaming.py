@@ -1,9 +1,24 @@
 """Renaming another library's keys to timm's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from typing import NamedTuple
 
 from torch import Tensor
+
+from vitpe.model.config import Plain
+
+
+class Converted(NamedTuple):
+    """Another library's model in timm's terms. `projects` says that its head gives features and not classes."""
+
+    name: str
+    args: dict[str, Plain]
+    state: dict[str, Tensor]
+    projects: bool
+    dropped: list[str]
+    notes: list[str]
 
 
 def rename(state: Mapping[str, Tensor], rules: Mapping[str, str]) -> dict[str, Tensor]:
@@ -14,3 +29,9 @@ def rename(state: Mapping[str, Tensor], rules: Mapping[str, str]) -> dict[str, T
             key = re.sub(pattern, replacement, key)
         renamed[key] = value
     return renamed
+
+
+def shared_start(keys: Iterable[str]) -> list[str]:
+    """The dotted parts with which every key begins."""
+    columns = zip(*(key.split(".") for key in keys), strict=False)
+    return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)]

@@ -1,37 +1,46 @@
-"""Hugging Face transformers' ViT, DeiT and DINOv2, read without transformers."""
+"""Hugging Face transformers' ViT, DeiT, DINOv2, CLIP and SigLIP, read without transformers."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
-from vitpe.checkpoints.files import find_file, read_folder_tensors, read_json
+from vitpe.checkpoints.files import read_folder_tensors
+from vitpe.checkpoints.image_processor import read_image_processor
+from vitpe.checkpoints.image_towers import TOWER_TYPES, read_tower, tower_config
 from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.renaming import rename
+from vitpe.checkpoints.renaming import Converted, rename
 from vitpe.errors import UserError
 from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Plain
 from vitpe.model.spec import ModelSpec
-from vitpe.preprocessing import Interpolation, Preprocessing
-from vitpe.sizes import Size, as_timm_arg, parse_size
+from vitpe.preprocessing import Preprocessing
+from vitpe.sizes import Size, as_timm_arg, format_size, parse_size
 
 _HALF = (0.5, 0.5, 0.5)
-# Per model type: the timm architecture, the resampling convention, and its image processor's defaults.
+_CLIP, _SIGLIP = Preprocessing(OPENAI_CLIP_MEAN, OPENAI_CLIP_STD), Preprocessing(_HALF, _HALF, 1.0, "squash")
+# Per model type: the resampling convention, and its image processor's defaults.
 VISION_TYPES = {
-    "vit": ("vit_base_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 1.0, "squash", "bilinear")),
-    "deit": ("deit_base_distilled_patch16_224", "bicubic", Preprocessing(_HALF, _HALF, 0.875, "squash")),
-    "dinov2": ("vit_base_patch14_dinov2", "bicubic", Preprocessing(crop_pct=0.875)),
-    "dinov2_with_registers": ("vit_base_patch14_reg4_dinov2", "timm", Preprocessing(crop_pct=0.875)),
+    "vit": ("bicubic", Preprocessing(_HALF, _HALF, 1.0, "squash", "bilinear")),
+    "deit": ("bicubic", Preprocessing(_HALF, _HALF, 0.875, "squash")),
+    "dinov2": ("bicubic", Preprocessing(crop_pct=0.875)),
+    "dinov2_with_registers": ("timm", Preprocessing(crop_pct=0.875)),
+    **{kind: ("bicubic", _CLIP if family == "clip" else _SIGLIP) for kind, family in TOWER_TYPES.items()},
+}
+_TIMM_NAMES = {
+    "vit": "vit_base_patch16_224",
+    "deit": "deit_base_distilled_patch16_224",
+    "dinov2": "vit_base_patch14_dinov2",
+    "dinov2_with_registers": "vit_base_patch14_reg4_dinov2",
 }
 _SIZE_WORDS = {192: "tiny", 384: "small", 1024: "large"}
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
-_PILLOW_KERNELS: tuple[Interpolation, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _RENAMES = {
     r"^(vit|deit|dinov2|dinov2_with_registers)\.": "",
     r"^embeddings\.position_embeddings": "pos_embed",
@@ -59,50 +68,61 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
         refuse_windowed(kind)
         raise UserError(
             f"{home} is a transformers model of type '{kind}', and vitpe reads {', '.join(VISION_TYPES)}. "
-            "For another ViT, such as CLIP's or SigLIP's, give timm's name for it. Only inspect reads text models."
+            "For another ViT, give timm's name for it. Only inspect reads text models."
         )
-    name, method, defaults = VISION_TYPES[kind]
-    # Every dimension is passed as an argument, so but for giant's SwiGLU, the size in the name is only for people.
-    word = "giant" if config.get("use_swiglu_ffn") else _SIZE_WORDS.get(config.get("hidden_size", 768), "base")
-    if timm.is_model(sized := name.replace("base", word)):
-        name = sized
-    state = blocks_on_meta(rename(read_folder_tensors(home), _RENAMES), without_blocks)
-    notes = _to_timm_layout(state, kind)
+    method, defaults = VISION_TYPES[kind]
+    config = tower_config(config) if kind in TOWER_TYPES else config
+    converted = (read_tower if kind in TOWER_TYPES else _read_vit)(read_folder_tensors(home), config)
+    state, notes = blocks_on_meta(converted.state, without_blocks), converted.notes
+    for key in [key for key in state if ".attn.query." in key]:
+        parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        state[key.replace("query", "qkv")] = torch.cat(parts)
     if "pos_embed" not in state:
         raise UserError(f"{home} holds no position table under the names that transformers uses.")
 
     stored_size, patch = parse_size(config.get("image_size", 224)), parse_size(config.get("patch_size", 16))
-    if processor := find_file(home, "preprocessor_config.json"):
-        size, preprocessing = _preprocessing(read_json(processor), defaults, stored_size)
-    else:
-        size, preprocessing = stored_size, defaults
+    processor = read_image_processor(home, defaults, stored_size, reads_text_too=kind in TOWER_TYPES)
+    size, preprocessing = processor or (stored_size, defaults)
+    if processor is None:
         notes.append(f"It has no preprocessor_config.json. Assumed: {defaults}.")
-    outputs = len(state.get("head.weight", ()))
+    if size[0] % patch[0] or size[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
+        stated, size = size, (size[0] - size[0] % patch[0], size[1] - size[1] % patch[1])
+        notes.append(f"Its size, {format_size(stated)}, is no multiple of its patch, so {format_size(size)} is used.")
+    outputs = 0 if converted.projects else len(state.get("head.weight", ()))
     labels = config.get("id2label") or {}
     classes, descriptions = name_outputs(
         outputs, [labels.get(str(index), f"LABEL_{index}") for index in range(outputs)]
     )
     spec = ModelSpec(
-        name=name,
-        args=_timm_args(config, state, patch),
+        name=converted.name,
+        args=_timm_args(config, state, patch) | converted.args,
         size=size,
         grid=(stored_size[0] // patch[0], stored_size[1] // patch[1]),
         method=method,
         preprocessing=preprocessing,
         classes=classes,
+        projection=len(state["head.weight"]) if converted.projects else 0,
         descriptions=descriptions,
         norm_eps=config.get("layer_norm_eps", 1e-6 if kind.startswith("dinov2") else 1e-12),
     )
     source = assemble_from_timm_keys(spec, state, home)
+    source.dropped += converted.dropped
     source.notes += notes
     return source
 
 
+def _read_vit(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Converted:
+    name, state = _TIMM_NAMES[config["model_type"]], rename(stored, _RENAMES)
+    # Every dimension is passed as an argument, so but for giant's SwiGLU, the size in the name is only for people.
+    word = "giant" if config.get("use_swiglu_ffn") else _SIZE_WORDS.get(config.get("hidden_size", 768), "base")
+    if timm.is_model(sized := name.replace("base", word)):
+        name = sized
+    notes = _to_timm_layout(state, config["model_type"])
+    return Converted(name, {}, state, projects=False, dropped=[], notes=notes)
+
+
 def _to_timm_layout(state: dict[str, Tensor], kind: str) -> list[str]:
     """Rearrange in place what differs by more than its name. Gives notes for the user."""
-    for key in [key for key in state if ".attn.query." in key]:
-        parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-        state[key.replace("query", "qkv")] = torch.cat(parts)
     if kind == "dinov2_with_registers":
         # timm gives prefix tokens no rows when there are registers, so the class token takes its row in.
         state["cls_token"] = state["cls_token"].float() + state["pos_embed"][:, :1]
@@ -130,33 +150,9 @@ def _timm_args(config: Mapping[str, Any], state: Mapping[str, Tensor], patch: Si
         "qkv_bias": "blocks.0.attn.qkv.bias" in state,
     }
     activation = config.get("hidden_act", "gelu")
-    if activation != "gelu" and not config.get("use_swiglu_ffn"):
+    # timm's towers differ in their activation, so theirs is always stated.
+    if (activation != "gelu" or config["model_type"] in TOWER_TYPES) and not config.get("use_swiglu_ffn"):
         args["act_layer"] = _ACTIVATIONS.get(activation, activation)
     if "reg_token" in state:
         args["reg_tokens"] = state["reg_token"].shape[1]
     return args
-
-
-def _preprocessing(settings: Mapping[str, Any], defaults: Preprocessing, size: Size) -> tuple[Size, Preprocessing]:
-    def sides(value: Any) -> Size:
-        if isinstance(value, dict):
-            value = value.get("shortest_edge") or (value["height"], value["width"])
-        return parse_size(value)
-
-    stated = settings.get("size") or size
-    resized = sides(stated)
-    crops = settings.get("do_center_crop", defaults.crop_pct < 1) and settings.get("crop_size")
-    size = sides(settings["crop_size"]) if crops else resized
-    normalises = settings.get("do_normalize", True)
-    crop_pct = size[0] / resized[0]
-    return size, replace(
-        defaults,
-        mean=settings.get("image_mean", defaults.mean) if normalises else (0, 0, 0),
-        std=settings.get("image_std", defaults.std) if normalises else (1, 1, 1),
-        # timm rounds size / crop_pct down, which can fall one short.
-        crop_pct=crop_pct if int(size[0] / crop_pct) == resized[0] else crop_pct - 1e-9,
-        crop_mode=("center" if "shortest_edge" in stated else "squash")
-        if isinstance(stated, dict)
-        else defaults.crop_mode,
-        interpolation=_PILLOW_KERNELS[settings["resample"]] if "resample" in settings else defaults.interpolation,
-    )
