@@ -1,6 +1,7 @@
-"""Files of weights that do not describe themselves: timm's, torchvision's, and DeiT's, MAE's and DINO's scripts'."""
+"""Files that other training code wrote: timm's, Lightning's, torchvision's, DeiT's, MAE's and DINO's."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,20 @@ from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
+from vitpe.checkpoints.heads import Head, linear_heads, usual_head, with_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
+from vitpe.checkpoints.timm_arguments import TimmArguments, read_timm_arguments
 from vitpe.checkpoints.timm_reader import registered_preprocessing
+from vitpe.checkpoints.weight_sets import WeightSet, choice_note, find_sets, no_such_set, stored_tensors, usual_set
+from vitpe.console import note
 from vitpe.errors import UserError, first_few
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import Architecture
 from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, as_timm_arg, format_grid, parse_size
+from vitpe.sizes import Size, as_timm_arg, format_grid, format_size, parse_size
 
-_WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "teacher", "net")
 _KERNEL = "patch_embed.proj.weight"
 _TORCHVISION = {
     r"^class_token": "cls_token",
@@ -34,79 +38,127 @@ _TORCHVISION = {
     r"^encoder\.ln": "norm",
     r"^heads\.head": "head",
 }
+# DINOv2 trains its blocks in chunks, and numbers them across all the chunks.
+_CHUNKS = {r"^blocks\.\d+\.(\d+)\.": r"blocks.\1."}
 
 
 def read_bare(content: Any, path: Path, architecture: Architecture, without_blocks: bool) -> Source:
-    state = unwrap(content)
-    if "conv_proj.weight" in state:
-        state = rename(state, _TORCHVISION)
-    if _KERNEL not in state:
-        raise UserError(f"{path} holds no ViT: its keys are {first_few(list(state)) or 'not tensors'}.")
+    sets = find_sets(content)
+    if not any({_KERNEL, "conv_proj.weight"} & set(one.state) for one in sets):
+        keys = [stored.key for stored in stored_tensors(content)]
+        raise UserError(f"{path} holds no ViT: its keys are {first_few(keys) or 'not tensors'}.")
+    weights, head, notes = _choose(sets, architecture.weights, path)
+    kept = with_head(weights, head)
+    state = rename(kept, _TORCHVISION if "conv_proj.weight" in kept else _CHUNKS)
     if "pos_embed" not in state:
         raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.")
-    if architecture.name is None:
-        raise UserError(f"{path} does not name its architecture. Add --model.name, such as vit_base_patch16_224.")
 
-    name, patch = architecture.name, parse_size(state[_KERNEL].shape[2:])
-    args = dict(architecture.args)
+    stored = read_timm_arguments(content)
+    name = architecture.name or stored.name
+    if name is None:
+        raise UserError(f"{path} does not name its architecture. Add --model.name, such as vit_base_patch16_224.")
+    if stored.name and stored.name.partition(".")[0] != name.partition(".")[0]:
+        notes.append(f"It was trained as {stored.name}, and is read as {name}, since --model.name says so.")
+    args = stored.model_args | architecture.args
     # The file decides the patch. In a fine-tune, model.args.patch_size is the new one.
     if not any(".backbone." in key for key in state):
-        args["patch_size"] = as_timm_arg(patch)
+        args["patch_size"] = as_timm_arg(parse_size(state[_KERNEL].shape[2:]))
     if "fc_norm.weight" in state:
         args.setdefault("global_pool", "avg")
     probe = create_backbone(name, args, (224, 224), 0, weight_init="skip")
     prefix = 1 if "register_tokens" in state else 0 if probe.no_embed_class else probe.num_prefix_tokens
-    grid, notes = table_grid(state["pos_embed"].shape[-2] - prefix, architecture.grid, path, "--model.grid")
-    stride = probe.patch_embed.feat_ratio(as_scalar=False)
-    size = (grid[0] * stride[0], grid[1] * stride[1])
+    stride, cells = probe.patch_embed.feat_ratio(as_scalar=False), state["pos_embed"].shape[-2] - prefix
+    stated_grid = architecture.grid or _grid_with(cells, stored.table_size(name), stride)
+    grid, grid_notes = table_grid(cells, stated_grid, path, "--model.grid")
+    table_size = (grid[0] * stride[0], grid[1] * stride[1])
+    size = stored.image_size(name) or table_size
+    if size[0] % stride[0] or size[1] % stride[1]:
+        notes.append(f"Its size, {format_size(size)}, is no multiple of its patch, so its grid's size is used.")
+        size = table_size
 
-    method = assumed_method(content, name)
-    if method == "torchvision":
-        preprocessing = Preprocessing(crop_pct=0.875, interpolation="bilinear")
-    else:
-        preprocessing = Preprocessing(crop_pct=0.875) if method == "bicubic" else registered_preprocessing(name)
-    notes.append(f"Assumed: {preprocessing}; resampling by '{method}'. --data.mean and its like change that.")
+    method = "timm" if stored.given else _method(kept, content, name)
+    preprocessing, preprocessing_note = _preprocessing(stored, method, name)
     classes, descriptions = name_outputs(len(state.get("head.weight", ())))
     spec = ModelSpec(
         name.partition(".")[0],
         size,
         args,
+        grid=grid,
         method=method,
         preprocessing=preprocessing,
         classes=classes,
         descriptions=descriptions,
     )
     # With the probe on the file's grid, timm's filter converts DeiT III's and DINOv2's keys and resamples nothing.
-    probe.set_input_size(size)
+    probe.set_input_size(table_size)
     spare = {key: value for key, value in state.items() if key == "mask_token" or "pre_logits" in key}
     converted = checkpoint_filter_fn(state, probe, adapt_layer_scale=True)
     source = assemble_from_timm_keys(spec, blocks_on_meta(converted | spare, without_blocks), path)
-    source.notes += notes
+    used = {id(tensor) for tensor in kept.values()}
+    source.dropped += [weights.label(one) for one in stored_tensors(content) if id(one.tensor) not in used]
+    source.notes += [*notes, *grid_notes, preprocessing_note]
+    source.model.provenance = replace(source.model.provenance, weights=weights.role if len(sets) > 1 else None)
     return source
 
 
-def assumed_method(content: Any, name: str = "") -> str:
+def unwrap(content: Any) -> dict[str, Tensor]:
+    """The tensors of the usual set of weights, without the prefixes that wrappers, DDP and compilation add."""
+    if not (sets := find_sets(content)):
+        return {}
+    weights = usual_set(sets, "The file")
+    if len(sets) > 1:
+        note(f"Took the weights '{weights.name}'. For another set, give vitpe.load(file, weights=...) as the source.")
+    return weights.state
+
+
+def assumed_method(content: Any) -> str:
+    sets = find_sets(content)
+    return _method(sets[0].state if sets else {}, content, "")
+
+
+def _choose(sets: list[WeightSet], wanted: str | None, path: Path) -> tuple[WeightSet, Head | None, list[str]]:
+    """`wanted` names a set, or a head and so the set that it belongs to."""
+    names = [one.name for one in sets]
+    owners = {one: head for one in sets for head in linear_heads(one) if head.name == wanted}
+    head: Head | None
+    if wanted is None or wanted in names:
+        weights = usual_set(sets, path) if wanted is None else sets[names.index(wanted)]
+        head, notes = usual_head(weights, path)
+    elif owners:
+        weights = usual_set(list(owners), path)
+        head, notes = owners[weights], []
+    else:
+        raise no_such_set(wanted, names, path)
+    if head is not None and not head.own:
+        notes.append(f"Its head is {head.name}. Assumed: that reads the ViT's pooled features directly.")
+    return weights, head, choice_note(weights.name, names) + notes
+
+
+def _method(state: dict[str, Tensor], content: Any, name: str) -> str:
     """The convention of the library that seems to have written a file. A tag in the name says that timm did."""
-    state = unwrap(content)
     if "conv_proj.weight" in state:
         return "torchvision"
-    if isinstance(content, dict) and "model" in content and "." not in name:
+    is_dinov2 = "mask_token" in state and any(key.endswith("ls1.gamma") for key in state)
+    if isinstance(content, dict) and "model" in content and "." not in name and not is_dinov2:
         return "bicubic"
     return "dino" if "mask_token" in state and "register_tokens" not in state else "timm"
 
 
-def unwrap(content: Any) -> dict[str, Tensor]:
-    """The tensors of a training checkpoint, without the prefixes that wrappers, DDP and compilation add."""
-    if not isinstance(content, dict):
-        return {}
-    for wrapper in _WRAPPERS:
-        if isinstance(content.get(wrapper), dict):
-            return unwrap(content[wrapper])
-    state = {str(key).replace("_orig_mod.", ""): value for key, value in content.items() if isinstance(value, Tensor)}
-    anchors = (_KERNEL, "conv_proj.weight")
-    prefixes = (key.removesuffix(anchor) for key in state for anchor in anchors if key.endswith(anchor))
-    prefix = min(prefixes, key=len, default="")
-    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+def _preprocessing(stored: TimmArguments, method: str, name: str) -> tuple[Preprocessing, str]:
+    if stored.given:
+        found = stored.preprocessing(name)
+        return found, f"From the arguments that timm stored, over the defaults of {stored.name or name}: {found}."
+    if method == "torchvision":
+        found = Preprocessing(crop_pct=0.875, interpolation="bilinear")
+    else:
+        found = Preprocessing(crop_pct=0.875) if method == "bicubic" else registered_preprocessing(name)
+    return found, f"Assumed: {found}; resampling by '{method}'. --data.mean and its like change that."
+
+
+def _grid_with(cells: int, size: Size | None, stride: Size) -> Size | None:
+    """The grid of `size`, if that has so many cells."""
+    grid = size and (size[0] // stride[0], size[1] // stride[1])
+    return grid if grid and math.prod(grid) == cells else None
 
 
 def table_grid(cells: int, stated: Any, origin: object, option: str) -> tuple[Size, list[str]]:

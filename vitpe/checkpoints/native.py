@@ -5,6 +5,7 @@ from typing import Any
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
 from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
@@ -35,13 +36,21 @@ def stored_provenance(description: dict[str, Any]) -> Provenance:
     return Provenance(trained=True, recipe=recipe, data=data, weights=description["weights"])
 
 
-def read_native(content: dict[str, Any], path: Path, without_blocks: bool = False) -> Source:
-    description = content[KEY]
-    check_format(description, FORMAT, path)
+def read_native(
+    content: dict[str, Any], path: Path, without_blocks: bool = False, weights: str | None = None
+) -> Source:
+    check_format(content[KEY], FORMAT, path)
+    held = [
+        name for name, start in _STATE_PREFIX.items() if any(key.startswith(start) for key in content["state_dict"])
+    ]
+    if weights is not None and weights not in held:
+        raise no_such_set(weights, held, path)
+    description = content[KEY] | ({"weights": weights} if weights else {})
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description)
     source.dropped += [key for key in content["state_dict"] if not key.startswith(tuple(_STATE_PREFIX.values()))]
+    source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     return source

@@ -32,6 +32,7 @@ def load(
     name: str | None = None,
     args: dict[str, Plain] | None = None,
     grid: SizeLike | None = None,
+    weights: str | None = None,
 ) -> ViT:
     """Open a model, on the CPU and in eval mode. It takes normalised NCHW images at any multiple of its patch.
 
@@ -40,9 +41,10 @@ def load(
         name: The timm architecture, for a file of weights that does not describe itself.
         args: timm's arguments for that architecture.
         grid: The grid of that file's table, if it is not square.
+        weights: Which of a file's sets of weights to take, such as "last", "ema", "teacher" or "student".
     """
     stated_grid = None if grid is None else format_grid(parse_size(grid))
-    loaded = read_source(source, Architecture(name, args or {}, stated_grid))
+    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights))
     note(loaded.report())
     return loaded.model
 
@@ -98,15 +100,21 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 
 def _read(place: Path | Folder | str, architecture: Architecture, without_blocks: bool) -> Source:
+    if isinstance(place, Path):
+        content = read_weights_file(place)
+        if isinstance(content, dict) and native.KEY in content:
+            return native.read_native(content, place, without_blocks, architecture.weights)
+        return read_bare(content, place, architecture, without_blocks)
+    exported = place.config.get(native.KEY, {}) if isinstance(place, Folder) else {}
+    if architecture.weights is not None and architecture.weights != exported.get("weights"):
+        raise UserError(
+            f"model.weights is '{architecture.weights}', but {place if isinstance(place, str) else place.home} "
+            "holds one set of weights. Leave that key out."
+        )
     if isinstance(place, str):
         return read_timm_name(place)
-    if isinstance(place, Folder):
-        reader = read_timm_folder if "architecture" in place.config else read_transformers
-        return reader(place.home, place.config, without_blocks)
-    content = read_weights_file(place)
-    if isinstance(content, dict) and native.KEY in content:
-        return native.read_native(content, place, without_blocks)
-    return read_bare(content, place, architecture, without_blocks)
+    reader = read_timm_folder if "architecture" in place.config else read_transformers
+    return reader(place.home, place.config, without_blocks)
 
 
 def _folder(home: Path | str) -> Folder:

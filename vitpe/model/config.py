@@ -19,17 +19,19 @@ TRAINING_ARGS = ("drop_rate", "pos_drop_rate", "patch_drop_rate", "proj_drop_rat
 
 @dataclass
 class Architecture:
-    """The architecture, for a weights file that does not describe itself.
+    """How to read a file of weights: its architecture if it does not describe itself, and which weights to take.
 
     Args:
         name: Any timm VisionTransformer, such as vit_small_patch16_224.
         args: Arguments passed to timm, such as {patch_size: 4}.
         grid: The grid of the table in a bare weights file, as HEIGHTxWIDTH in patches. Unset: a square.
+        weights: Which of a source's sets of weights to take, such as last, ema, teacher or student. Unset: the usual.
     """
 
     name: str | None = None
     args: dict[str, Plain] = field(default_factory=dict)
     grid: int | str | None = None
+    weights: str | None = None
 
 
 @dataclass

@@ -18,7 +18,7 @@ from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import Hardware
 from vitpe.model.backbone import check_architecture
-from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, ModelConfig
+from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, Architecture, ModelConfig
 from vitpe.model.roles import with_roles
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
@@ -66,7 +66,7 @@ def create_model(
             replace(spec, classes=unnamed(usual.num_classes if num_classes is None else num_classes)), config
         )
 
-    source = read_source(name)
+    source = read_source(name, Architecture(weights=keys.get("weights")))
     config = build(ModelConfig, layered(model_settings(source.model.spec), said))
     new_size = check_move(source, config, size, method)
     keeps_head = num_classes is None or (num_classes == source.model.num_classes == source.model.spec.outputs)
@@ -81,6 +81,10 @@ def create_model(
 
 
 def new_spec(config: ModelConfig, size: Size, preprocessing: Preprocessing) -> ModelSpec:
+    if config.weights is not None:
+        raise UserError(
+            "model.weights chooses among a SOURCE's weights. To start from one, use finetune or pretrained."
+        )
     scheme = {key: getattr(config, key) for key in SCHEME_KEYS}
     return ModelSpec(config.name or "", size, config.timm_args(), preprocessing=preprocessing, **scheme)
 

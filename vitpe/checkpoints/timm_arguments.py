@@ -1,0 +1,73 @@
+"""What a checkpoint of timm's `train.py` says of its model: it stores the script's command line."""
+
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from timm.data import resolve_data_config
+from timm.models import get_pretrained_cfg
+
+from vitpe.checkpoints.timm_reader import preprocessing_of
+from vitpe.model.config import TRAINING_ARGS, Plain
+from vitpe.preprocessing import Preprocessing
+from vitpe.settings import plain
+from vitpe.sizes import Size, parse_size
+
+# These are read from the tensors, or make no difference to a trained model.
+_IGNORED = (
+    *("img_size", "num_classes", "in_chans", "pos_embed", "dynamic_img_size", "dynamic_img_pad", "weight_init"),
+    *("fix_init", "pretrained_cfg_overlay", "pretrained_strict", *TRAINING_ARGS),
+)
+
+
+@dataclass(frozen=True)
+class TimmArguments:
+    """`given` is empty for a file that another script wrote. `name` is None unless timm knows it."""
+
+    name: str | None = None
+    given: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def _model_kwargs(self) -> dict[str, Any]:
+        return self.given.get("model_kwargs") or {}
+
+    @property
+    def model_args(self) -> dict[str, Plain]:
+        pool = {"global_pool": self.given["gp"]} if self.given.get("gp") else {}
+        return plain(pool | {key: value for key, value in self._model_kwargs.items() if key not in _IGNORED})
+
+    def table_size(self, name: str) -> Size | None:
+        """The image size for which the table was made."""
+        if "img_size" in self._model_kwargs:
+            return parse_size(self._model_kwargs["img_size"])
+        return None if self._model_kwargs.get("dynamic_img_size") else self.image_size(name)
+
+    def image_size(self, name: str) -> Size | None:
+        """The size of the images that it was trained on. None if that can only be the table's."""
+        stated = self.given.get("img_size") or self.given.get("input_size")
+        if stated or self._model_kwargs.get("dynamic_img_size"):
+            return parse_size(self._data_config(name)["input_size"][1:])
+        return None
+
+    def preprocessing(self, name: str) -> Preprocessing:
+        return preprocessing_of(self._data_config(name))
+
+    def _data_config(self, name: str) -> dict[str, Any]:
+        overlay = self._model_kwargs.get("pretrained_cfg_overlay") or {}
+        return resolve_data_config(self.given, get_pretrained_cfg(self.name or name).to_dict() | overlay)
+
+
+def read_timm_arguments(content: Any) -> TimmArguments:
+    if not (isinstance(content, dict) and "state_dict" in content):
+        return TimmArguments()
+    given = vars(content["args"]) if isinstance(content.get("args"), Namespace) else content.get("args")
+    if not (isinstance(given, dict) and isinstance(given.get("model"), str)):
+        return TimmArguments()
+    # Other scripts have arguments of the same names, which mean other things.
+    if given["model"] != content.get("arch") and "state_dict_ema" not in content:
+        return TimmArguments()
+    name = given["model"].removeprefix("hf-hub:timm/").removeprefix("hf_hub:timm/")
+    with suppress(RuntimeError):  # A tag that this timm lacks.
+        return TimmArguments(name if get_pretrained_cfg(name) else None, given)
+    return TimmArguments(None, given)
