@@ -9,7 +9,7 @@ Combine = Literal["concat", "sum"]
 Offsets = Literal["stretch", "extend"]
 Order = Literal["even", "random", "progressive"]
 
-METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
+METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "bilinear", "nearest", "crop")
 # These change more than the table, so commands take them and `vitpe.position` does not.
 MODEL_METHODS = ("auto", "patch", "rescale")
 ALL_METHODS = (*METHODS, *MODEL_METHODS)

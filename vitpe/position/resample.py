@@ -25,6 +25,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
     "torchvision": {"mode": "bicubic", "align_corners": True},
     "big_vision": {"mode": "bilinear", "align_corners": True},
     "bilinear_aa": {"mode": "bilinear", "antialias": True},
+    "bilinear": {"mode": "bilinear"},
     "nearest": {"mode": "nearest-exact"},
 }
 

@@ -1,7 +1,7 @@
 """Position tables on a grid. Each is a function of the grid: call it with one to get the rows for it."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,13 @@ _DEFAULT_SCALE = {"normal": 0.02, "sincos": 0.5}
 
 
 class PositionTable(nn.Module):
-    """What the tables share: a grid, prefix rows, and resampling inside `forward`."""
+    """What the tables share: a grid, prefix rows, and resampling inside `forward`.
+
+    Attributes:
+        keeps_aspect: Stretch both axes to a grid's longer side, and take the top left corner, as some NaFlex models do.
+    """
+
+    keeps_aspect = False
 
     def __init__(self, grid: Sequence[int], dim: int, prefix: int, method: str, init: TableInit) -> None:
         super().__init__()
@@ -32,7 +38,15 @@ class PositionTable(nn.Module):
 
     def forward(self, grid: Sequence[int] | None = None, method: str | None = None) -> Tensor:
         """`[1, prefix + H*W, dim]`, to be added to the tokens. By default, on the table's own grid."""
-        return resize_table(self.baked(), self.grid, grid or self.grid, self.prefix, method or self.method)
+        grid, method = grid or self.grid, method or self.method
+        # A square table needs no look at the grid, which would cost a compiled run a second graph.
+        if not self.keeps_aspect or (self.grid[0] != self.grid[1] and tuple(grid) == self.grid):
+            return resize_table(self.baked(), self.grid, grid, self.prefix, method)
+        side: Any = torch.sym_max(grid[0], grid[1])
+        square = resize_table(self.baked(), self.grid, (side, side), self.prefix, method)
+        rows, columns = (torch.arange(count, device=square.device) for count in grid)
+        corner = self.prefix + (rows[:, None] * side + columns).flatten()
+        return torch.cat([square[:, : self.prefix], square[:, corner]], dim=1)
 
     def baked(self) -> Tensor:
         """The table on its own grid, laid out as timm's `pos_embed`."""
