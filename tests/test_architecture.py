@@ -36,6 +36,7 @@ def test_only_the_adapter_knows_the_backbones_attributes_and_only_one_module_res
 
     assert holding(r"\.backbone\.(?!state_dict|group_matcher|pretrained_cfg)[a-z_]+") <= {
         "adapter.py",
+        "naflex.py",
         "bare_reader.py",
     }
     assert holding(r"Image\.Resampling") == {"resize.py"}

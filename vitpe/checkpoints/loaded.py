@@ -40,6 +40,7 @@ class Source:
         spec, table = self.model.spec, self.model.position
         position = f"{spec.position} table on a {format_grid(table.grid)} grid" if table else "no table"
         position += "" if spec.relative == "none" else f", {spec.relative} in attention"
+        position += ", rotary positions" if self.model.adapter.has_rotary else ""
         head = f"{len(spec.classes)} classes" if spec.classes else "no classifier"
         kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
         changes = [

@@ -32,7 +32,7 @@ def read_tables(name: str, architecture: Architecture) -> tuple[list[StoredTable
 def _vision_table(source: Source) -> StoredTable:
     model, table = source.model, source.model.position
     if table is None:
-        raise UserError(f"{source.name} has no absolute position table to inspect: its model.position is none.")
+        raise UserError(f"{source.name} has no absolute position table to inspect: {model.why_no_table}.")
     parameters = sum(parameter.numel() for parameter in table.parameters())
     settings = source.recipe["model"] if source.recipe else {}
     initial = settings.get("table_scale") or 0.02

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -18,23 +18,13 @@ from vitpe.checkpoints.files import read_weights_file
 from vitpe.checkpoints.source import locate_source, read_source
 from vitpe.console import note
 from vitpe.errors import UserError, check_format
-from vitpe.model.adapter import PREFIX_TOKENS
-from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Architecture
+from vitpe.model.stock_table import Table, name_of, row_owners, stock_table, table_parameter
 from vitpe.model.vit import ViT
 from vitpe.position.resample import check_method, resize_table
 from vitpe.sizes import Size, SizeLike, format_grid, parse_size
 
 TABLE_FILE = "table.safetensors"
-
-
-class Table(NamedTuple):
-    """`rows` is `[1, len(owners) + H*W, D]`. `owners` names the token of each prefix row."""
-
-    rows: Tensor
-    grid: Size
-    owners: list[str]
-    method: str
 
 
 def load_table(
@@ -56,11 +46,11 @@ def load_table(
     """
     if method is not None:
         check_method(method)
-    target = _timm_table(timm_model)
+    target = stock_table(timm_model)
     table = _read_table(source, grid)
     if table.rows.shape[-1] != target.rows.shape[-1]:
         raise UserError(
-            f"The source's table is {table.rows.shape[-1]} wide, and {_name(timm_model)}'s is "
+            f"The source's table is {table.rows.shape[-1]} wide, and {name_of(timm_model)}'s is "
             f"{target.rows.shape[-1]} wide. A table fits only a model of its own width."
         )
     method = method or table.method
@@ -69,7 +59,7 @@ def load_table(
     shared = [owner for owner in target.owners if owner in table.owners]
     for owner in shared:
         rows[:, target.owners.index(owner)] = table.rows[:, table.owners.index(owner)]
-    parameter = _table_parameter(timm_model)
+    parameter = table_parameter(timm_model)
     with torch.no_grad():
         parameter.copy_(rows.reshape(parameter.shape))
     resized = f"resized to {format_grid(target.grid)} by '{method}'" if table.grid != target.grid else "unchanged"
@@ -87,7 +77,7 @@ def write_table(model: ViT, path: Path) -> None:
 
 def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:
     if isinstance(source, nn.Module):
-        return _vitpe_table(source) if isinstance(source, ViT) else _timm_table(source)
+        return _vitpe_table(source) if isinstance(source, ViT) else stock_table(source)
     path: Any = Path(source).expanduser() / TABLE_FILE
     if path.is_file() or isinstance(path := locate_source(os.fspath(source), Architecture()), Path):
         content = read_weights_file(path)
@@ -110,14 +100,14 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
             return Table(rows, parse_size(description["grid"]), description["prefix"], description["method"])
 
     # The file's tokens may or may not own rows, and a table saved alone may begin with the class token's.
-    owners = _owners(state) or ["cls_token 0"]
+    owners = row_owners(state) or ["cls_token 0"]
     layouts = [owners, [], owners[:1]]
 
     def fits(layout: list[str]) -> bool:
         cells = rows.shape[1] - len(layout)
         return cells == (math.prod(parse_size(stated_grid)) if stated_grid else math.isqrt(max(cells, 1)) ** 2)
 
-    owners = next(filter(fits, layouts), _owners(state))
+    owners = next(filter(fits, layouts), row_owners(state))
     grid, notes = table_grid(rows.shape[1] - len(owners), stated_grid, path, "grid=(height, width)")
     for line in notes:
         note(f"{path}: {line}")
@@ -126,33 +116,6 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
 
 def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:
     if model.position is None:
-        raise UserError("The source has no position table: it was trained with model.position none.")
-    owners = _owners(model.adapter.prefix_tokens())[: model.prefix_rows]
+        raise UserError(f"The source has no position table: {model.why_no_table}.")
+    owners = row_owners(model.adapter.prefix_tokens())[: model.prefix_rows]
     return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.spec.method)
-
-
-def _timm_table(model: Any) -> Table:
-    parameter = _table_parameter(model)
-    if hasattr(model, "embeds"):  # NaFlexViT stores [1, H, W, D], with no prefix rows.
-        return Table(parameter.detach().flatten(1, 2), (parameter.shape[1], parameter.shape[2]), [], "timm")
-    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
-    owners = _owners(dict(model.named_parameters(recurse=False)))
-    if parameter.ndim != 3 or grid is None or parameter.shape[1] - grid[0] * grid[1] not in range(len(owners) + 1):
-        raise UserError(f"{_name(model)} does not keep one table on its patch grid, so there is nowhere to load one.")
-    return Table(parameter.detach(), parse_size(grid), owners[: parameter.shape[1] - grid[0] * grid[1]], "timm")
-
-
-def _table_parameter(model: Any) -> nn.Parameter:
-    refuse_windowed(_name(model))
-    parameter = getattr(getattr(model, "embeds", model), "pos_embed", None)
-    if not isinstance(parameter, nn.Parameter):
-        raise UserError(f"{_name(model)} has no learned absolute position table (pos_embed).")
-    return parameter
-
-
-def _owners(tensors: dict[str, Any]) -> list[str]:
-    return [f"{name} {index}" for name in PREFIX_TOKENS if name in tensors for index in range(tensors[name].shape[1])]
-
-
-def _name(model: nn.Module) -> str:
-    return getattr(model, "pretrained_cfg", {}).get("architecture") or type(model).__name__

@@ -13,12 +13,12 @@ from timm.models import get_pretrained_cfg
 from torch import Tensor
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
+from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError, check_format, first_line
-from vitpe.model.backbone import RESERVED_ARGS, check_architecture
+from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
 from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
@@ -40,7 +40,8 @@ def read_timm_folder(home: Path | str, config: Mapping[str, Any], without_blocks
 def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] | None = None) -> Source:
     """`locator` is what `timm.create_model` takes. timm loads the weights, unless they are given as `state`."""
     name = config["architecture"]
-    args = {key: value for key, value in (config.get("model_args") or {}).items() if key not in RESERVED_ARGS}
+    adapter, reserved = adapter_for(name), reserved_args(name)
+    args = {key: value for key, value in (config.get("model_args") or {}).items() if key not in reserved}
     check_architecture(name, args)
     ours = config.get(native.KEY)
     if ours is not None:
@@ -52,29 +53,35 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
         detail = " ".join(str(error).split())[:300] or first_line(error)
         raise UserError(why_the_hub_refused(locator, error) or f"timm could not load {locator}: {detail}") from error
 
-    settings = stock.pretrained_cfg
+    check_class(name, stock)
+    settings, layout = stock.pretrained_cfg, adapter.layout_of(stock)
     labels = settings.get("label_names") or ()
     if isinstance(labels, dict):
         labels = [labels.get(str(index), f"LABEL_{index}") for index in range(stock.num_classes)]
-    projects = "clip" in name and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
+    contrastive = "clip" in name or "_pe_core_" in name
+    projects = contrastive and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
     classes, descriptions = ((), {}) if projects else name_outputs(stock.num_classes, labels)
-    grid, patch = parse_size(stock.patch_embed.grid_size), stock.patch_embed.feat_ratio(as_scalar=False)
     stated = size = parse_size(settings["input_size"][1:])
+    patch = layout.patch
     if stated[0] % patch[0] or stated[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
-        size = (grid[0] * patch[0], grid[1] * patch[1])
+        rows, columns = layout.grid or (stated[0] // patch[0], stated[1] // patch[1])
+        size = (rows * patch[0], columns * patch[1])
     spec = ModelSpec(
         name=name.partition(".")[0],
         args=args,
         size=size,
-        grid=grid,
-        position="none" if stock.pos_embed is None else "learned_1d",
-        method=ours["method"] if ours else "timm",
+        grid=layout.grid,
+        position=layout.position,
+        combine=layout.combine,
+        method=ours["method"] if ours else layout.method,
         preprocessing=preprocessing_of(settings),
         classes=classes,
         projection=stock.num_classes if projects else 0,
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
-    source = assemble_from_timm_keys(spec, state or stock.state_dict(), locator)
+    tensors = dict(state or stock.state_dict())
+    table = {f"position.{key}": value for key, value in adapter.table_from_stock(tensors).items()}
+    source = assemble(spec, table | {f"backbone.{key}": value for key, value in tensors.items()}, locator)
     if size != stated:
         source.notes.append(
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."

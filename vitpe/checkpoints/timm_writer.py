@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save
-from timm.models import VisionTransformer
+from torch import nn
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
@@ -18,17 +17,12 @@ from vitpe.model.vit import ViT, set_norm_eps
 FILES = ("config.json", "model.safetensors")
 
 
-def bake(model: ViT) -> VisionTransformer:
+def bake(model: ViT) -> nn.Module:
     """An independent, plain timm model for the model's own size, in eval mode."""
     require_exportable(model)
-    spec = model.spec
-    stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, pos_embed=_table_arg(model))
-    state = model.backbone.state_dict()
-    if model.position is not None:
-        state["pos_embed"] = model.position(model.grid_at(spec.size)).detach()
-    elif stock.pos_embed is not None:  # A distilled DeiT always has a table.
-        state["pos_embed"] = torch.zeros_like(stock.pos_embed)
-    stock.load_state_dict(state)
+    spec, grid = model.spec, model.grid_at(model.spec.size)
+    stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, **_table_args(model))
+    stock.load_state_dict(model.backbone.state_dict() | model.adapter.table_for_stock(stock, model.position, grid))
     set_norm_eps(stock, spec.norm_eps)
     labels = {"label_names": list(spec.classes), "label_descriptions": spec.descriptions} if spec.classes else {}
     stock.pretrained_cfg = stock.default_cfg = model.pretrained_cfg | labels
@@ -44,7 +38,7 @@ def write_timm_folder(model: ViT, out: Path) -> None:
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
         "num_features": model.width,
-        "model_args": _inference_args(model) | {"img_size": list(spec.size), "pos_embed": _table_arg(model)},
+        "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _table_args(model),
         "pretrained_cfg": model.pretrained_cfg,
         native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights, "recipe": made.recipe}
         | ({} if made.recipe else {"data": made.data})
@@ -61,13 +55,13 @@ def write_timm_folder(model: ViT, out: Path) -> None:
 def require_exportable(model: ViT) -> None:
     if model.relative is not None:
         raise UserError(
-            f"This model applies '{model.spec.relative}' in attention, and timm's VisionTransformer has no place for "
+            f"This model applies '{model.spec.relative}' in attention, and timm's own model has no place for "
             "that, so it would give other outputs there. Use it through vitpe.load, or train with model.relative none."
         )
 
 
-def _table_arg(model: ViT) -> str:
-    return "none" if model.position is None else "learn"
+def _table_args(model: ViT) -> dict[str, Any]:
+    return model.adapter.stock_args(model.position, model.grid_at(model.spec.size))
 
 
 def _inference_args(model: ViT) -> dict[str, Any]:

@@ -34,7 +34,9 @@ def resolve_run(
     """
     stated = build(RunConfig, said)
     if stated.source is None:
-        return stated, None
+        from vitpe.model.backbone import usual_scheme
+
+        return build(RunConfig, layered({"model": usual_scheme(stated.model.name)}, said)), None
     from vitpe import ranks
     from vitpe.checkpoints.source import read_source
 

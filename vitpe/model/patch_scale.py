@@ -1,7 +1,5 @@
 """How large a model's patch embeddings are, measured without data."""
 
-import copy
-
 import torch
 
 from vitpe.model.vit import ViT
@@ -25,6 +23,7 @@ def patch_rms(model: ViT) -> float:
     pixels = pink[:, :1] + _COLOUR * pink[:, 1:]
     pixels = 255 * (_BRIGHTNESS + _CONTRAST * pixels / pixels.std()).clamp(0, 1)
     # A copy, since a hybrid's stem in training mode would take the noise into its batch statistics.
-    layer = copy.deepcopy(model.adapter.patch_layer).eval()
-    embeddings = layer(model.spec.preprocessing.normalise(pixels.to(model.device)))
+    adapter = model.sharing_weights().eval().adapter
+    images = model.spec.preprocessing.normalise(pixels.to(model.device))
+    embeddings = adapter.embed_patches(images, model.grid_at((height, width)))
     return embeddings.float().square().mean().sqrt().item()

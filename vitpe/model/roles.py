@@ -9,6 +9,8 @@ from vitpe.model.adapter import PREFIX_TOKENS, classifiers
 from vitpe.model.vit import ViT
 
 Kind = Literal["position", "token", "norm", "layer_scale", "vector", "matrix", "undecayed"]
+_PATCH_KERNELS = ("patch_embed.proj.weight", "embeds.proj.weight")
+_LAYER_SCALES = ("gamma", "gamma_1", "gamma_2")
 
 
 class Role(NamedTuple):
@@ -29,10 +31,10 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
     """By name, for a vitpe model or any other. One that is not timm's has a single level."""
     if not isinstance(model, ViT):
         return _roles(model, model.group_matcher() if hasattr(model, "group_matcher") else None)  # type: ignore[operator]
-    matcher = model.backbone.group_matcher()
-    # timm puts the last norm with the last block. Here it learns at the head's rate, as in MAE's and BEiT's code.
-    inner = _roles(model.backbone, matcher | {"blocks": matcher["blocks"][:1]})
+    inner = _roles(model.backbone, model.adapter.levels())
     position = Role("position", max(role.depth for role in inner.values()))
+    # Learned rotary frequencies are position too.
+    inner = {name: role for name, role in inner.items() if not name.startswith("rope.")}
     return {name: inner.get(name.removeprefix("backbone."), position) for name, _ in model.named_parameters()}
 
 
@@ -50,7 +52,7 @@ def _roles(model: Any, matcher: Any) -> dict[str, Role]:
     for name, parameter in model.named_parameters():
         level = levels.get(name, top)
         # The patch kernel's inputs are strongly correlated, so it gains as the hidden matrices do.
-        hidden = (0 < level < top and parameter.ndim == 2) or name == "patch_embed.proj.weight"
+        hidden = (0 < level < top and parameter.ndim == 2) or name in _PATCH_KERNELS
         stacked = 3 if name.endswith("qkv.weight") and len(parameter) % 3 == 0 else 1
         kind = _kind(name, parameter, name in undecayed)
         roles[name] = Role(kind, top - level, id(parameter) in in_head, stacked * hidden)
@@ -58,9 +60,9 @@ def _roles(model: Any, matcher: Any) -> dict[str, Role]:
 
 
 def _kind(name: str, parameter: Tensor, undecayed: bool) -> Kind:
-    if name in PREFIX_TOKENS:
+    if name.removeprefix("embeds.") in PREFIX_TOKENS:
         return "token"
     if parameter.ndim > 1:
         # An attention pool's query is a token in all but name, and timm's list leaves it out.
         return "undecayed" if undecayed or name.endswith("latent") else "matrix"
-    return "norm" if "norm" in name.rpartition(".")[0] else "layer_scale" if name.endswith("gamma") else "vector"
+    return "norm" if "norm" in name.rpartition(".")[0] else "layer_scale" if name.endswith(_LAYER_SCALES) else "vector"

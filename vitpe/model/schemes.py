@@ -3,7 +3,7 @@
 from typing import Any
 
 from vitpe.errors import UserError
-from vitpe.model.adapter import VisionTransformerAdapter
+from vitpe.model.adapter import Adapter
 from vitpe.model.blocks import attention_shape, is_standard
 from vitpe.model.spec import ModelSpec
 from vitpe.position import LearnedTable1D, LearnedTable2D, PositionTable
@@ -14,7 +14,14 @@ from vitpe.position.rope import Rope
 from vitpe.position.tables import SinCosTable, TableInit
 
 
-def create_table(
+def create_table(spec: ModelSpec, adapter: Adapter, init: TableInit, scale: float | None) -> PositionTable | None:
+    table = _named_table(spec, adapter.width, adapter.prefix_rows, init, scale)
+    if table is not None:
+        table.keeps_aspect = adapter.keeps_aspect
+    return table
+
+
+def _named_table(
     spec: ModelSpec, width: int, prefix: int, init: TableInit, scale: float | None
 ) -> PositionTable | None:
     assert spec.grid is not None
@@ -30,13 +37,13 @@ def create_table(
     raise UserError(f"Unknown position scheme '{spec.position}'. A newer vitpe may know it.")
 
 
-def create_relative(spec: ModelSpec, adapter: VisionTransformerAdapter, scale: float) -> RelativeScheme | None:
+def create_relative(spec: ModelSpec, adapter: Adapter, scale: float) -> RelativeScheme | None:
+    if adapter.drops_patches and (spec.relative != "none" or adapter.has_rotary):
+        raise UserError("model.args.patch_drop_rate loses the patches' places. Use augment.patch_drop instead.")
     if spec.relative == "none":
         return None
     if not all(is_standard(block) for block in adapter.blocks):
         raise UserError(f"model.relative needs timm's standard blocks, which {spec.name} does not have.")
-    if adapter.drops_patches:
-        raise UserError("model.args.patch_drop_rate loses the patches' places. Use augment.patch_drop instead.")
     assert spec.relative_grid is not None
     (heads, head_dim), depth = attention_shape(adapter.blocks[0]), len(adapter.blocks)
     options: dict[str, Any] = {"heads": heads, "prefix": adapter.prefix, "offsets": spec.offsets, "scale": scale}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vitpe.errors import UserError
 from vitpe.model import blocks
-from vitpe.model.adapter import VisionTransformerAdapter
-from vitpe.model.backbone import create_backbone
+from vitpe.model.backbone import adapter_for, create_backbone
 from vitpe.model.provenance import Provenance
 from vitpe.model.schemes import create_relative, create_table
 from vitpe.model.spec import ModelSpec
@@ -22,6 +21,14 @@ from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, format_size, patch_grid
 
 MAX_BIASED_TOKENS = 8_192
+
+
+class Places(NamedTuple):
+    """Where the patches of one pass are. `rotations` are the architecture's own, for each block."""
+
+    grid: Size
+    kept: Tensor | None
+    rotations: Tensor | None
 
 
 class ViT(nn.Module):
@@ -40,13 +47,15 @@ class ViT(nn.Module):
         **timm_args: Any,
     ) -> None:
         super().__init__()
+        adapter = adapter_for(spec.name)
+        timm_args |= adapter.backbone_args
         self.backbone: Any = create_backbone(spec.name, spec.args, spec.size, spec.outputs, **timm_args)
-        self.adapter = VisionTransformerAdapter(self.backbone, {spec.position, spec.relative} != {"none"})
+        self.adapter = adapter(self.backbone, {spec.position, spec.relative} != {"none"})
         self.width, self.prefix_rows = self.adapter.width, self.adapter.prefix_rows
         native_grid = patch_grid(spec.size, self.patch)
         relative_grid = None if spec.relative == "none" else spec.relative_grid or native_grid
-        self.spec = replace(spec, grid=spec.grid or native_grid, relative_grid=relative_grid)
-        self.position = create_table(self.spec, self.width, self.prefix_rows, table_init, table_scale)
+        self.spec = replace(spec, grid=spec.grid or self.adapter.table_grid(native_grid), relative_grid=relative_grid)
+        self.position = create_table(self.spec, self.adapter, table_init, table_scale)
         self.relative = create_relative(self.spec, self.adapter, relative_scale)
         self.provenance = Provenance()
         self.grid_at(spec.size)
@@ -107,6 +116,10 @@ class ViT(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def why_no_table(self) -> str:
+        return "its positions are rotary" if self.adapter.has_rotary else "it was trained with model.position none"
+
     def grid_at(self, size: Size) -> Size:
         grid = patch_grid(size, self.patch)
         if self.spec.relative in ("alibi", "bias") and grid[0] * grid[1] > MAX_BIASED_TOKENS:
@@ -144,24 +157,28 @@ class ViT(nn.Module):
         """The outputs for those tokens or, with `pre_logits`, the pooled features that the head reads."""
         return self.adapter.head(tokens, pre_logits)
 
-    def run_block(
-        self, layer: int, tokens: Tensor, grid: Size, lean: bool = False, kept: Tensor | None = None
-    ) -> Tensor:
+    def places(self, images: Tensor, kept: Tensor | None = None) -> Places:
+        grid = self.grid_at((images.shape[2], images.shape[3]))
+        return Places(grid, kept, self.adapter.rotations(grid, kept))
+
+    def run_block(self, layer: int, tokens: Tensor, places: Places, lean: bool = False) -> Tensor:
         block = self.adapter.blocks[layer]
+        if places.rotations is not None:
+            return block(tokens, rope=places.rotations[layer])
         prefix_only = lean and self.adapter.head_reads_prefix_only and layer == len(self.adapter.blocks) - 1
         if self.relative is None and prefix_only and blocks.can_run_prefix_only(block):
             return blocks.run_prefix_only(block, tokens, self.adapter.prefix)
         if self.relative is not None or (blocks.fused_attention_is_slow(tokens) and blocks.can_be_bypassed(block)):
-            return blocks.run_written_out(block, tokens, self.relative, grid, layer, kept, prefix_only)
+            return blocks.run_written_out(block, tokens, self.relative, places.grid, layer, places.kept, prefix_only)
         return block(tokens)
 
     def _through_blocks(self, images: Tensor, lean: bool, kept: Tensor | None = None) -> Tensor:
-        tokens, grid = self.embed(images, kept), self.grid_at((images.shape[2], images.shape[3]))
+        tokens, places = self.embed(images, kept), self.places(images, kept)
         for layer in range(len(self.adapter.blocks)):
             if self.adapter.recomputes and torch.is_grad_enabled():
-                tokens = checkpoint(self.run_block, layer, tokens, grid, lean, kept, use_reentrant=False)
+                tokens = checkpoint(self.run_block, layer, tokens, places, lean, use_reentrant=False)
             else:
-                tokens = self.run_block(layer, tokens, grid, lean, kept)
+                tokens = self.run_block(layer, tokens, places, lean)
         return self.adapter.after_blocks(tokens)
 
     def embed(self, images: Tensor, kept: Tensor | None = None) -> Tensor:

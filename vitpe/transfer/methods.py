@@ -91,8 +91,9 @@ def apply_move(model: ViT, move: Move) -> ViT:
     if move.patch is not None:
         change_patch(moved, move.patch)
     grid = moved.grid_at(move.size)
-    if moved.position is not None:
-        moved.position.regrid(move.span or grid, move.kernel).regrid(grid, "crop")
+    if moved.position is not None and (grid != moved.position.grid or move.span):
+        span, grid = moved.adapter.table_grid(move.span or grid), moved.adapter.table_grid(grid)
+        moved.position.regrid(span, move.kernel).regrid(grid, "crop")
     if move.temperature != 1:
         # Folded into the weights, so that stock timm needs nothing new.
         moved.adapter.scale_attention(move.temperature)

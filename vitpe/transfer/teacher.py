@@ -79,17 +79,18 @@ class TeacherTargets:
 
 def activations(model: ViT, images: Tensor) -> Activations:
     """Run normalised images. The patch tokens are normalised too."""
-    adapter, grid = model.adapter, model.grid_at((images.shape[2], images.shape[3]))
+    adapter, places = model.adapter, model.places(images)
     depth = len(adapter.blocks)
     tapped = {max(min(round(share * depth), depth - 1), 1) for share in _DEPTHS}
     hidden, taps = model.embed(images), []
     for layer in range(depth):
-        hidden = model.run_block(layer, hidden, grid, lean=layer + 1 not in tapped)
+        hidden = model.run_block(layer, hidden, places, lean=layer + 1 not in tapped)
         if layer + 1 in tapped:
             taps.append(F.layer_norm(hidden[:, adapter.prefix :].float(), (model.width,)))
     hidden = adapter.after_blocks(hidden)
     outputs, features = model.forward_head(hidden), model.forward_head(hidden, pre_logits=True)
-    return Activations(outputs.float(), features.float(), rearrange(taps, "t n (h w) d -> n t d h w", h=grid[0]))
+    tokens = rearrange(taps, "t n (h w) d -> n t d h w", h=places.grid[0])
+    return Activations(outputs.float(), features.float(), tokens)
 
 
 def on_grid(tokens: Tensor, grid: Size) -> Tensor:

@@ -17,7 +17,7 @@ from vitpe.data.class_map import unnamed
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import Hardware
-from vitpe.model.backbone import check_architecture
+from vitpe.model.backbone import check_architecture, usual_scheme
 from vitpe.model.config import SCHEME_KEYS, TRAINING_ARGS, ModelConfig
 from vitpe.model.roles import with_roles
 from vitpe.model.spec import ModelSpec
@@ -58,7 +58,7 @@ def create_model(
     if not pretrained:
         if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
             raise UserError(f"To start from the weights of {name}, add pretrained=True.")
-        config = build(ModelConfig, said | {"name": name})
+        config = build(ModelConfig, usual_scheme(name) | said | {"name": name})
         check_architecture(name, config.args)
         usual = get_pretrained_cfg(name)
         spec = new_spec(config, parse_size(size or usual.input_size[1:]), Preprocessing())

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import timm
 import torch
-from timm.models import VisionTransformer
 
 from vitpe.checkpoints.tables import TABLE_FILE, write_table
 from vitpe.checkpoints.timm_writer import FILES, bake, write_timm_folder
@@ -25,7 +24,7 @@ from vitpe.workflows.moves import Mover, calibration_images
 from vitpe.workflows.sources import ModelLike, open_source
 
 
-def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> VisionTransformer:
+def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
     """A plain timm model with the table baked in. It shares nothing with `model`.
 
     Args:
