@@ -9,7 +9,9 @@ Combine = Literal["concat", "sum"]
 Offsets = Literal["stretch", "extend"]
 Order = Literal["even", "random", "progressive"]
 
-METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "bilinear", "nearest", "crop")
+METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
+# Some NaFlex models bring this one. It is taken by name, and left out of `all`.
+UNLISTED_METHODS = ("bilinear",)
 # These change more than the table, so commands take them and `vitpe.position` does not.
 MODEL_METHODS = ("auto", "patch", "rescale")
 ALL_METHODS = (*METHODS, *MODEL_METHODS)
@@ -19,6 +21,6 @@ ADAPT_MINUTES = 9.4
 
 def check_methods(methods: list[str]) -> None:
     for method in methods:
-        if method not in ALL_METHODS:
+        if method not in (*ALL_METHODS, *UNLISTED_METHODS):
             known = ", ".join(ALL_METHODS)
             raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")

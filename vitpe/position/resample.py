@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from vitpe.choices import METHODS, MODEL_METHODS
+from vitpe.choices import METHODS, MODEL_METHODS, UNLISTED_METHODS
 from vitpe.errors import UserError, did_you_mean
 from vitpe.sizes import format_grid
 
@@ -89,7 +89,7 @@ def check_method(method: str) -> None:
         raise UserError(
             f"'{method}' changes more than the table, so only the commands take it. Use one of: {', '.join(METHODS)}."
         )
-    if method not in METHODS:
+    if method not in (*METHODS, *UNLISTED_METHODS):
         raise UserError(f"Unknown method '{method}'.{did_you_mean(method, METHODS)} Methods: {', '.join(METHODS)}.")
 
 
