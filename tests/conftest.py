@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import tempfile
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,9 @@ from hypothesis import settings
 from tests.builders import TINY_FLAGS, write_stripes
 from vitpe.cli.main import main
 
+# Before the library is imported, so that its copies of the tests' files are not left in the user's cache.
+_DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -1,5 +1,6 @@
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ def imported_by(layer):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     assert not imported_by(layer) & {*LAYERS[: LAYERS.index(layer)], "transformers"}
+
+
+def test_a_wheel_gets_every_package():
+    listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {".".join(path.parent.relative_to(PACKAGE.parent).parts) for path in PACKAGE.rglob("*.py")} <= set(listed)
 
 
 def test_data_knows_no_model_and_position_no_timm():

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from sklearn.metrics import balanced_accuracy_score
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -38,6 +39,7 @@ def test_what_it_logs_is_over_images_and_in_percent(stage, name):
     images, labels = batches.dataset.tensors
     logits = model.eval()(images)
     expected = {f"{name}_top{k}": 100 * multiclass_accuracy(logits, labels, 12, "micro", k).item() for k in (1, 5)}
+    expected[f"{name}_balanced_top1"] = 100 * balanced_accuracy_score(labels, logits.argmax(1))
     assert logged == pytest.approx(expected | {f"{name}_loss": F.cross_entropy(logits, labels).item()})
     assert 0 < logged[f"{name}_top1"] < logged[f"{name}_top5"] < 100
 
@@ -173,7 +175,7 @@ def test_further_loaders_are_named_by_their_size_or_number():
     logged = own_trainer().validate(
         vitpe.Classifier(create_tiny()), [loader(), loader(side=8), loader(9)], verbose=False
     )
-    assert {name for own in logged for name in own if "top1" in name} == {
+    assert {name for own in logged for name in own if "val_top1" in name} == {
         "val_top1",
         "val_top1_8",
         "val_top1/dataloader_idx_2",

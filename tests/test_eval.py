@@ -76,7 +76,7 @@ def test_every_method_at_every_size_that_it_can_reach(evaluate, trained):
 
 def test_each_image_is_decoded_once(evaluate, trained, monkeypatch):
     decoded, decode = [], files.decode
-    monkeypatch.setattr(files, "decode", lambda path: decoded.append(path) or decode(path))
+    monkeypatch.setattr(files, "decode", lambda path, how: decoded.append(path) or decode(path, how))
     evaluate(trained, "--methods", "timm", "crop", "rescale")
     assert len(decoded) == len(set(decoded)) == 60
 

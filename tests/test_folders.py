@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.builders import write_tree
-from vitpe.checkpoints.class_names import name_outputs
 from vitpe.data.class_map import head_outputs
+from vitpe.data.class_names import name_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import choose_splits, read_dataset
 from vitpe.data.split import DatasetSplits, Split

@@ -3,6 +3,7 @@
 import copy
 import html
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -24,6 +25,7 @@ from tests.builders import (
     TINY,
     assert_same_outputs,
     create_tiny,
+    own_trainer,
     read_results,
     shake,
     tiny_timm,
@@ -89,6 +91,13 @@ def test_jobs_write_nothing_unasked_and_leave_the_process_and_the_model_as_they_
         shake(each)
     assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
     assert (model.training, model.spec, model.position.weight.requires_grad) == (True, untouched.spec, False)
+
+
+def test_no_worker_outlives_its_job(settings, stripes):
+    before = set(multiprocessing.active_children())
+    vitpe.train(settings, {"data.workers": 1, "data.memory_gb": 0, "trainer.max_steps": 2})
+    own_trainer().fit(vitpe.Classifier(create_tiny()), vitpe.ImageDataModule(stripes, workers=1))
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_ctrl_c_is_an_interrupt_after_which_the_run_resumes(settings, monkeypatch):

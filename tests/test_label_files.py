@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitpe.data.readers.label_files import read_labels
+from tests.builders import write_tree
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.errors import UserError
 
 IMAGES = ["1.jpg", "2.jpg", "my photo.JPG"]
@@ -15,7 +17,9 @@ def read(content, images=IMAGES):
     with TemporaryDirectory() as folder:
         path = Path(folder, "val.txt")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_labels(path, images)
+        write_tree(Path(folder, "val"), *images)
+        splits = read_dataset(DataConfig(dataset=folder))
+        return [splits.classes[label] for label in splits.val.labels]
 
 
 @given(
@@ -53,7 +57,7 @@ def test_what_spreadsheets_and_pandas_write(content):
     [
         ("1.jpg 7\n2.jpg 8\n", "no label for my photo"),
         ("1.jpg 7\n1.jpg 8\n", "line 2.*two labels"),
-        ("1.jpg,\n", "line 1.*no label"),
+        ("1.jpg,\n2.jpg,8\n", "line 1.*no label"),
         ("1.jpg,7,8\n", "Head its column"),
         ("1.jpg 7\n".encode("utf-16"), "UTF-8"),
     ],

@@ -1,7 +1,9 @@
 """How an image becomes a model's input. It travels with the weights, under timm's field names."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+import math
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from vitpe.errors import UserError, require_range
 
@@ -12,37 +14,71 @@ CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"]
 
 
+class Decoding(NamedTuple):
+    """How a file becomes 8-bit pixels. With no `value_range`, white is 65,535 for integers and 1 for floats."""
+
+    channels: int = 3
+    value_range: tuple[float, ...] | None = None
+
+
 @dataclass(frozen=True)
 class Preprocessing:
-    """How an image becomes a model's input. The fields mean what a config's `data` keys of their names do."""
+    """How an image becomes a model's input. The fields mean what a config's `data` keys of their names do.
+
+    The model takes as many channels as `mean` has values.
+    """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     crop_pct: float = 1.0
     crop_mode: CropMode = "center"
     interpolation: Interpolation = "bicubic"
+    value_range: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         # JSON and YAML give lists, and a preprocessing has to be hashable.
         object.__setattr__(self, "mean", tuple(float(value) for value in self.mean))
         object.__setattr__(self, "std", tuple(float(value) for value in self.std))
-        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
+        if not self.mean or len(self.mean) != len(self.std) or min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
             raise UserError(
-                f"mean is {list(self.mean)} and std is {list(self.std)}, but each needs three values on a scale "
-                "of 0 to 1, such as [0.5, 0.5, 0.5], with std above 0."
+                f"mean is {list(self.mean)} and std is {list(self.std)}, but each needs a value for each channel, "
+                "three values for colour, on a scale of 0 to 1, such as [0.5, 0.5, 0.5], with std above 0."
             )
+        if self.value_range is not None:
+            object.__setattr__(self, "value_range", ends := tuple(float(value) for value in self.value_range))
+            if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+                raise UserError(f"value_range is {list(ends)}, but needs black and then white, such as [0, 4095].")
         require_range("crop_pct", self.crop_pct, 0.1, 2)
         if self.crop_mode not in get_args(CropMode) or self.interpolation not in get_args(Interpolation):
             raise UserError(f"crop_mode '{self.crop_mode}' with interpolation '{self.interpolation}' is not known.")
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.channels, self.value_range)
+
+    def with_channels(self, channels: int) -> Self:
+        """Each of another number of channels gets the average of the means, and of the deviations."""
+        if channels == self.channels:
+            return self
+        mean, std = ((round(fmean(values), 4),) * channels for values in (self.mean, self.std))
+        return replace(self, mean=mean, std=std)
+
+    def for_timm(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "value_range"}
 
     def normalise(self, images: "Tensor") -> "Tensor":
         """NCHW pixels from 0 to 255, of any dtype, to the float32 that the model takes."""
         values = images.float() / 255
         # Numbers reach a device inside the kernel's call, where a tensor of them would have to be copied.
-        for channel in range(3):
+        for channel in range(self.channels):
             values[..., channel, :, :].sub_(self.mean[channel]).div_(self.std[channel])
         return values
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
-        return f"{self.crop_mode} crop {self.crop_pct:.3g}, {self.interpolation}, mean ({mean}), std ({std})"
+        ends = ", values from {:g} to {:g}".format(*self.value_range) if self.value_range else ""
+        return f"{self.crop_mode} crop {self.crop_pct:.3g}, {self.interpolation}, mean ({mean}), std ({std}){ends}"

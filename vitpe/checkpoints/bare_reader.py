@@ -9,7 +9,6 @@ from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
-from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.heads import Head, linear_heads, usual_head, with_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
@@ -17,6 +16,7 @@ from vitpe.checkpoints.timm_arguments import TimmArguments, read_timm_arguments
 from vitpe.checkpoints.timm_reader import registered_preprocessing
 from vitpe.checkpoints.weight_sets import WeightSet, choice_note, find_sets, no_such_set, stored_tensors, usual_set
 from vitpe.console import note
+from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import Architecture
@@ -25,6 +25,7 @@ from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_grid, format_size, parse_size
 
 _KERNEL = "patch_embed.proj.weight"
+_AS_A_FOLDER = " For a NaFlexVit or an Eva, give its timm name or folder."
 _TORCHVISION = {
     r"^class_token": "cls_token",
     r"^conv_proj": "patch_embed.proj",
@@ -46,12 +47,12 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
     sets = find_sets(content)
     if not any({_KERNEL, "conv_proj.weight"} & set(one.state) for one in sets):
         keys = [stored.key for stored in stored_tensors(content)]
-        raise UserError(f"{path} holds no ViT: its keys are {first_few(keys) or 'not tensors'}.")
+        raise UserError(f"{path} holds no ViT: its keys are {first_few(keys) or 'not tensors'}.{_AS_A_FOLDER}")
     weights, head, notes = _choose(sets, architecture.weights, path)
     kept = with_head(weights, head)
     state = rename(kept, _TORCHVISION if "conv_proj.weight" in kept else _CHUNKS)
     if "pos_embed" not in state:
-        raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.")
+        raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.{_AS_A_FOLDER}")
 
     stored = read_timm_arguments(content)
     name = architecture.name or stored.name
@@ -61,11 +62,13 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
         notes.append(f"It was trained as {stored.name}, and is read as {name}, since --model.name says so.")
     args = stored.model_args | architecture.args
     # The file decides the patch. In a fine-tune, model.args.patch_size is the new one.
+    channels = args.pop("in_chans", 3)
     if not any(".backbone." in key for key in state):
+        channels = state[_KERNEL].shape[1]
         args["patch_size"] = as_timm_arg(parse_size(state[_KERNEL].shape[2:]))
     if "fc_norm.weight" in state:
         args.setdefault("global_pool", "avg")
-    probe = create_backbone(name, args, (224, 224), 0, weight_init="skip")
+    probe = create_backbone(name, args, (224, 224), 0, weight_init="skip", in_chans=channels)
     prefix = 1 if "register_tokens" in state else 0 if probe.no_embed_class else probe.num_prefix_tokens
     stride, cells = probe.patch_embed.feat_ratio(as_scalar=False), state["pos_embed"].shape[-2] - prefix
     stated_grid = architecture.grid or _grid_with(cells, stored.table_size(name), stride)
@@ -77,7 +80,7 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
         size = table_size
 
     method = "timm" if stored.given else _method(kept, content, name)
-    preprocessing, preprocessing_note = _preprocessing(stored, method, name)
+    preprocessing, preprocessing_note = _preprocessing(stored, method, name, channels)
     classes, descriptions = name_outputs(len(state.get("head.weight", ())))
     spec = ModelSpec(
         name.partition(".")[0],
@@ -144,14 +147,15 @@ def _method(state: dict[str, Tensor], content: Any, name: str) -> str:
     return "dino" if "mask_token" in state and "register_tokens" not in state else "timm"
 
 
-def _preprocessing(stored: TimmArguments, method: str, name: str) -> tuple[Preprocessing, str]:
+def _preprocessing(stored: TimmArguments, method: str, name: str, channels: Any) -> tuple[Preprocessing, str]:
     if stored.given:
-        found = stored.preprocessing(name)
+        found = stored.preprocessing(name).with_channels(channels)
         return found, f"From the arguments that timm stored, over the defaults of {stored.name or name}: {found}."
     if method == "torchvision":
         found = Preprocessing(crop_pct=0.875, interpolation="bilinear")
     else:
         found = Preprocessing(crop_pct=0.875) if method == "bicubic" else registered_preprocessing(name)
+    found = found.with_channels(channels)
     return found, f"Assumed: {found}; resampling by '{method}'. --data.mean and its like change that."
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
-from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.loaded import Source
+from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
 from vitpe.model.spec import ModelSpec
@@ -66,6 +66,10 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
     if stated[0] % patch[0] or stated[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
         rows, columns = layout.grid or (stated[0] // patch[0], stated[1] // patch[1])
         size = (rows * patch[0], columns * patch[1])
+    channels = (config.get("model_args") or {}).get("in_chans") or settings["input_size"][0]
+    preprocessing = replace(
+        preprocessing_of(settings).with_channels(channels), value_range=(ours or {}).get("value_range")
+    )
     spec = ModelSpec(
         name=name.partition(".")[0],
         args=args,
@@ -74,7 +78,8 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
         position=layout.position,
         combine=layout.combine,
         method=ours["method"] if ours else layout.method,
-        preprocessing=preprocessing_of(settings),
+        preprocessing=preprocessing,
+        multi_label=(ours or {}).get("multi_label", False),
         classes=classes,
         projection=stock.num_classes if projects else 0,
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
@@ -93,7 +98,7 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
 
 def preprocessing_of(settings: Mapping[str, Any]) -> Preprocessing:
     """From a timm `pretrained_cfg`."""
-    return Preprocessing(**{field.name: settings[field.name] for field in fields(Preprocessing)})
+    return Preprocessing(**{key: settings[key] for key in Preprocessing().for_timm()})
 
 
 def registered_preprocessing(name: str) -> Preprocessing:

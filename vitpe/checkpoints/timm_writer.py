@@ -21,7 +21,7 @@ def bake(model: ViT) -> nn.Module:
     """An independent, plain timm model for the model's own size, in eval mode."""
     require_exportable(model)
     spec, grid = model.spec, model.grid_at(model.spec.size)
-    stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, **_table_args(model))
+    stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, **_own_args(model))
     stock.load_state_dict(model.backbone.state_dict() | model.adapter.table_for_stock(stock, model.position, grid))
     set_norm_eps(stock, spec.norm_eps)
     labels = {"label_names": list(spec.classes), "label_descriptions": spec.descriptions} if spec.classes else {}
@@ -38,10 +38,11 @@ def write_timm_folder(model: ViT, out: Path) -> None:
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
         "num_features": model.width,
-        "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _table_args(model),
+        "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _own_args(model),
         "pretrained_cfg": model.pretrained_cfg,
         native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights, "recipe": made.recipe}
         | ({} if made.recipe else {"data": made.data})
+        | {"value_range": spec.preprocessing.value_range, "multi_label": spec.multi_label}
         | made.history,
     }
     if spec.classes:
@@ -60,8 +61,9 @@ def require_exportable(model: ViT) -> None:
         )
 
 
-def _table_args(model: ViT) -> dict[str, Any]:
-    return model.adapter.stock_args(model.position, model.grid_at(model.spec.size))
+def _own_args(model: ViT) -> dict[str, Any]:
+    channels = {} if model.channels == 3 else {"in_chans": model.channels}
+    return model.adapter.stock_args(model.position, model.grid_at(model.spec.size)) | channels
 
 
 def _inference_args(model: ViT) -> dict[str, Any]:

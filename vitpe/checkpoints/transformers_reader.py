@@ -10,12 +10,12 @@ from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
-from vitpe.checkpoints.class_names import name_outputs
 from vitpe.checkpoints.files import read_folder_tensors
 from vitpe.checkpoints.image_processor import read_image_processor
 from vitpe.checkpoints.image_towers import TOWER_TYPES, read_tower, tower_config
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import Converted, rename
+from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError
 from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Plain
@@ -99,7 +99,7 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
         size=size,
         grid=(stored_size[0] // patch[0], stored_size[1] // patch[1]),
         method=method,
-        preprocessing=preprocessing,
+        preprocessing=preprocessing.with_channels(state["patch_embed.proj.weight"].shape[1]),
         classes=classes,
         projection=len(state["head.weight"]) if converted.projects else 0,
         descriptions=descriptions,

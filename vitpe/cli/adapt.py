@@ -25,7 +25,9 @@ def run(arguments: list[str]) -> None:
     parser.add("--no_flip", "Never mirror the images. For text, digits and the like.", action="store_true")
     parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add_model_options()
-    parser.add_section(DataConfig, "data", skip=("batch_size", "limit_val", *CACHE_KEYS), common=("dataset",))
+    parser.add_section(
+        DataConfig, "data", skip=("batch_size", "limit_val", "balance", *CACHE_KEYS), common=("dataset",)
+    )
     options = parser.parse(arguments)
     from vitpe.folders import short_name, unused_folder
     from vitpe.transfer.adapt import Adaptation

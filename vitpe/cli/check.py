@@ -1,19 +1,21 @@
 """Decode every image of a data set, and print its splits, classes, counts, sizes and unreadable files.
 
-The status is 1 if a file cannot be read.
+It warns of images that are both trained on and scored, of one image under two labels, and of a value range that
+leaves the pictures dark. The status is 1 if a file cannot be read.
 
 example:
   vitpe check photos
 """
 
 from vitpe.cli.parser import CommandParser
-from vitpe.data.config import DataConfig
+from vitpe.data.config import LABEL_KEYS, DataConfig
 
 
 def run(arguments: list[str]) -> int:
     parser = CommandParser("check", "DATA", __doc__)
-    parser.add("dataset", "A folder, or the name of a data set.")
-    unused = [key for key in DataConfig.__dataclass_fields__ if key not in ("root", "classes", "seed")]
+    parser.add("dataset", "Whatever data.dataset takes: a folder, a table, shards, or a data set's name or id.")
+    used = ("root", "classes", "seed", "channels", "value_range", *LABEL_KEYS)
+    unused = [key for key in DataConfig.__dataclass_fields__ if key not in used]
     parser.add_section(DataConfig, "data", skip=unused)
     options = parser.parse(arguments)
     from vitpe.report.dataset_summary import print_summary

@@ -43,8 +43,8 @@ def run_and_print(said: Settings, only_print: bool, resuming: Path | None = None
     show(f"\n{results}")
     if results.before is not None:
         show(
-            f"\nTop-1 at {format_size(results.native.size)}: {results.before.top1:.1f}% before fine-tuning, "
-            f"{results.native.top1:.1f}% after."
+            f"\n{'Top-1' if results.native.map is None else 'mAP'} at {format_size(results.native.size)}: "
+            f"{results.before.score:.1f}% before fine-tuning, {results.native.score:.1f}% after."
         )
     if run.folder is not None:
         show(f"\nThe run is in {run.folder}, with its report in {run.folder / 'report.html'}.")

@@ -1,6 +1,7 @@
 """Every job's settings are resolved here: the user's, over those that suit the weights, over the defaults."""
 
 import math
+import re
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 # For weights from elsewhere, which bring no recipe.
 _PRETRAINED: Settings = {"data": {"batch_size": 32}, "augment": {"crop_scale": 0.5}}
+# These surely have the default table, so timm, which takes seconds to import, need not be asked.
+_PLAIN_VIT = re.compile(r"(vit|deit3?)_[a-z]+_patch\d+_(224|384)")
 _EPOCHS, _FINE_TUNE_IMAGES = 10, 2_000
 
 
@@ -34,6 +37,8 @@ def resolve_run(
     """
     stated = build(RunConfig, said)
     if stated.source is None:
+        if stated.model.name is None or _PLAIN_VIT.fullmatch(stated.model.name):
+            return stated, None
         from vitpe.model.backbone import usual_scheme
 
         return build(RunConfig, layered({"model": usual_scheme(stated.model.name)}, said)), None

@@ -24,7 +24,7 @@ FREE_ON_RESUME = (
 
 
 # A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
-_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}}
+_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": {"balance": "none"}}
 
 
 def stored_config(stored: Settings) -> RunConfig:
@@ -98,5 +98,7 @@ def changes(old: RunConfig, new: RunConfig, free: Collection[str]) -> Iterator[t
     for key in before | now:
         # A cache holds the same pixels in any folder, but not those of the files.
         moved_cache = key == "data.cache" and before.get(key) and now.get(key)
-        if before.get(key) != now.get(key) and key not in free and not moved_cache:
+        # Format 1 stored no range. Deep images that look dark are refused until one is given.
+        range_added = key == "data.value_range" and None in (before.get(key), now.get(key))
+        if before.get(key) != now.get(key) and key not in free and not moved_cache and not range_added:
             yield key, before.get(key), now.get(key)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from vitpe.errors import require_range
+from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
 
+LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label")
 # What describes one data set, and so is forgotten when the user names another.
-DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val")
+DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val", *LABEL_KEYS)
 CACHE_KEYS = ("cache", "cache_side")
-PREPROCESSING_KEYS = tuple(field.name for field in fields(Preprocessing))
+PREPROCESSING_KEYS = (*(field.name for field in fields(Preprocessing)), "channels")
+MAX_CHANNELS = 256
 
 
 @dataclass
@@ -17,11 +19,13 @@ class PreprocessingConfig:
     """Changes to the preprocessing.
 
     Args:
-        mean: Channel means, from 0 to 1. Unset, like the four keys below: the source's own.
+        mean: Channel means, from 0 to 1. Unset, like the keys below: the source's own.
         std: Channel standard deviations.
         crop_pct: The central share of the image that is scored. 1.0 for a new model.
         crop_mode: center crops to the shape, squash stretches to it, border pads to it.
         interpolation: How images are resized.
+        channels: 1 for grey, 3 for colour, or the bands of a TIFF. Unset: the source's, or 3.
+        value_range: The values that are black and white in a file of more than 8 bits, such as [0, 4095] for 12.
     """
 
     mean: list[float] | None = None
@@ -29,10 +33,16 @@ class PreprocessingConfig:
     crop_pct: float | None = None
     crop_mode: CropMode | None = None
     interpolation: Interpolation | None = None
+    channels: int | None = None
+    value_range: list[float] | None = None
 
     def preprocessing(self, inherited: Preprocessing) -> Preprocessing:
-        given = {key: getattr(self, key) for key in PREPROCESSING_KEYS}
-        return replace(inherited, **{key: value for key, value in given.items() if value is not None})
+        given = {key: value for key in PREPROCESSING_KEYS if (value := getattr(self, key)) is not None}
+        channels = given.pop("channels", None) or len(self.mean or self.std or inherited.mean)
+        require_range("data.channels", channels, 1, MAX_CHANNELS)
+        if len(self.mean or self.std or range(channels)) != channels:
+            raise UserError(f"data.channels is {channels}, so data.mean and data.std each need {channels} values.")
+        return replace(inherited.with_channels(channels), **given)
 
 
 @dataclass
@@ -40,7 +50,8 @@ class DataConfig(PreprocessingConfig):
     """The data.
 
     Args:
-        dataset: fashion_sample, cifar10, cifar100, imagenette, imagewoof, or the path of a folder.
+        dataset: A folder, a table of files and labels, parquet files, tar shards, a Hugging Face id, or fashion_sample,
+            cifar10, cifar100, imagenette or imagewoof.
         root: Where named data sets are looked for and downloaded to.
         classes: Keep only some classes: at most a count, or the path of a file with one class per line, or a list.
         holdout: Share of the training images to validate and tune on, in place of the test split.
@@ -52,6 +63,12 @@ class DataConfig(PreprocessingConfig):
         memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
         cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.
         cache_side: The side of each image in that copy. Unset: 1.25 times the longest training side.
+        label_file: The table that holds the labels, or none to take them from the folders' names. Unset: it is found.
+        file_column: The column that names or holds the images, by its header or its place from 1. Unset: it is found.
+        label_column: The column of labels, or a list of columns of 0 and 1, one for each class. Unset: it is found.
+        label_separator: What stands between an image's labels within one cell, such as a space.
+        multi_label: Whether an image may have any number of labels. Unset: if some cell or row holds several.
+        balance: For unequal classes, draw each as often as any other (sample), or weigh the rare ones more (loss).
     """
 
     dataset: str | None = None
@@ -66,6 +83,12 @@ class DataConfig(PreprocessingConfig):
     memory_gb: float = 2.0
     cache: str | None = None
     cache_side: int | None = None
+    label_file: str | None = None
+    file_column: int | str | None = None
+    label_column: int | list[int | str] | str | None = None
+    label_separator: str | None = None
+    multi_label: bool | None = None
+    balance: Literal["none", "sample", "loss"] = "none"
 
     def __post_init__(self) -> None:
         require_range("data.holdout", self.holdout, 0, 0.9)

@@ -12,17 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
+from torch import Tensor
 
 from vitpe import ranks
 from vitpe.console import note
+from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.depth import require_decodable
+from vitpe.data.duplicates import shared_images_warning
 from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
 from vitpe.data.loading.memory import keep_in_memory
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.loading.views import View
-from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, choose_splits, find, read_test_split, read_training_dataset
+from vitpe.data.readers.dataset import (
+    DEFAULT_HOLDOUT,
+    choose_splits,
+    fetch,
+    read_test_split,
+    read_training_dataset,
+    with_full_paths,
+)
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
@@ -36,7 +47,7 @@ class ImageDataModule(LightningDataModule):
     In a Trainer with a vitpe model, it follows that model's size, preprocessing and classes. See `follow`.
 
     Args:
-        dataset: A folder, or the name of a data set.
+        dataset: A folder, a table of files and labels, parquet files, tar shards, or a data set's name or Hub id.
         size: 224, "224x320" or (224, 320). By default the model's, or 224 if there is none to follow.
         batch_size: Images in a batch, on each device.
         augment: Keys of a config's `augment` section. Under mixup or cutmix, labels are `[N, classes]` shares.
@@ -65,7 +76,7 @@ class ImageDataModule(LightningDataModule):
         self._head: tuple[tuple[str, ...], list[int]] | None = None
         self._train_loader: TrainLoader | None = None
         self._resumed_at: dict[str, int] | None = None
-        self._in_memory: dict[tuple[int, str], Split] = {}
+        self._in_memory: dict[tuple[int, Preprocessing], Split] = {}
 
     @property
     def batch_size(self) -> int:
@@ -84,8 +95,20 @@ class ImageDataModule(LightningDataModule):
     def num_classes(self) -> int:
         return len(self.classes)
 
+    @property
+    def multi_label(self) -> bool:
+        """Whether an image may have any number of labels. If so, labels are `[N, classes]`, of 0 and 1."""
+        return self.splits.multi_label
+
+    @property
+    def class_weights(self) -> Tensor | None:
+        """With `balance="loss"`, what a loss takes as its `weight` or, for several labels, as its `pos_weight`."""
+        if self.config.balance != "loss":
+            return None
+        return torch.from_numpy(loss_weights(self.train_split, len(self._shared[0]))).float()
+
     def prepare_data(self) -> None:
-        find(self.config)
+        fetch(self.config)
 
     def setup(self, stage: str | None = None) -> None:
         """Lists the images, once. In a Trainer, it also follows the first vitpe model in the module."""
@@ -104,6 +127,11 @@ class ImageDataModule(LightningDataModule):
         self.size = self._stated_size or model.size
         model.grid_at(self.size)
         self.preprocessing = self.config.preprocessing(model.preprocessing)
+        if self.preprocessing.channels != model.preprocessing.channels:
+            raise UserError(
+                f"The datamodule serves {self.preprocessing.channels} channels, and the model takes "
+                f"{model.preprocessing.channels}. Give create_model in_chans={self.preprocessing.channels}."
+            )
         if self.size != model.size:
             warnings.warn(
                 f"The datamodule's size is {format_size(self.size)}, and the model's is {format_size(model.size)}, "
@@ -116,10 +144,11 @@ class ImageDataModule(LightningDataModule):
                 f"The datamodule serves {self.preprocessing}. The model expects {model.preprocessing}.{taken}",
                 stacklevel=2,
             )
-        if training:
+        if training and self.splits.train:
             if model.classes and (names := name_head(self.splits, model.classes, model.spec.descriptions)):
                 model.classes = names
-            model.preprocessing = self.preprocessing
+            self.preprocessing = require_decodable(self.splits.train, self.preprocessing)
+            model.spec = replace(model.spec, preprocessing=self.preprocessing, multi_label=self.multi_label)
             model.provenance = replace(model.provenance, data=plain(asdict(self.config)))
         self._head = None
         if model.classes:
@@ -147,6 +176,13 @@ class ImageDataModule(LightningDataModule):
     def predict_dataloader(self) -> EvalLoader:
         return self.test_dataloader()
 
+    def teardown(self, stage: str) -> None:
+        if self._train_loader is not None:
+            self._train_loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
     def state_dict(self) -> dict[str, int]:
         """The place in the epoch. Lightning forgets a loader's own state if a module asks for the run's length."""
         return {} if self._train_loader is None else self._train_loader.state_dict()
@@ -167,8 +203,10 @@ class ImageDataModule(LightningDataModule):
         stored = read_training_dataset(self.config)
         # Recorded with the model, so that nothing later scores it on the images that it was trained on.
         holdout = self.config.holdout or (0.0 if stored.train and stored.val else DEFAULT_HOLDOUT)
-        self.config = replace(self.config, dataset=stored.location, holdout=holdout)
+        self.config = replace(with_full_paths(self.config), holdout=holdout)
         splits = choose_splits(stored, self.config, need_both=True)
+        assert splits.train is not None and splits.val is not None
+        splits = replace(splits, notes=(*splits.notes, *shared_images_warning(splits.train, splits.val)))
         self._say(*splits.notes)
         return splits
 
@@ -200,18 +238,19 @@ class ImageDataModule(LightningDataModule):
 
     def _as_served(self, split: Split) -> Split:
         """With labels that index the model's outputs. Ten ImageNet classes keep their places among the 1000."""
-        return replace(split, labels=np.array(self._head[1])[split.labels]) if self._head else split
+        return split.relabelled(self._head[1], len(self._head[0])) if self._head else split
 
     def _train_batches(self, sizes: list[Size]) -> TrainBatches:
         assert self.splits.train is not None
-        config, side, kernel = self.config, max(map(max, sizes)), self.preprocessing.interpolation
-        if (side, kernel) not in self._in_memory:
-            split = keep_in_memory(self.splits.train, config.memory_gb, 2 * side, kernel, config.workers)
+        config, side, way = self.config, max(map(max, sizes)), self.preprocessing
+        if (side, way) not in self._in_memory:
+            require_decodable(self.splits.train, way)
+            split = keep_in_memory(self.splits.train, config.memory_gb, 2 * side, way, config.workers)
             if config.cache is not None:
                 folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)
-                split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, kernel, config.workers))
-            self._in_memory = {(side, kernel): split}
-        served, largest = self._as_served(self._in_memory[side, kernel]), max(height * width for height, width in sizes)
+                split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, way, config.workers))
+            self._in_memory = {(side, way): split}
+        served, largest = self._as_served(self._in_memory[side, way]), max(height * width for height, width in sizes)
         return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), largest)
 
     def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:

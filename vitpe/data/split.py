@@ -4,16 +4,20 @@ import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
-from PIL import Image
+import torch
+from torch import Tensor
 
 from vitpe.data.images.arrays import ImageArray
+from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.images.source import ImageSource
 from vitpe.errors import UserError
+from vitpe.preprocessing import Decoding
 
 UNLABELLED = -1
 
@@ -24,7 +28,8 @@ class Split:
 
     Attributes:
         name: What results call it.
-        labels: Indices into the data set's classes, or `UNLABELLED`.
+        labels: Indices into the data set's classes, or `UNLABELLED`. Where an image may have several, `[N, classes]`
+            booleans.
     """
 
     name: str
@@ -44,18 +49,53 @@ class Split:
         """The images, if they are decoded and of one shape, so that a batch of them is one slice."""
         return self.images if isinstance(self.images, ImageArray) and self.images.pixels.ndim == 4 else None
 
-    @property
+    @cached_property
     def labelled(self) -> bool:
-        return bool((self.labels != UNLABELLED).all())
+        return self.multi_label or bool((self.labels != UNLABELLED).all())
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def class_counts(self, classes: int) -> np.ndarray:
+        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=classes)
+
+    def strata(self) -> np.ndarray:
+        """One class for each image, by which subsets are balanced. Of several labels, it is the rarest."""
+        if not self.multi_label:
+            return self.labels
+        rarest_first = np.argsort(self.labels.sum(0), kind="stable")
+        return np.where(self.labels.any(1), rarest_first[self.labels[:, rarest_first].argmax(1)], self.labels.shape[1])
+
+    def targets(self, indices: Any) -> Tensor:
+        """As a loss takes them."""
+        return torch.from_numpy(self.labels[indices].astype(np.float32 if self.multi_label else np.int64))
+
+    def relabelled(self, new_index: Sequence[int], classes: int) -> Self:
+        """Move class `i` to `new_index[i]`. A negative index drops the class, and the images that had only it."""
+        if not self.labelled:
+            return self
+        lookup = np.array(new_index, np.int64)
+        if self.multi_label:
+            labels = np.zeros((len(self), classes), bool)
+            labels[:, lookup[lookup >= 0]] = self.labels[:, lookup >= 0]
+            kept = labels.any(1) | ~self.labels.any(1)
+        else:
+            labels = lookup[self.labels]
+            kept = labels >= 0
+        moved = replace(self, labels=labels)
+        return moved if kept.all() else moved.take(np.flatnonzero(kept))
 
     def checksum(self) -> int:
         return zlib.crc32(self.labels.astype("<i8").tobytes())
 
-    def readable(self, indices: np.ndarray, unreadable: list[str]) -> Iterator[tuple[int, Image.Image]]:
+    def readable(
+        self, indices: np.ndarray, unreadable: list[str], decoding: Decoding = Decoding()
+    ) -> Iterator[tuple[int, Picture]]:
         """Each image that can be read, with its index. What is wrong with the others is added to `unreadable`."""
         for index in indices.tolist():
             try:
-                yield index, self.images.open(index)
+                yield index, self.images.open(index, decoding)
             except UnreadableImage as error:
                 unreadable.append(str(error))
 
@@ -83,14 +123,15 @@ class Split:
         turns = [hashlib.sha256(salt + self.images.identity(index)).digest() for index in range(len(self))]
         shuffled = np.argsort(turns, kind="stable")
         ranks = self._ranks_within_class(shuffled)
-        _, classes, counts = np.unique(self.labels[shuffled], return_inverse=True, return_counts=True)
+        _, classes, counts = np.unique(self.strata()[shuffled], return_inverse=True, return_counts=True)
         held = ranks < np.minimum(np.maximum((counts * share).round(), 1), counts - 1)[classes]
         return self.take(np.sort(shuffled[~held])), replace(self.take(np.sort(shuffled[held])), name=name)
 
     def _ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
         """For each place in a shuffled order, how many images of the same class came before."""
-        by_class = np.argsort(self.labels[shuffled], kind="stable")
-        sorted_labels = self.labels[shuffled][by_class]
+        strata = self.strata()[shuffled]
+        by_class = np.argsort(strata, kind="stable")
+        sorted_labels = strata[by_class]
         ranks = np.empty(len(self), np.int64)
         ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_labels, sorted_labels)
         return ranks
@@ -113,14 +154,10 @@ class DatasetSplits:
     notes: tuple[str, ...] = ()
     location: str = ""
 
+    @property
+    def multi_label(self) -> bool:
+        return any(split.multi_label for split in (self.train, self.val) if split)
+
     def relabelled(self, classes: Sequence[str], new_index: Sequence[int]) -> Self:
-        """Move class `i` to `new_index[i]`. A negative index drops its images."""
-        lookup = np.array([*new_index, UNLABELLED], np.int64)
-
-        def move(split: Split | None) -> Split | None:
-            if split is None or not split.labelled:
-                return split
-            moved = replace(split, labels=lookup[split.labels])
-            return moved if moved.labelled else moved.take(np.flatnonzero(moved.labels >= 0))
-
-        return replace(self, train=move(self.train), val=move(self.val), classes=tuple(classes))
+        train, val = (split and split.relabelled(new_index, len(classes)) for split in (self.train, self.val))
+        return replace(self, train=train, val=val, classes=tuple(classes))

@@ -1,11 +1,17 @@
-"""Decoding every image of a data set, to count what is there and find what is broken."""
+"""Decoding every image of a data set, to count what is there and find what would spoil a score."""
 
-from collections import Counter
+import hashlib
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from operator import methodcaller
 
+import numpy as np
+from PIL import Image
+
+from vitpe.data.depth import value_warnings
+from vitpe.data.images.bands import Picture
 from vitpe.data.loading.decode_split import decode_split
-from vitpe.data.split import UNLABELLED, DatasetSplits, Split
+from vitpe.data.split import DatasetSplits, Split
+from vitpe.preprocessing import Decoding
 from vitpe.sizes import Size
 
 
@@ -21,21 +27,50 @@ class SplitSummary:
 
 @dataclass
 class DatasetSummary:
+    """Images are the same if their pixels are, in whatever format.
+
+    Attributes:
+        shared: Each scored image that is also trained on, with its twin.
+        conflicts: For each image that stands under different labels, a copy's name for each label.
+    """
+
     classes: tuple[str, ...]
-    splits: list[SplitSummary]
-    notes: tuple[str, ...]
+    notes: list[str]
+    splits: list[SplitSummary] = field(default_factory=list)
+    shared: list[tuple[str, str]] = field(default_factory=list)
+    conflicts: list[dict[str, str]] = field(default_factory=list)
 
 
-def summarise_dataset(splits: DatasetSplits) -> DatasetSummary:
-    each = [_summarise_split(split, splits.classes) for split in (splits.train, splits.val) if split]
-    return DatasetSummary(splits.classes, each, splits.notes)
+def summarise_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSummary:
+    summary = DatasetSummary(splits.classes, list(splits.notes))
+    copies: dict[bytes, list[tuple[Split, int]]] = defaultdict(list)
+    for split in filter(None, (splits.train, splits.val)):
+        summary.splits.append(found := SplitSummary(split.name))
+        summary.notes += value_warnings(split, decoding)
+        for image in decode_split(split, _digest, decoding, None, found.unreadable.append):
+            found.sizes[image.shape] += 1
+            found.per_class.update(_labels(split, image.place, splits.classes))
+            copies[image.pixels.tobytes()].append((split, image.place))
+
+    for same in (same for same in copies.values() if len(same) > 1):
+        (first, place), names = same[0], [split.images.name(index) for split, index in same]
+        if first is splits.train:
+            twin = first.images.name(place)
+            summary.shared += [(name, twin) for name, (split, _) in zip(names, same, strict=True) if split is not first]
+        labels = (
+            " and ".join(_labels(split, index, splits.classes)) if split.labelled else None for split, index in same
+        )
+        if len(by_label := {label: name for label, name in zip(labels, names, strict=True) if label is not None}) > 1:
+            summary.conflicts.append(by_label)
+    return summary
 
 
-def _summarise_split(split: Split, classes: tuple[str, ...]) -> SplitSummary:
-    found = SplitSummary(split.name)
-    one_pixel = methodcaller("crop", (0, 0, 1, 1))
-    for image in decode_split(split, one_pixel, None, found.unreadable.append):
-        found.sizes[image.shape] += 1
-        if split.labels[image.place] != UNLABELLED:
-            found.per_class[classes[split.labels[image.place]]] += 1
-    return found
+def _labels(split: Split, index: int, classes: tuple[str, ...]) -> list[str]:
+    own = np.flatnonzero(split.labels[index]) if split.multi_label else split.labels[index : index + 1]
+    return [classes[label] for label in own if label >= 0]
+
+
+def _digest(image: Picture) -> Picture:
+    """As an image, which is what a worker hands back."""
+    content = hashlib.sha1(repr(image.size).encode() + np.asarray(image).tobytes(), usedforsecurity=False).digest()
+    return Image.frombytes("L", (len(content), 1), content)

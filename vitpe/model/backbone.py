@@ -19,7 +19,7 @@ _RESERVED_ARGS = {
     "img_size": "Set size instead.",
     "num_classes": "The classes come from the data.",
     "pos_embed": "Set model.position instead.",
-    "in_chans": "Every image is read as RGB.",
+    "in_chans": "Set data.channels instead.",
     "dynamic_img_size": "Every vitpe model takes any multiple of its patch.",
     "dynamic_img_pad": "Sizes must be multiples of the patch.",
     "device": "The device is chosen when the model runs.",

@@ -22,7 +22,7 @@ class Architecture:
     """How to read a file of weights: its architecture if it does not describe itself, and which weights to take.
 
     Args:
-        name: Any timm VisionTransformer, such as vit_small_patch16_224.
+        name: Any timm VisionTransformer, Eva or NaFlexVit, such as vit_small_patch16_224.
         args: Arguments passed to timm, such as {patch_size: 4}.
         grid: The grid of the table in a bare weights file, as HEIGHTxWIDTH in patches. Unset: a square.
         weights: Which of a source's sets of weights to take, such as last, ema, teacher or student. Unset: the usual.

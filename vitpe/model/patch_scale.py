@@ -17,7 +17,7 @@ def patch_rms(model: ViT) -> float:
     height, width = (
         min(side, _LONGEST_SIDE // step * step or step) for side, step in zip(model.spec.size, model.patch, strict=True)
     )
-    white = torch.randn(_IMAGES, 4, height, width, generator=torch.Generator().manual_seed(0))
+    white = torch.randn(_IMAGES, 1 + model.channels, height, width, generator=torch.Generator().manual_seed(0))
     frequencies = torch.fft.fftfreq(height)[:, None].hypot(torch.fft.rfftfreq(width)).clamp_min(1 / max(height, width))
     pink = torch.fft.irfft2(torch.fft.rfft2(white) / frequencies**_FALL, (height, width))
     pixels = pink[:, :1] + _COLOUR * pink[:, 1:]

@@ -23,6 +23,7 @@ class ModelSpec:
         projection: The width of a last layer that gives features and not classes, as in CLIP.
         descriptions: Words for classes whose names are ids.
         norm_eps: The layer norms' epsilon, where it is not timm's.
+        multi_label: Each output is a yes or no of its own, and not one of a softmax.
     """
 
     name: str
@@ -41,6 +42,7 @@ class ModelSpec:
     projection: int = 0
     descriptions: dict[str, str] = field(default_factory=dict)
     norm_eps: float | None = None
+    multi_label: bool = False
 
     @property
     def outputs(self) -> int:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -48,7 +48,8 @@ class ViT(nn.Module):
     ) -> None:
         super().__init__()
         adapter = adapter_for(spec.name)
-        timm_args |= adapter.backbone_args
+        self.channels = spec.preprocessing.channels
+        timm_args |= {"in_chans": self.channels, **adapter.backbone_args}
         self.backbone: Any = create_backbone(spec.name, spec.args, spec.size, spec.outputs, **timm_args)
         self.adapter = adapter(self.backbone, {spec.position, spec.relative} != {"none"})
         self.width, self.prefix_rows = self.adapter.width, self.adapter.prefix_rows
@@ -67,9 +68,16 @@ class ViT(nn.Module):
 
     @spec.setter
     def spec(self, spec: ModelSpec) -> None:
+        if spec.preprocessing.channels != self.channels:
+            raise UserError(
+                f"The model takes {self.channels} channels, not {spec.preprocessing.channels}, so its mean and std "
+                f"need {self.channels} values. Only a fine-tune can change that."
+            )
         self._spec = spec
-        shape = {"input_size": (3, *spec.size), "fixed_input_size": True, "num_classes": spec.outputs}
-        self.adapter.describe_as({"architecture": spec.name.partition(".")[0], **shape, **asdict(spec.preprocessing)})
+        shape = {"input_size": (self.channels, *spec.size), "fixed_input_size": True, "num_classes": spec.outputs}
+        self.adapter.describe_as(
+            {"architecture": spec.name.partition(".")[0], **shape, **spec.preprocessing.for_timm()}
+        )
 
     # Released programs read the spec under this name.
     card = spec
@@ -183,8 +191,8 @@ class ViT(nn.Module):
 
     def embed(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
         """The first block's input."""
-        if images.ndim != 4 or images.shape[1] != 3:
-            raise UserError(f"The model takes images of shape [N, 3, H, W], not {list(images.shape)}.")
+        if images.ndim != 4 or images.shape[1] != self.channels:
+            raise UserError(f"The model takes images of shape [N, {self.channels}, H, W], not {list(images.shape)}.")
         grid = self.grid_at((images.shape[2], images.shape[3]))
         patches = self.adapter.embed_patches(images, grid)
         if self.position is not None and not self.prefix_rows:

@@ -9,6 +9,8 @@ from vitpe.data.summary import DatasetSummary, SplitSummary
 from vitpe.report.layout import by_area
 from vitpe.sizes import format_grid
 
+_MOST_SHOWN = 10
+
 
 def print_summary(summary: DatasetSummary) -> None:
     if summary.classes:
@@ -25,10 +27,24 @@ def print_summary(summary: DatasetSummary) -> None:
         show(f"{split.name}: {split.sizes.total():,} images, {classes}{_sizes(split)}")
     for line in summary.notes:
         show(line)
+    shared = [f"{scored} is {trained}" for scored, trained in summary.shared]
+    _show_some("images that are scored are also trained on, so scores will be too high", shared)
+    conflicts = [", ".join(f"{name} ({label})" for label, name in copies.items()) for copies in summary.conflicts]
+    _show_some("images each stand under more than one label", conflicts)
     unreadable = [problem for split in summary.splits for problem in split.unreadable]
     show(f"Unreadable files: {len(unreadable):,}" if unreadable else "Every file can be read.")
     for problem in unreadable:
         show(f"  {problem}")
+
+
+def _show_some(problem: str, cases: list[str]) -> None:
+    if cases:
+        show(f"Warning: {len(cases):,} {problem}:")
+    # A terminal gets a few, and a file all.
+    for case in cases[: _MOST_SHOWN if console.is_terminal else None]:
+        show(f"  {case}")
+    if console.is_terminal and len(cases) > _MOST_SHOWN:
+        show("  Send the output to a file for the rest.")
 
 
 def _sizes(split: SplitSummary) -> str:

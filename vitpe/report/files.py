@@ -83,5 +83,7 @@ def _csv_row(row: Row, results: SweepResults) -> dict[str, Any]:
         "preprocessing": str(Preprocessing(**row.preprocessing)),
         "split": results.split,
         "partial": results.partial,
+        "balanced_top1": row.balanced_top1,
+        "map": row.map,
     }
     return cells

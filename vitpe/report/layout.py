@@ -26,7 +26,14 @@ def by_area(sizes: Iterable[Size]) -> list[Size]:
 
 def measure(results: SweepResults) -> str:
     names = {"head": "Top-1 accuracy", "knn": "k-NN top-1 accuracy", "agreement": "Agreement with the native model"}
+    if results.native.map is not None:
+        names |= {"head": "Mean average precision", "knn": "k-NN mean average precision"}
     return " and ".join(dict.fromkeys(names[row.scored_by] for row in results.rows)) + " (%)"
+
+
+def is_unbalanced(results: SweepResults) -> bool:
+    """With classes of equal size, balanced accuracy is top-1 again."""
+    return any(abs(row.balanced_top1 - row.score) > 0.05 for row in results.rows if row.balanced_top1 is not None)
 
 
 def scope(results: SweepResults) -> str:

@@ -55,7 +55,7 @@ def _draw(results: SweepResults, across: str, by_size: bool) -> tuple[Figure, Ax
         places = [sizes.index(row.size) if by_size else row.gflops for row in rows]
         axes.plot(places, [row.score for row in rows], label=legend_label(name), **style)
         if by_size:
-            lows, highs = zip(*(row.top1_interval or (row.score, row.score) for row in rows), strict=True)
+            lows, highs = zip(*(row.interval or (row.score, row.score) for row in rows), strict=True)
             axes.vlines(places, lows, highs, color=style["color"], alpha=0.4)
     add_legend(figure)
     return figure, axes

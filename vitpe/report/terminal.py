@@ -23,6 +23,10 @@ def results_text(results: SweepResults) -> str:
         table.add_column(format_size(size), justify="right", no_wrap=True)
     for name, rows in series.items():
         table.add_row(printable(name), *(f"{rows[size].score:.1f}" if size in rows else "-" for size in sizes))
+        if layout.is_unbalanced(results):
+            table.add_row(
+                "  balanced", *(f"{rows[size].balanced_top1 or 0:.1f}" if size in rows else "-" for size in sizes)
+            )
     table.add_section()
     table.add_row("tokens", *(f"{cost[size].tokens:,}" for size in sizes))
     table.add_row("GFLOPs", *(f"{cost[size].gflops:.3g}" for size in sizes))
@@ -33,10 +37,12 @@ def results_text(results: SweepResults) -> str:
     drawn = io.StringIO()
     Console(file=drawn, width=max(console.width, needed), markup=False, emoji=False, force_jupyter=False).print(table)
     lines = [f"{layout.measure(results)} on {layout.scope(results)}\n", drawn.getvalue()]
-    if halves := [(row.top1_interval[1] - row.top1_interval[0]) / 2 for row in results.rows if row.top1_interval]:
+    if halves := [(row.interval[1] - row.interval[0]) / 2 for row in results.rows if row.interval]:
         lines.append(
             f"One score is good to {max(halves):.1f} points either way (95%). Methods are compared image by image."
         )
+    if layout.is_unbalanced(results):
+        lines.append("The classes differ in size. Balanced accuracy is the mean of their own accuracies.")
     if dear := sorted({row.method for row in results.rows if _costs_native(row)}):
         lines.append(f"With {' or '.join(dear)}, every size costs the native size's compute.")
     for name, rows in series.items():

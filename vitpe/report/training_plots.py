@@ -26,6 +26,9 @@ _TABLE = {
 
 def training_plots(fit: Fit) -> list[Plot]:
     top1 = {name: name.replace("val_top1_", "at ") for name in fit.curves if name.startswith("val_top1_")}
+    top1 |= {
+        name: words for name, words in (("val_balanced_top1", "balanced"), ("val_map", "mAP")) if name in fit.curves
+    }
     plots = [
         _lines(
             fit.curves,

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -20,11 +21,12 @@ from vitpe.model.roles import with_roles
 from vitpe.model.vit import ViT
 from vitpe.settings import build, plain
 from vitpe.training.config import OptimConfig, fine_tuning_optim
-from vitpe.training.eval_metrics import EvalMetrics, percent_correct
+from vitpe.training.eval_metrics import BalancedAccuracy, EvalMetrics, MeanAveragePrecision, mean
 from vitpe.training.new_head import fit_head
 from vitpe.training.optimised import OptimisedModule
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.step_sizes import StepSizes
+from vitpe.transfer.scores import rank_scores
 
 Batch = tuple[Tensor, Tensor]
 
@@ -33,6 +35,7 @@ class Classifier(OptimisedModule):
     """Trains a model on `(images, labels)` batches, where a label is a class's index or a share for each class.
 
     It logs `train_loss`, `val_loss`, `val_top1`, `val_top5` and their `test_` twins, with accuracy in percent.
+    `val_balanced_top1` is the mean of the classes' accuracies.
     The arguments from `name` to `ema_decay` are the keys of a config's `optim` section. One that is left out suits
     the weights: a trained vitpe model gets fine-tuning's rate. `hparams` shows what was chosen.
 
@@ -42,6 +45,8 @@ class Classifier(OptimisedModule):
         patch_drop: The share of each image's patches that a training step leaves out, and so does not pay for.
         resolution: Keys of a config's `resolution` section, such as `{"grow_from": 0.5}` or `{"sizes": [16, 32]}`.
             Each training batch is resized to its step's size.
+        multi_label: Labels are `[N, classes]`, of 0 and 1. The loss is then binary cross-entropy, and the mean average
+            precision is logged as `val_map`. One of vitpe's datamodules sets this itself.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class Classifier(OptimisedModule):
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         patch_drop: float = 0.0,
         resolution: Mapping[str, Any] | None = None,
+        multi_label: bool = False,
     ) -> None:
         said = {key: value for key, value in locals().items() if key in asdict(OptimConfig()) and value is not None}
         if not isinstance(model, nn.Module):
@@ -81,13 +87,20 @@ class Classifier(OptimisedModule):
         if sizes.batch_follows or sizes.val_sizes:
             raise UserError("batch_follows and val_sizes are for the loaders to decide. vitpe.train takes them.")
         self.save_hyperparameters(
-            plain(asdict(self.optim) | {"patch_drop": patch_drop, "resolution": dict(resolution or {})})
+            plain(
+                asdict(self.optim)
+                | {"patch_drop": patch_drop, "multi_label": multi_label, "resolution": dict(resolution or {})}
+            )
         )
         self.loss, self.metrics, self._is_vit, self._compiled = loss, EvalMetrics(), vit is not None, compiled
         self.patch_drop = PatchDrop(patch_drop, sizes.max_patches)
         self._step_sizes = (
             StepSizes(sizes, vit) if vit and (sizes.sizes or sizes.range or sizes.grow_from < 1) else None
         )
+        self.multi_label = multi_label or bool(vit and vit.spec.multi_label)
+        self.class_weights: Tensor | None = None
+        if vit:
+            vit.spec = replace(vit.spec, multi_label=self.multi_label)
         # A run of vitpe's own sets these. They are the factor on each image's loss, where a step has several
         # batches, and the run's further entries for each checkpoint.
         self.image_weight: float | None = None
@@ -101,11 +114,21 @@ class Classifier(OptimisedModule):
         return model(images, kept, lean=self.training) if self._is_vit else model(images)
 
     def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """A mean, or one value for each image. Labels are smoothed only while training."""
+        """A mean, or one value for each image. Labels are smoothed, and classes weighted, only while training."""
         if self.loss is not None:
             return self.loss(logits, labels)
-        smoothing = self.optim.label_smoothing if self.training else 0.0
-        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        smoothing, weights = (self.optim.label_smoothing, self.class_weights) if self.training else (0.0, None)
+        if self.multi_label:
+            return F.binary_cross_entropy_with_logits(
+                logits, labels.float(), pos_weight=weights, reduction="none"
+            ).mean(1)
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        # By each image's own class. As cross_entropy's weight, it would pull smoothed labels towards the rare classes.
+        return (
+            losses
+            if weights is None
+            else losses * (labels @ weights if labels.ndim == 2 else weights[labels.clamp_min(0)])
+        )
 
     def batch_loss(self, images: Tensor, kept: Tensor | None, labels: Tensor) -> Tensor:
         """The sum over the images. It has no side effect, so a run can compile it."""
@@ -137,22 +160,37 @@ class Classifier(OptimisedModule):
 
     def _score(self, stage: str, batch: Batch, loader: int) -> None:
         images, labels = batch[:2]
-        values = dict.fromkeys(("loss", "top1", "top5"), images.new_zeros(0))
-        # A rank may be left with no image.
-        if len(images):
-            logits = self(images).float()
-            values = {"loss": _per_image(self.compute_loss(logits, labels), images)} | percent_correct(logits, labels)
-        suffix = self.metrics.suffix(loader, images)
-        for measure, own in values.items():
+        # A rank may be left with no image, and a blank tells it the number of classes.
+        logits = self(images if len(images) else images.new_zeros(1, *images.shape[1:])).float()[: len(images)]
+        loss = _per_image(self.compute_loss(logits, labels), images) if len(images) else logits.new_zeros(0)
+        truth = labels > 0.5 if self.multi_label else labels.argmax(1) if labels.ndim == 2 else labels
+        hits = {name: 100.0 * own for name, own in rank_scores(logits, truth).items()}
+        updates: dict[str, Any] = {name: (mean, values) for name, values in ({"loss": loss} | hits).items()}
+        if self.multi_label:
+            updates["map"] = (MeanAveragePrecision, logits, labels)
+        else:
+            updates["balanced_top1"] = (partial(BalancedAccuracy, logits.shape[1]), hits["top1"], truth)
+        suffix, shown = self.metrics.suffix(loader, images), "map" if self.multi_label else "top1"
+        for measure, update in updates.items():
             name = f"{stage}_{measure}{suffix}"
-            options: dict[str, Any] = {"prog_bar": measure == "top1", "add_dataloader_idx": False, "batch_size": 1}
-            self.log(name, self.metrics.add(name, own), metric_attribute=f"metrics.{name}", **options)
+            options: dict[str, Any] = {"prog_bar": measure == shown, "add_dataloader_idx": False, "batch_size": 1}
+            self.log(name, self.metrics.add(name, *update), metric_attribute=f"metrics.{name}", **options)
 
     def on_fit_start(self) -> None:
-        """As in `vitpe finetune`, a new head on trained weights starts from a linear probe, if there are images."""
         data = getattr(self.trainer, "datamodule", None)
-        if not (self._is_vit and isinstance(data, ImageDataModule)) or self.is_sharded:
-            return
+        if isinstance(data, ImageDataModule):
+            self.multi_label = self.hparams["multi_label"] = data.multi_label
+            if (weights := data.class_weights) is not None:
+                self.class_weights = weights.to(self.trainer.strategy.root_device)
+                if self.loss is not None:
+                    warnings.warn(
+                        "To balance a loss of your own, give it the datamodule's class_weights.", stacklevel=2
+                    )
+            if self._is_vit and not self.is_sharded:
+                self._start_a_new_head(data)
+
+    def _start_a_new_head(self, data: ImageDataModule) -> None:
+        """As in `vitpe finetune`, a new head on trained weights starts from a linear probe."""
         head = [weight for weight, role in with_roles(self.model) if role.in_head]
         if self.model.provenance.trained and self.model.classes and not any(weight.any() for weight in head):
             modes = {part: part.training for part in self.model.modules()}
@@ -178,6 +216,8 @@ class Classifier(OptimisedModule):
     def _check_loaders(self, loaders: Any) -> None:
         """A loader that was taken out of a datamodule by hand has not seen the model."""
         for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+            if isinstance(loader, Loader):
+                self.multi_label = loader.batches.split.multi_label
             if not (self._is_vit and isinstance(loader, Loader)):
                 continue
             served, expected = ((each.preprocessing, each.classes) for each in (loader, self.model))

@@ -1,14 +1,19 @@
 """The loss and accuracy of a validation or a test, for each of its loaders."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from vitpe.sizes import format_size
+from vitpe.transfer.scores import mean_average_precision
 
 
 class EvalMetrics(nn.ModuleDict):
-    """Means over images, by the name under which they are logged. Lightning joins the ranks' and resets them."""
+    """Metrics, by the name under which they are logged. Lightning joins the ranks' and resets them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,20 +30,51 @@ class EvalMetrics(nn.ModuleDict):
             f"_{format_size(shape)}" if list(self._shapes.values()).count(shape) == 1 else f"/dataloader_idx_{loader}"
         )
 
-    def add(self, name: str, values: Tensor) -> MeanMetric:
+    def add(self, name: str, kind: Callable[[], Metric], *values: Tensor) -> Any:
         if name not in self:
-            # In float32, the sum would depend on how the images fall to the ranks.
-            dtype = torch.float32 if values.device.type == "mps" else torch.float64
+            # In float32, a sum would depend on how the images fall to the ranks.
+            dtype = torch.float32 if values[0].device.type == "mps" else torch.float64
             with torch.inference_mode(False):
-                self[name] = MeanMetric(nan_strategy="disable").set_dtype(dtype).to(values.device)
-        metric = self[name]
-        assert isinstance(metric, MeanMetric)
-        metric.update(values)
+                self[name] = kind().set_dtype(dtype).to(values[0].device)
+        metric: Any = self[name]
+        metric.update(*values)
         return metric
 
 
-def percent_correct(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """For each image, 100 or 0. Labels that are shares of the classes count as their largest."""
-    truth = labels.argmax(1) if labels.ndim == 2 else labels
-    hits = logits.topk(min(5, logits.shape[1])).indices == truth[:, None]
-    return {"top1": 100.0 * hits[:, 0], "top5": 100.0 * hits.any(1)}
+def mean() -> Metric:
+    return MeanMetric(nan_strategy="disable")
+
+
+class BalancedAccuracy(Metric):
+    """The mean accuracy of the classes that occur. torchmetrics' also counts a class that is only guessed."""
+
+    counts: Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.add_state("counts", torch.zeros(2, classes), "sum")
+
+    def update(self, hits: Tensor, truth: Tensor) -> None:
+        counted = torch.stack([hits, torch.ones_like(hits)]).to(self.counts.dtype) * (truth >= 0)
+        self.counts = self.counts.index_add(1, truth.clamp_min(0), counted)
+
+    def compute(self) -> Tensor:
+        return (self.counts[0] / self.counts[1]).nanmean()
+
+
+class MeanAveragePrecision(Metric):
+    scores: list[Tensor]
+    truth: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("scores", "truth"):
+            self.add_state(name, [], "cat")
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        self.scores.append(logits)
+        self.truth.append(labels.float())
+
+    def compute(self) -> Tensor:
+        scores, truth = (dim_zero_cat(own).cpu().numpy() for own in (self.scores, self.truth))
+        return torch.tensor(mean_average_precision(scores, truth > 0.5), device=self.device)

@@ -19,13 +19,14 @@ from vitpe.training.table_log import table_map, table_statistics
 
 _SECONDS_BEFORE_AN_ESTIMATE = 5
 _TABLE_MAPS = 5
+_FURTHER = {"val_balanced_top1": "balanced", "val_map": "mAP"}
 
 
 class Monitor(Callback):
     """The progress bar, a line per validation, the rows of the logs, and the run's length in steps and time."""
 
     def __init__(self, config: TrainerConfig, schedule: BatchSchedule, loggers: list[Logger], compiled: bool) -> None:
-        self.loggers = loggers
+        self.loggers, self.file = loggers, next(logger for logger in loggers if isinstance(logger, MetricsFile))
         self.config, self.schedule, self.steps, self.compiled = config, schedule, schedule.steps, compiled
         self.bar = progress_bar()
         self.bar.disable |= not config.enable_progress_bar
@@ -43,8 +44,7 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.first_step = self.timed_from = self.step = trainer.global_step
-        metrics = next(logger for logger in self.loggers if isinstance(logger, MetricsFile))
-        ranks.on_first(lambda: metrics.rewind(self.step))
+        ranks.on_first(lambda: self.file.rewind(self.step))
         self._record_map(pl_module)
         self.task = self.bar.add_task("Training", total=self.steps, completed=self.step, detail="")
         self.bar.start()
@@ -80,11 +80,11 @@ class Monitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        shown = ("val_loss", "val_top5")
         logged = trainer.callback_metrics
-        scores = {name: logged[name].item() for name in logged if name in shown or name.startswith("val_top1")}
+        scores = {name: logged[name].item() for name in logged if name.startswith("val_") and name in self.file.columns}
         self._log(trainer, scores)
         others = "".join(f"{scores[name]:.1f}% at {name.rpartition('_')[2]}, " for name in scores if "top1_" in name)
+        others += "".join(f"{words} {scores[name]:.1f}%, " for name, words in _FURTHER.items() if name in scores)
         note(
             f"Epoch {trainer.current_epoch + 1}, step {self.step:,} of {self.steps:,}: "
             f"loss {self.latest['train_loss']:.3f}, top-1 {scores['val_top1']:.1f}%, {others}"

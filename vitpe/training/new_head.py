@@ -34,7 +34,11 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> dict
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        fit = F.cross_entropy(F.linear(inputs, weight, bias), labels, label_smoothing=0.1)
+        logits = F.linear(inputs, weight, bias)
+        if labels.ndim == 2:
+            fit = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") / len(inputs)
+        else:
+            fit = F.cross_entropy(logits, labels, label_smoothing=0.1)
         value = fit + 10 * weight.square().sum() / len(inputs)
         value.backward()
         return value

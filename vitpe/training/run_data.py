@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from vitpe import ranks
+from vitpe.data.balance import sampling_chances
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loading.loaders import EvalLoader, TrainLoader
@@ -37,6 +38,7 @@ class RunData(ImageDataModule):
             order=resolution.order_in_force,
             parts=ranks.count() * trainer.accumulate_grad_batches,
             limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
+            chances=sampling_chances(batches.split, self.config),
         )
         self.train_loader = ScheduledLoader(self.schedule, batches, self.size, seed, *self._shared)
         count = trainer.limit_val_batches
@@ -50,6 +52,9 @@ class RunData(ImageDataModule):
         assert self.trainer is not None
         self.train_loader.step = self.trainer.global_step
         return self.train_loader
+
+    def teardown(self, stage: str) -> None:
+        self.train_loader.close()
 
     def val_dataloader(self) -> list[EvalLoader]:
         return self.val_loaders

@@ -46,8 +46,9 @@ class AtomicIO(TorchCheckpointIO):
 class SaveCheckpoints(Checkpoint):
     """Lightning's `save_last` goes stale beside a monitored metric, and its handling of signals saves nothing."""
 
-    def __init__(self, folder: Path, minutes: float) -> None:
-        self.folder, self.minutes = folder, minutes
+    def __init__(self, folder: Path, minutes: float, measure: str) -> None:
+        """`measure` is the logged score by which a validation is the best."""
+        self.folder, self.minutes, self.measure = folder, minutes, measure
         self.io = AtomicIO()
         self.best_top1, self.seconds_before = -1.0, 0.0
         self._started = self._saved_at = time.monotonic()
@@ -86,7 +87,7 @@ class SaveCheckpoints(Checkpoint):
             self._save_last(trainer, wish)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not trainer.sanity_checking and (top1 := trainer.callback_metrics["val_top1"].item()) > self.best_top1:
+        if not trainer.sanity_checking and (top1 := trainer.callback_metrics[self.measure].item()) > self.best_top1:
             self.best_top1 = top1
             self._save(trainer, BEST, weights_only=True)
 

@@ -59,9 +59,12 @@ def fit(module: Classifier, data: RunData, config: TrainerConfig, hardware: Hard
     module.model.set_grad_checkpointing(config.gradient_checkpointing)
     compiled = compile_run(module, data.train_loader, config, hardware.device)
     other_sizes = [f"val_top1_{format_size(loader.size)}" for loader in data.val_loaders[1:]]
-    metrics = MetricsFile(out, [*other_sizes, *(table_log.COLUMNS if module.model.position else ())])
+    measure = "val_map" if data.multi_label else "val_top1" if data.config.balance == "none" else "val_balanced_top1"
+    metrics = MetricsFile(
+        out, [*[measure] * (measure != "val_top1"), *other_sizes, *(table_log.COLUMNS if module.model.position else ())]
+    )
     monitor = Monitor(config, data.schedule, [metrics, *_other_loggers(config, out)], compiled)
-    saver = SaveCheckpoints(out, config.checkpoint_minutes)
+    saver = SaveCheckpoints(out, config.checkpoint_minutes, measure)
     settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
     # The monitor writes the logs, with each loss averaged over the steps since the last row.
     settings |= {"max_epochs": -1, "max_steps": data.schedule.steps, "enable_progress_bar": False, "logger": False}

@@ -9,7 +9,7 @@ TOLERANCE = 2.0
 
 def recommend(results: SweepResults) -> list[str]:
     native = results.native
-    unit = "agreement" if native.top1 is None else "top-1"
+    unit = native.measure
     several = len({row.source for row in results.rows}) > 1
     by_size: dict[Size, list[Row]] = {}
     for row in sorted(results.rows, key=lambda row: row.size[0] * row.size[1]):

@@ -1,10 +1,28 @@
-"""A new patch size, by the pseudo-inverse resize of the patch kernel (FlexiViT, Beyer et al., 2023)."""
+"""Changing the patch kernel: to other channels, or to a new size by the pseudo-inverse (Beyer et al., FlexiViT)."""
 
 from dataclasses import replace
 
+from timm.models import adapt_input_conv
+
 from vitpe.errors import UserError
 from vitpe.model.vit import ViT
+from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg
+
+
+def with_preprocessing(model: ViT, preprocessing: Preprocessing) -> ViT:
+    """The model itself or, for other channels, a new one whose first kernel is summed or repeated as timm does it."""
+    if preprocessing.channels == model.channels:
+        model.preprocessing = preprocessing
+        return model
+    changed, state = ViT(replace(model.spec, preprocessing=preprocessing), weight_init="skip"), model.state_dict()
+    for key in (key for key, value in changed.state_dict().items() if value.shape != state[key].shape):
+        if model.channels != 3 or state[key].ndim != 4:
+            raise UserError(f"Only a convolution over 3 channels can be changed to take {preprocessing.channels}.")
+        state[key] = adapt_input_conv(preprocessing.channels, state[key])
+    changed.load_state_dict(state)
+    changed.provenance = model.provenance
+    return changed.eval()
 
 
 def change_patch(model: ViT, patch: Size) -> None:

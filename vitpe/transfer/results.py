@@ -34,6 +34,9 @@ class Row:
         versus_native: Against the native model.
         versus_baseline: Against the first row at this size that does not cost the native compute.
         settings: The span, temperature or patch that the method used.
+        balanced_top1: The mean of the classes' accuracies, which a large class cannot carry.
+        map: Where an image may have several labels, the mean average precision. Rows are then compared by it, and
+            `top1` is how often the best guess is one of the image's labels.
     """
 
     source: str
@@ -54,10 +57,21 @@ class Row:
     settings: dict[str, Any] = field(default_factory=dict)
     versus_native: Difference | None = None
     versus_baseline: Difference | None = None
+    balanced_top1: float | None = None
+    map: float | None = None
+    map_interval: tuple[float, float] | None = None
 
     @property
     def score(self) -> float:
-        return self.agreement if self.top1 is None else self.top1
+        return next(score for score in (self.map, self.top1, self.agreement) if score is not None)
+
+    @property
+    def measure(self) -> str:
+        return "mAP" if self.map is not None else "agreement" if self.top1 is None else "top-1"
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return self.map_interval or self.top1_interval
 
 
 @dataclass

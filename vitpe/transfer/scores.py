@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from torchmetrics.functional.classification import binary_calibration_error
 from vitpe.transfer.results import Difference
 
 _Z95 = 1.959964
+_GROUPS, _T95_OF_20 = 20, 2.093
 NEIGHBOURS = 20
 _NEIGHBOUR_TEMPERATURE = 0.07
 
 
 @dataclass
 class Tally:
-    """What is kept of each image under one move: a few numbers, never its logits."""
+    """What is kept of each image under one move: a few numbers, and its logits only if it may have several labels."""
 
     batches: list[dict[str, np.ndarray]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
@@ -36,6 +38,24 @@ class Tally:
         seconds, images = zip(*(timed[:-1] or timed), strict=True)
         return sum(images) / sum(seconds)
 
+    def balanced_top1(self) -> float | None:
+        """The mean of the classes' accuracies."""
+        labels, hits = self.column("label"), self.column("top1")
+        if labels is None or hits is None or labels.ndim == 2:
+            return None
+        counts = np.bincount(labels)
+        return float(100 * (np.bincount(labels, hits)[counts > 0] / counts[counts > 0]).mean())
+
+    @cached_property
+    def average_precisions(self) -> tuple[float, np.ndarray] | None:
+        """The mean average precision, and the same with each of twenty groups of images left out."""
+        scores, truth = self.column("class_scores"), self.column("label")
+        if scores is None or truth is None:
+            return None
+        groups = np.arange(len(scores)) % _GROUPS
+        parts = [mean_average_precision(scores[groups != group], truth[groups != group]) for group in np.unique(groups)]
+        return mean_average_precision(scores, truth), np.array(parts)
+
     def calibration_error(self) -> float | None:
         """Expected calibration error in percent, over 15 equal bins of confidence."""
         confidence, correct = self.column("confidence"), self.column("top1")
@@ -45,14 +65,38 @@ class Tally:
 
 
 def rank_scores(class_scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    hits = class_scores.topk(min(5, class_scores.shape[1])).indices == labels[:, None]
-    hits &= class_scores.gather(1, labels[:, None]).isfinite()
+    """With `[N, classes]` labels, a guess is right if it is any of the image's."""
+    best = class_scores.topk(min(5, class_scores.shape[1]))
+    hits = labels.gather(1, best.indices) > 0 if labels.ndim == 2 else best.indices == labels[:, None]
+    hits &= best.values.isfinite()
     return {"top1": hits[:, 0], "top5": hits.any(1)}
 
 
-def head_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    losses = F.cross_entropy(logits, labels, reduction="none")
-    return rank_scores(logits, labels) | {"loss": losses, "confidence": logits.softmax(1).amax(1)}
+def head_scores(logits: Tensor, labels: Tensor, outputs: Tensor) -> dict[str, Tensor]:
+    """`outputs` has the index among the logits of each class of the data."""
+    if labels.ndim == 2:
+        own = logits[:, outputs]
+        losses = F.binary_cross_entropy_with_logits(own, labels, reduction="none").mean(1)
+        return rank_scores(own, labels) | {"loss": losses, "class_scores": own}
+    losses = F.cross_entropy(logits, outputs[labels], reduction="none")
+    return rank_scores(logits, outputs[labels]) | {"loss": losses, "confidence": logits.softmax(1).amax(1)}
+
+
+def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
+    """In percent, over the classes that occur. A class's is the mean precision at the score of each of its images."""
+    precisions = []
+    for own, present in zip(scores.T, truth.T, strict=True):
+        if present.any():
+            everyone, positives = np.sort(own), np.sort(own[present])
+            found, called = (len(ranked) - np.searchsorted(ranked, positives) for ranked in (positives, everyone))
+            precisions.append((found / called).mean())
+    return 100 * float(np.mean(precisions)) if precisions else 0.0
+
+
+def jackknife(whole: float, parts: np.ndarray) -> Difference:
+    """A 95% interval for a figure that is no mean over images, from its values with each group of them left out."""
+    half = _T95_OF_20 * math.sqrt((len(parts) - 1) * parts.var())
+    return Difference(whole, whole - half, whole + half)
 
 
 def agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
@@ -75,6 +119,8 @@ def neighbour_votes(features: Tensor, bank: Tensor, bank_labels: Tensor, classes
     """Log votes per class from the nearest rows of a normalised bank, weighted by cosine as in DINO."""
     nearest = (F.normalize(features) @ bank.T).topk(min(NEIGHBOURS, len(bank)))
     weights = (nearest.values / _NEIGHBOUR_TEMPERATURE).exp()
+    if bank_labels.ndim == 2:
+        return (torch.einsum("nk,nkc->nc", weights, bank_labels[nearest.indices]) / weights.sum(1, keepdim=True)).log()
     return features.new_zeros(len(features), classes).scatter_add_(1, bank_labels[nearest.indices], weights).log()
 
 

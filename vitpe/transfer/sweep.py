@@ -28,6 +28,7 @@ from vitpe.transfer.scores import (
     Tally,
     agreement,
     head_scores,
+    jackknife,
     neighbour_votes,
     paired_difference,
     rank_scores,
@@ -144,7 +145,7 @@ class Sweep:
     def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
         """This rank's batches, with their images for each pass, in a seeded order so that any part is a fair sample."""
         views = list(dict.fromkeys(item.view for item in passes))
-        most = _BATCH_BYTES // sum(3 * height * width for (height, width), _ in views)
+        most = _BATCH_BYTES // sum(how.channels * height * width for (height, width), how in views)
         if self.hardware.device.type == "cpu":
             flops = sum(forward_flops(item.model, item.move.size) for item in passes)
             most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))
@@ -198,14 +199,18 @@ class Sweep:
         scores = {"agrees": agreement(output, native, item.subject.classifies)}
         if labels is None:
             return scores
+        scores["label"] = labels > 0 if labels.ndim == 2 else labels
         if item.bank is None:
-            return scores | head_scores(output, torch.tensor(item.subject.outputs, device=labels.device)[labels])
-        classes = 1 + max(int(self._bank_labels.max()), int(labels.max()))
-        return scores | rank_scores(neighbour_votes(output, item.bank, self._bank_labels, classes), labels)
+            return scores | head_scores(output, labels, torch.tensor(item.subject.outputs, device=labels.device))
+        votes = neighbour_votes(
+            output, item.bank, self._bank_labels, 1 + max(int(self._bank_labels.max()), int(labels.max()))
+        )
+        return scores | rank_scores(votes, labels) | ({"class_scores": votes} if labels.ndim == 2 else {})
 
     def _row(self, method: str, item: _Pass, baseline: _Pass) -> Row:
         tally, top1 = item.tally, item.tally.mean("top1")
         count = sum(len(batch["agrees"]) for batch in tally.batches)
+        precision = jackknife(*tally.average_precisions) if tally.average_precisions else None
         scored_by: Any = "agreement" if top1 is None else "head" if item.bank is None else "knn"
         return Row(
             source=item.subject.name,
@@ -226,6 +231,9 @@ class Sweep:
             settings=item.move.settings(item.model) if method == "auto" or item.move.patch else {},
             versus_native=_difference(item, item.native or item),
             versus_baseline=_difference(item, baseline),
+            balanced_top1=tally.balanced_top1(),
+            map=precision.points if precision else None,
+            map_interval=(max(precision.low, 0), min(precision.high, 100)) if precision else None,
         )
 
 
@@ -248,6 +256,8 @@ def _comparable(subject: Subject, other: Subject) -> bool:
 
 
 def _difference(item: _Pass, other: _Pass) -> Difference | None:
+    if item is not other and (ours := item.tally.average_precisions) and (theirs := other.tally.average_precisions):
+        return jackknife(ours[0] - theirs[0], ours[1] - theirs[1])
     name = "top1" if "top1" in item.tally.batches[0] else "agrees"
     values, baseline = item.tally.column(name), other.tally.column(name)
     return None if item is other or values is None or baseline is None else paired_difference(values, baseline)

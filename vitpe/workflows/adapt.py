@@ -9,7 +9,7 @@ from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
-from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.readers.dataset import choose_splits, read_images
 from vitpe.errors import UserError, require_range
 from vitpe.folders import free_folder
 from vitpe.hardware import choose_hardware
@@ -66,7 +66,7 @@ def adapt(
     if new_size == loaded.model.spec.size:
         raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")
     config = resolve_data([loaded.model.provenance], said)
-    splits = read_dataset(config)
+    splits = read_images(config)
     if config.holdout:
         splits = choose_splits(splits, config, need_both=True)
     split = splits.train or splits.val

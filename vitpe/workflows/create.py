@@ -14,6 +14,7 @@ from vitpe.checkpoints.source import read_source
 from vitpe.config.resolve import model_settings
 from vitpe.console import note
 from vitpe.data.class_map import unnamed
+from vitpe.data.config import PreprocessingConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
 from vitpe.hardware import Hardware
@@ -26,7 +27,7 @@ from vitpe.preprocessing import Preprocessing
 from vitpe.settings import build, layered
 from vitpe.sizes import Size, SizeLike, format_grid, format_size, parse_size
 from vitpe.transfer.methods import Move, apply_move
-from vitpe.transfer.patches import change_patch
+from vitpe.transfer.patches import change_patch, with_preprocessing
 from vitpe.workflows.moves import Mover
 
 _MODEL_KEYS = {field.name for field in fields(ModelConfig)} - {"name", "args", "grid"}
@@ -44,7 +45,7 @@ def create_model(
     """A model to train, on the CPU and in training mode.
 
     Args:
-        name: A timm VisionTransformer. With `pretrained`, any SOURCE.
+        name: A timm ViT's name. With `pretrained`, any SOURCE.
         pretrained: Start from the SOURCE's weights.
         size: 224, "224x320" or (224, 320). By default, the architecture's or the SOURCE's own.
         num_classes: Outputs of the head, or 0 for features. A SOURCE with another count gets a new head.
@@ -53,6 +54,7 @@ def create_model(
     """
     name = os.fspath(name)
     require_range("num_classes", num_classes, 0)
+    reading = build(PreprocessingConfig, {"channels": keys.pop("in_chans", None)})
     said = {key: value for key, value in keys.items() if key in _MODEL_KEYS}
     said["args"] = {key: value for key, value in keys.items() if key not in _MODEL_KEYS}
     if not pretrained:
@@ -61,14 +63,14 @@ def create_model(
         config = build(ModelConfig, usual_scheme(name) | said | {"name": name})
         check_architecture(name, config.args)
         usual = get_pretrained_cfg(name)
-        spec = new_spec(config, parse_size(size or usual.input_size[1:]), Preprocessing())
+        spec = new_spec(config, parse_size(size or usual.input_size[1:]), reading.preprocessing(Preprocessing()))
         return new_model(
             replace(spec, classes=unnamed(usual.num_classes if num_classes is None else num_classes)), config
         )
 
     source = read_source(name, Architecture(weights=keys.get("weights")))
     config = build(ModelConfig, layered(model_settings(source.model.spec), said))
-    new_size = check_move(source, config, size, method)
+    new_size = check_move(source, config, size, method, reading.preprocessing(source.model.preprocessing))
     keeps_head = num_classes is None or (num_classes == source.model.num_classes == source.model.spec.outputs)
     hardware = Hardware(torch.device("cpu"), torch.float32)
     model, _ = moved_model(
@@ -98,9 +100,13 @@ def new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
     return model
 
 
-def check_move(source: Source, config: ModelConfig, size: SizeLike | None, method: str | None) -> Size:
-    """Give the source its new patch, and find mistakes before any data is read. Gives the size."""
-    model = source.model
+def check_move(
+    source: Source, config: ModelConfig, size: SizeLike | None, method: str | None, preprocessing: Preprocessing
+) -> Size:
+    """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
+    if preprocessing.channels != source.model.channels:
+        source.resized.append(f"the first kernel ({source.model.channels} channels to {preprocessing.channels})")
+    model = source.model = with_preprocessing(source.model, preprocessing)
     _check_same_architecture(config, model.spec)
     new_size = model.size if size is None else parse_size(size)
     wanted: Any = config.args.get("patch_size")
@@ -134,7 +140,7 @@ def moved_model(
     dropout = {key: value for key, value in config.timm_args().items() if key in TRAINING_ARGS}
     spec = replace(moved.spec, args=moved.spec.args | dropout, norm_eps=None)
     if new_classes is not None:
-        spec = replace(spec, classes=new_classes, descriptions={}, projection=0)
+        spec = replace(spec, classes=new_classes, descriptions={}, projection=0, multi_label=False)
     model, state = ViT(spec, weight_init="skip"), moved.state_dict()
     if new_classes is not None:
         # At zero, a new head sends the features no noise while it finds its first direction.

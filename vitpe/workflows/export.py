@@ -135,6 +135,6 @@ def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:
 def _distance_from_timm(model: ViT, folder: Path) -> float:
     """Open the folder as its user will, in float32. Gives the largest difference, over the largest output."""
     stock = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images = torch.randn(1, 3, *model.spec.size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(1, model.channels, *model.spec.size, generator=torch.Generator().manual_seed(0))
     ours = model(images)
     return ((stock(images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()

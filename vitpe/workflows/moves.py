@@ -4,7 +4,7 @@ from functools import partial
 
 from vitpe import ranks
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import read_dataset
+from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
@@ -31,7 +31,7 @@ def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Spli
     """The training split of a data set or a folder, or its only split."""
     if dataset is None or dataset == "none":
         return None
-    splits = read_dataset(DataConfig(dataset=dataset, root=root))
+    splits = read_images(DataConfig(dataset=dataset, root=root))
     images = splits.train or splits.val
     if images is None or len(images) < 8:
         raise UserError(f"{dataset} has too few images to calibrate on. Give 8 or more; 64 are used.")

@@ -52,7 +52,8 @@ def predict(
     unreadable: list[str] = []
     batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
     for batch in read_batches(batches, "Classifying", None, hardware.device, unreadable):
-        best = infer(moved, batch.views[0], hardware).softmax(1).topk(min(top, len(spec.classes)))
+        logits = infer(moved, batch.views[0], hardware)
+        best = (logits.sigmoid() if spec.multi_label else logits.softmax(1)).topk(min(top, len(spec.classes)))
         for index, chances, outputs in zip(*(part.tolist() for part in (batch.indices, *best)), strict=True):
             names = [spec.classes[output] for output in outputs]
             guesses = zip(names, chances, strict=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
+from vitpe.data.depth import value_warnings
 from vitpe.data.readers.dataset import require_labels
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.hardware import Hardware
@@ -47,6 +48,8 @@ def score(
                     f"The data has {len(splits.classes)} of the {len(model.spec.classes)} classes of {name}, "
                     f"under their original indices. The other logits {rest}."
                 )
+    for decoding in dict.fromkeys(model.preprocessing.decoding for model in models.values()):
+        notes += value_warnings(splits.val, decoding) if decoding.value_range else []
     if not splits.val.labelled:
         notes.append(
             "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
@@ -81,7 +84,12 @@ def score(
 
 def _chance_warning(results: Results, splits: DatasetSplits) -> list[str]:
     native = results.native
-    if not splits.indexed or native.scored_by != "head" or (native.top1 or 0) > 100 / len(splits.classes) + 5:
+    if (
+        not splits.indexed
+        or splits.multi_label
+        or native.scored_by != "head"
+        or (native.top1 or 0) > 100 / len(splits.classes) + 5
+    ):
         return []
     return [
         "Warning: the native score is near chance. The label file's numbers are taken as the model's output indices, "

@@ -58,15 +58,14 @@ def check_new_model(config: RunConfig) -> ModelSpec:
 
 
 def check_fine_tune(config: RunConfig, source: Source) -> Size:
-    """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
-    source.model.preprocessing = config.data.preprocessing(source.model.preprocessing)
-    size = check_move(source, config.model, config.size, config.method)
+    preprocessing = config.data.preprocessing(source.model.preprocessing)
+    size = check_move(source, config.model, config.size, config.method, preprocessing)
     _check_sizes(config, source.model, size)
     return size
 
 
 def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
-    old, size = source.model, check_fine_tune(config, source)
+    size, old = check_fine_tune(config, source), source.model
     if not source.in_memory and (path := Path(source.name).expanduser()).exists():
         config = replace(config, source=str(path.resolve()))
     runner = Runner(config, source.name, size, resuming, old)
@@ -88,7 +87,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     if zero_shot.partial:
         raise KeyboardInterrupt
     before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))
-    note(f"Before fine-tuning: {before.top1:.1f}% top-1 at {format_size(size)}.")
+    note(f"Before fine-tuning: {before.score:.1f}% {before.measure} at {format_size(size)}.")
     # Recorded, so that a resumed run trains the same parameters.
     runner.config = replace(runner.config, new_head=new_head)
     _freeze(model, runner.config)

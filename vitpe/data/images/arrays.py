@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image
+
+from vitpe.data.images.bands import Picture
+from vitpe.data.images.decode import with_channels
+from vitpe.data.images.source import ImageSource
+from vitpe.preprocessing import Decoding
 
 
-@dataclass(frozen=True)
-class ImageArray:
+@dataclass
+class ImageArray(ImageSource):
     """uint8 pixels.
 
     Attributes:
-        pixels: `[N, H, W, 3]`, or N arrays of differing shapes.
+        pixels: `[N, H, W, C]`, or N arrays of differing shapes.
         shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
     """
 
@@ -31,13 +35,13 @@ class ImageArray:
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def open(self, index: int) -> Image.Image:
-        return Image.fromarray(self.pixels[index])
+    def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
+        return with_channels(self.pixels[index], decoding.channels, self.name(index))
 
     def name(self, index: int) -> str:
         return f"image {index}"
 
-    def identity(self, index: int) -> bytes:
+    def read(self, index: int) -> bytes:
         return self.pixels[index].tobytes()
 
     def take(self, indices: np.ndarray) -> Self:

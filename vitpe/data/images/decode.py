@@ -1,49 +1,137 @@
-"""An image file to upright RGB."""
+"""An image file to upright 8-bit pixels, in the channels that a model takes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from vitpe.data.images import deep
+from vitpe.data.images.bands import Bands, Picture
 from vitpe.errors import first_line
+from vitpe.extras import import_extra
+from vitpe.preprocessing import Decoding
 
 MAX_PIXELS = 150_000_000
 # Pillow also reads formats that start other programs, such as EPS, so the list is explicit.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2"),
-    # Listed although Pillow cannot read them, so that a phone's photos are named instead of passed over.
-    *(".heic", ".heif"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"),
 )
+File = str | os.PathLike[str] | IO[bytes]
 
 
 class UnreadableImage(Exception):
     """The message names the file and the cause."""
 
 
-def decode(path: str | os.PathLike[str]) -> Image.Image:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width}x{image.height} is past the limit of {MAX_PIXELS:,} pixels")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImage(f"{path}: empty, or not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UnreadableImage(f"{path}: {first_line(error)}") from error
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        # Pillow's own conversion clips at 255, which turns a deep image white.
-        pixels, white = np.asarray(image), 1 if image.mode == "F" else 65_535
-        if not 0 <= pixels.min() <= pixels.max() <= white:
-            raise ValueError(f"its values are outside 0 to {white}, so their scale is unknown; save it with 8 bits")
-        image = Image.fromarray((pixels / white * 255).round().astype(np.uint8))
-    if image.has_transparency_data:
+def decode(file: File, decoding: Decoding = Decoding(), name: object = None) -> Picture:
+    stored, name = read_values(file, decoding, name), name or file
+    if isinstance(stored, np.ndarray):
+        return with_channels(_to_8_bits(stored, decoding, name), decoding.channels, name)
+    if decoding.channels > 3:
+        return with_channels(
+            np.atleast_3d(np.asarray(stored.convert("RGBA" if stored.has_transparency_data else "RGB"))),
+            decoding.channels,
+            name,
+        )
+    if stored.has_transparency_data:
         # The colour under a clear pixel is arbitrary. Viewers show white there.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        stored = Image.alpha_composite(Image.new("RGBA", stored.size, "white"), stored.convert("RGBA"))
+    colour = stored if stored.mode == "RGB" else stored.convert("RGB")
+    return colour if decoding.channels == 3 else with_channels(np.asarray(colour), decoding.channels, name)
+
+
+def read_values(file: File, decoding: Decoding, name: object = None) -> Image.Image | np.ndarray:
+    """An ordinary image as Pillow holds it, and any other as `[H, W, C]` values of its own type."""
+    with _naming_faults(name or file), _opened(file) as stream:
+        try:
+            image = Image.open(stream, formats=_FORMATS)
+        except Image.UnidentifiedImageError:
+            stream.seek(0)
+            start = stream.read(12)
+            if deep.is_tiff(start):
+                return deep.read_tiff(stream, decoding.channels, MAX_PIXELS)
+            if start[4:8] != b"ftyp":
+                raise ValueError("empty, or not an image in a known format") from None
+            stream.seek(0)
+            photo = import_extra("pillow_heif", "images").open_heif(stream)
+            _check_size(photo.size)
+            return photo.to_pillow()
+        _check_size(image.size)
+        deep_colour = deep.is_deep_colour(image)
+        if deep.hides_bands(image, decoding.channels) or (
+            deep_colour and decoding.value_range not in (None, (0, 65_535))
+        ):
+            return (
+                deep.read_png(stream)
+                if image.format == "PNG"
+                else deep.read_tiff(stream, decoding.channels, MAX_PIXELS)
+            )
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if deep_colour and not image.has_transparency_data:
+            return np.asarray(image.convert("RGB")).astype(np.uint16) * 257
+        return np.asarray(image)[..., None] if deep.is_deep_grey(image) else image
+
+
+def is_ordinary(file: IO[bytes]) -> bool:
+    """By its header, whether it has 8 bits and no further bands. A TIFF may hold anything."""
+    with _naming_faults(file):
+        tiff = deep.is_tiff(file.read(4))
+        return not (
+            tiff or deep.is_deep_grey(image := Image.open(file, formats=_FORMATS)) or deep.is_deep_colour(image)
+        )
+
+
+def with_channels(pixels: np.ndarray, channels: int, name: object) -> Picture:
+    """From uint8 `[H, W, C]`. Grey and colour stand in for each other, but no band is dropped or made up."""
+    held = pixels.shape[2]
+    if (held, channels) == (1, 3):
+        return Image.fromarray(pixels[..., 0]).convert("RGB")
+    if (held, channels) == (3, 1):
+        return Bands([Image.fromarray(pixels).convert("L")])
+    if held != channels:
+        raise UnreadableImage(f"{name}: it has {held} channels, and the model takes {channels}; see data.channels")
+    return Image.fromarray(pixels) if held == 3 else Bands([Image.fromarray(pixels[..., at]) for at in range(held)])
+
+
+def white_of(values: np.ndarray) -> int:
+    """Where no range is given."""
+    return 1 if values.dtype.kind in "fb" else 255 if values.dtype.itemsize == 1 else 65_535
+
+
+def _to_8_bits(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    black, white = decoding.value_range or (0, white_of(values))
+    # Satellite images mark a pixel with no data as NaN.
+    values = np.nan_to_num(values, nan=black) if values.dtype.kind == "f" else values
+    if decoding.value_range is None and not 0 <= values.min() <= values.max() <= white:
+        raise UnreadableImage(
+            f"{name}: its values are outside 0 to {white}, so their scale is unknown; see data.value_range"
+        )
+    return ((values.astype(np.float32) - black) / (white - black) * 255).clip(0, 255).round().astype(np.uint8)
+
+
+def _check_size(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError(f"{size[0]}x{size[1]} is past the limit of {MAX_PIXELS:,} pixels")
+
+
+def _opened(file: File) -> Any:
+    return Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file)
+
+
+@contextmanager
+def _naming_faults(name: object) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Four libraries decode, and a damaged file can make each raise nearly anything.
+        raise UnreadableImage(f"{name}: {getattr(error, 'strerror', None) or first_line(error)}") from error

@@ -1,21 +1,21 @@
 """Images that are files under one folder."""
 
-import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image
 
+from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import decode
+from vitpe.data.images.source import ImageSource, fingerprint_of
+from vitpe.preprocessing import Decoding
 
 
-@dataclass(frozen=True)
-class ImageFiles:
+@dataclass
+class ImageFiles(ImageSource):
     """`paths` is one array of bytes, relative to `location`. A list would be copied into every worker, page by page."""
 
     location: str
@@ -28,8 +28,14 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def open(self, index: int) -> Image.Image:
-        return decode(self.name(index))
+    def read(self, index: int) -> bytes:
+        return Path(self.name(index)).read_bytes()
+
+    def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
+        return decode(self.name(index), decoding)
+
+    def byte_count(self, index: int) -> int:
+        return os.stat(self.name(index)).st_size  # noqa: PTH116 - once per image
 
     def name(self, index: int) -> str:
         return os.path.join(self.location, os.fsdecode(self.paths[index]))  # noqa: PTH118 - once per image read
@@ -41,10 +47,5 @@ class ImageFiles:
         return replace(self, paths=self.paths[indices])
 
     def fingerprint(self) -> str:
-        """It changes when a file is added, removed, moved, saved again or made readable."""
-        digest = hashlib.sha256(os.fsencode(Path(self.location).resolve()) + self.paths.tobytes())
-        for index in range(len(self)):
-            with suppress(OSError):
-                status = Path(self.name(index)).stat()
-                digest.update(f"{index} {status.st_size} {status.st_mtime_ns} {status.st_mode};".encode())
-        return digest.hexdigest()[:16]
+        selection = os.fsencode(Path(self.location).resolve()) + self.paths.tobytes()
+        return fingerprint_of(map(self.name, range(len(self))), selection)

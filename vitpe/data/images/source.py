@@ -1,30 +1,61 @@
 """The protocol behind every split. A new kind of storage implements it, and nothing else has to know."""
 
+import hashlib
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
-from PIL import Image
+
+from vitpe.data.images.bands import Picture
+from vitpe.data.images.decode import UnreadableImage, decode
+from vitpe.preprocessing import Decoding
 
 
 class ImageSource(Protocol):
-    """Numbered images. It must pickle cheaply, since each worker gets a copy."""
+    """Numbered images. It must pickle cheaply, since each worker gets a copy.
 
-    @property
-    def location(self) -> str:
-        """The folder or file that holds them, for messages."""
+    `location` is the folder or file that holds them, for messages.
+    """
+
+    location: str
 
     def __len__(self) -> int: ...
-
-    def open(self, index: int) -> Image.Image:
-        """Upright RGB. Raises `UnreadableImage` for a bad one."""
 
     def name(self, index: int) -> str:
         """What a user would look for: a file's path, or else a number."""
 
-    def identity(self, index: int) -> bytes:
-        """What stays the same about an image when others come and go. Holdouts are drawn from it."""
+    def read(self, index: int) -> bytes:
+        """The image as it is stored."""
 
     def take(self, indices: np.ndarray) -> Self: ...
 
     def fingerprint(self) -> str | None:
         """It changes when any image does. None for images that are decoded already, and so need no copy."""
+
+    def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
+        """Raises `UnreadableImage` for a bad one."""
+        try:
+            return decode(io.BytesIO(self.read(index)), decoding, self.name(index))
+        except OSError as error:
+            raise UnreadableImage(f"{self.name(index)}: {error.strerror}") from error
+
+    def identity(self, index: int) -> bytes:
+        """What stays the same about an image when others come and go. Holdouts are drawn from it."""
+        return self.read(index)
+
+    def byte_count(self, index: int) -> int:
+        """The length of `read`, where possible without reading."""
+        return len(self.read(index))
+
+
+def fingerprint_of(files: Iterable[str], selection: bytes) -> str:
+    """It changes when a file is added, removed, saved again or made readable."""
+    digest = hashlib.sha256(selection)
+    for index, file in enumerate(files):
+        with suppress(OSError):
+            status = Path(file).stat()
+            digest.update(f"{index} {status.st_size} {status.st_mtime_ns} {status.st_mode};".encode())
+    return digest.hexdigest()[:16]

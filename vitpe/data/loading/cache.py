@@ -4,7 +4,9 @@ Each image is squashed whole into a square, and its own shape is kept, so a crop
 """
 
 import io
+import math
 import shutil
+import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,39 +21,47 @@ from vitpe.data.loading.decode_split import decode_split, leave_out
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
 from vitpe.errors import UserError
+from vitpe.preprocessing import Preprocessing
 
 
-def cached(split: Split, folder: Path, side: int, kernel: str = "bicubic", workers: int | None = None) -> Split:
+def cached(
+    split: Split, folder: Path, side: int, preprocessing: Preprocessing = Preprocessing(), workers: int | None = None
+) -> Split:
     """The split as pixels that are mapped from a file in `folder`. The file is made if it is not there."""
     if (fingerprint := split.images.fingerprint()) is None:
         return split
-    stem = folder / f"{side}px-{fingerprint}{'' if kernel == 'bicubic' else f'-{kernel}'}"
+    way, shape = (preprocessing.interpolation, *preprocessing.decoding), (side, side, preprocessing.channels)
+    # The usual way adds nothing to the name, under which earlier releases wrote their copies.
+    suffix = "" if way == ("bicubic", 3, None) else f"-{zlib.crc32(repr(way).encode()):08x}"
+    stem = folder / f"{side}px-{fingerprint}{suffix}"
     pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")
-    if not (reused := _is_whole(pixels, index, side)):
+    if not (reused := _is_whole(pixels, index, shape)):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(stem.with_suffix(".lock")):
-                if not (reused := _is_whole(pixels, index, side)):  # Another job may have made it meanwhile.
-                    _write(split, side, kernel, workers, pixels, index)
+                if not (reused := _is_whole(pixels, index, shape)):  # Another job may have made it meanwhile.
+                    _write(split, side, preprocessing, workers, pixels, index)
         except OSError as error:
             raise cannot_write(folder, error) from error
     with np.load(index) as stored:
         kept, shapes = stored["kept"], stored["shapes"]
         for problem in stored["unreadable"] if reused else ():
             leave_out(problem)
-    images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
+    images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), *shape))
     return replace(split, images=ImageArray(images, shapes), labels=split.labels[kept])
 
 
-def _is_whole(pixels: Path, index: Path, side: int) -> bool:
+def _is_whole(pixels: Path, index: Path, shape: tuple[int, ...]) -> bool:
     if not (pixels.is_file() and index.is_file()):
         return False
     with np.load(index) as stored:
-        return pixels.stat().st_size == len(stored["kept"]) * side * side * 3
+        return pixels.stat().st_size == len(stored["kept"]) * math.prod(shape)
 
 
-def _write(split: Split, side: int, kernel: str, workers: int | None, pixels: Path, index: Path) -> None:
-    needed, free = len(split) * side * side * 3 / 1e9, shutil.disk_usage(pixels.parent).free / 1e9
+def _write(
+    split: Split, side: int, preprocessing: Preprocessing, workers: int | None, pixels: Path, index: Path
+) -> None:
+    needed, free = len(split) * side * side * preprocessing.channels / 1e9, shutil.disk_usage(pixels.parent).free / 1e9
     if needed > free:
         raise UserError(
             f"A copy of the training images needs {needed:,.1f} GB, and {pixels.parent} has {free:,.1f} GB free. "
@@ -59,9 +69,9 @@ def _write(split: Split, side: int, kernel: str, workers: int | None, pixels: Pa
         )
     note(f"Writing a {needed:,.1f} GB copy of the training images to {pixels}. Later runs at this size reuse it.")
     kept, shapes, unreadable = [], [], list[str]()
-    squash = partial(resize_image, size=(side, side), kernel=kernel)
+    squash = partial(resize_image, size=(side, side), kernel=preprocessing.interpolation)
     with writing_atomically(pixels) as file:
-        for image in decode_split(split, squash, workers, unreadable.append):
+        for image in decode_split(split, squash, preprocessing.decoding, workers, unreadable.append):
             file.write(image.pixels.tobytes())
             kept.append(image.place)
             shapes.append(image.shape)

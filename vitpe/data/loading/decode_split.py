@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from vitpe.console import note, progress_bar
+from vitpe.data.images.bands import Picture
 from vitpe.data.loading.workers import batch_loader, cores
 from vitpe.data.split import Split
+from vitpe.preprocessing import Decoding
 
 _CHUNK = 128
 # Starting a worker takes about as long as decoding this many chunks of small images.
@@ -29,11 +30,12 @@ class Decoded(NamedTuple):
 @dataclass
 class _Chunks:
     split: Split
-    resize: Callable[[Image.Image], Image.Image]
+    resize: Callable[[Picture], Picture]
+    decoding: Decoding
 
     def __getitem__(self, number: int) -> tuple[list[Decoded], list[str]]:
         indices, unreadable = np.arange(number * _CHUNK, min((number + 1) * _CHUNK, len(self.split))), list[str]()
-        images = self.split.readable(indices, unreadable)
+        images = self.split.readable(indices, unreadable, self.decoding)
         return [Decoded(at, np.asarray(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
 
 
@@ -43,7 +45,8 @@ def leave_out(problem: str) -> None:
 
 def decode_split(
     split: Split,
-    resize: Callable[[Image.Image], Image.Image],
+    resize: Callable[[Picture], Picture],
+    decoding: Decoding,
     workers: int | None,
     on_unreadable: Callable[[str], None] = leave_out,
 ) -> Iterator[Decoded]:
@@ -53,7 +56,9 @@ def decode_split(
         worthwhile = min(cores(), count // _CHUNKS_PER_WORKER)
         workers = worthwhile if worthwhile > 1 else 0
     # The workers are forked before the bar starts its thread.
-    chunks = iter(batch_loader(_Chunks(split, resize), workers, torch.device("cpu"), count, sampler=range(count)))
+    chunks = iter(
+        batch_loader(_Chunks(split, resize, decoding), workers, torch.device("cpu"), count, sampler=range(count))
+    )
     with progress_bar() as bar:
         task = bar.add_task(f"Decoding {split.name}", total=len(split), detail="")
         for images, problems in chunks:

@@ -1,8 +1,8 @@
 """Iterables of `(images, labels)`. Workers make uint8 batches, and this process finishes them on the device."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
 from vitpe.console import warn
+from vitpe.data.balance import sampling_chances
 from vitpe.data.config import DataConfig
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
 from vitpe.data.loading.train_batches import RawBatch, TrainBatches
@@ -35,6 +36,8 @@ class Loader:
     `preprocessing` and `classes`, the name of each label, are there to be checked against a model.
     """
 
+    batches: Any
+
     def __init__(
         self, view: View, classes: tuple[str, ...], config: DataConfig, placement: Callable[[], Placement]
     ) -> None:
@@ -54,10 +57,10 @@ class TrainLoader(Loader):
 
     def __init__(self, batches: TrainBatches, size: Size, seed: int, *shared: Any) -> None:
         super().__init__(View(size, batches.preprocessing), *shared)
-        self.batches, self.seed = batches, seed
+        self.batches, self.seed, self._chances = batches, seed, sampling_chances(batches.split, self.config)
         self.compiled: Callable[..., Any] | None = None
         self.epoch = self.served = 0
-        self._resumed = False
+        self._resumed, self._workers = False, list[Any]()
 
     @property
     def sampler(self) -> "TrainLoader":
@@ -82,14 +85,14 @@ class TrainLoader(Loader):
             self.set_epoch(self.epoch + 1)
         self._resumed, device = False, self.placement().device
         copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        for batch in self._workers:
+        for batch in self._raw_batches():
             self._name_once(batch.unreadable)
             self.served, self.latest = self.served + 1, (batch.seed, batch.weight)
             yield self.batches.finish(_sent(batch, device, copies), self.compiled)
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers cannot be pickled, as a strategy that spawns would."""
-        return {name: value for name, value in vars(self).items() if name != "_workers"}
+        return vars(self) | {"_workers": []}
 
     def plans(self) -> Iterator[BatchPlan]:
         rank = self.placement().rank
@@ -97,15 +100,30 @@ class TrainLoader(Loader):
 
     def _schedule(self) -> BatchSchedule:
         stages = [Stage(self.size, 1.0, self.config.batch_size)]
-        return BatchSchedule(len(self.batches.split), stages, self.seed, max_epochs=1, parts=self.placement().ranks)
+        return BatchSchedule(
+            len(self.batches.split),
+            stages,
+            self.seed,
+            max_epochs=1,
+            parts=self.placement().ranks,
+            chances=self._chances,
+        )
 
-    @cached_property
-    def _workers(self) -> Iterable[RawBatch]:
-        stack, workers = self.batches.split.stack, self.config.workers
-        if workers is None and stack and not stack.mapped:
-            workers = 0
-        count = math.ceil(len(self.batches.split) / self.config.batch_size)
-        return batch_loader(self.batches, workers, self.placement().device, count, _EachPass(self.plans))
+    def close(self) -> None:
+        """End the workers, which otherwise wait for the next epoch."""
+        self._workers.clear()
+
+    def _raw_batches(self) -> Iterable[RawBatch]:
+        if not self._workers:
+            stack, workers = self.batches.split.stack, self.config.workers
+            if workers is None and stack and not stack.mapped:
+                workers = 0
+            count = math.ceil(len(self.batches.split) / self.config.batch_size)
+            self._workers.append(batch_loader(self.batches, workers, self.placement().device, count, _Plans()))
+            # Collected as part of a cycle, a DataLoader waits five seconds for each worker.
+            weakref.finalize(self, self._workers.clear)
+        self._workers[0].sampler.plans = self.plans()
+        return self._workers[0]
 
 
 class EvalLoader(Loader):
@@ -129,7 +147,9 @@ class EvalLoader(Loader):
 
     def _read(self, placement: Placement) -> Iterator[ViewBatch]:
         indices, kept = self._own_indices(), []
-        fits = 3 * math.prod(self.size) * sum(map(len, indices)) <= self.config.memory_gb * 2**30
+        fits = (
+            self.preprocessing.channels * math.prod(self.size) * sum(map(len, indices)) <= self.config.memory_gb * 2**30
+        )
         for batch in batch_loader(self.batches, self.config.workers, placement.device, len(indices), indices):
             kept += [unshared(batch)] if fits else []
             yield batch
@@ -155,9 +175,10 @@ def _sent(batch: RawBatch, device: torch.device, copies: Any) -> RawBatch:
     return batch if device.type == "cpu" else move_data_to_device(batch, device)
 
 
-class _EachPass:
-    def __init__(self, start: Callable[[], Iterator[BatchPlan]]) -> None:
-        self.start = start
+class _Plans:
+    """A sampler that is given each pass's plans."""
+
+    plans: Iterator[BatchPlan]
 
     def __iter__(self) -> Iterator[BatchPlan]:
-        return self.start()
+        return self.plans

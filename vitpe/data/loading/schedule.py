@@ -46,6 +46,7 @@ class BatchSchedule:
         images: How many the training split holds.
         parts: The batches in a step: the ranks times the accumulation.
         limit: Cut each epoch to this many steps, or this share of the images.
+        chances: Draw an epoch's images with these probabilities, and not each once.
     """
 
     images: int
@@ -56,6 +57,7 @@ class BatchSchedule:
     order: Order = "even"
     parts: int = 1
     limit: int | float | None = None
+    chances: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self._step_images = np.array([stage.batch_size * self.parts for stage in self.stages])
@@ -101,7 +103,12 @@ class BatchSchedule:
             return
         epoch = self.epoch_of(step)
         seeds = [self.seed, epoch if shuffle is None else shuffle]
-        shuffled = np.random.default_rng(seeds).permutation(self.images)
+        rng = np.random.default_rng(seeds)
+        shuffled = (
+            rng.permutation(self.images)
+            if self.chances is None
+            else rng.choice(self.images, self.images, p=self.chances)
+        )
         stages, stops = self._epoch(epoch)
         for place in range(step - self._first_steps[epoch], len(stages)):
             indices = shuffled[stops[place - 1] if place else 0 : stops[place]]

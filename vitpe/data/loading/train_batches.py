@@ -49,23 +49,24 @@ class TrainBatches:
     largest: int = 0
 
     def __getitem__(self, plan: BatchPlan) -> RawBatch:
-        rng, labels = np.random.default_rng([plan.seed, 0]), self.split.labels
+        rng = np.random.default_rng([plan.seed, 0])
         shape = None if self.preprocessing.crop_mode == "squash" else plan.size
         if stack := self.split.stack:
             boxes = torch.tensor(draw_boxes(stack.shapes_of(plan.indices), shape, self.config, rng)).float()
-            whole, own = torch.from_numpy(stack.pixels[plan.indices]), torch.from_numpy(labels[plan.indices])
+            whole, own = torch.from_numpy(stack.pixels[plan.indices]), self.split.targets(plan.indices)
             return RawBatch(whole, own, boxes, plan.size, plan.seed, plan.weight, [])
 
-        pixels = np.zeros((len(plan.indices), *plan.size, 3), np.uint8)
+        pixels = np.zeros((len(plan.indices), *plan.size, self.preprocessing.channels), np.uint8)
         kept: list[int] = []
         unreadable: list[str] = []
-        for index, image in self.split.readable(plan.indices, unreadable):
+        for index, image in self.split.readable(plan.indices, unreadable, self.preprocessing.decoding):
             box = draw_boxes(np.array([image.size[::-1]]), shape, self.config, rng)[0].reshape(2, 2)
             corners = tuple((box.cumsum(0).clip(0, 1) * image.size).flat)
             pixels[len(kept)] = np.asarray(resize_image(image, plan.size, self.preprocessing.interpolation, corners))
             kept.append(index)
-        images, own = torch.from_numpy(pixels[: len(kept) or 1]), torch.tensor(labels[kept] if kept else [IGNORED])
-        return RawBatch(images, own, None, plan.size, plan.seed, plan.weight, unreadable, blank=not kept)
+        images, own = torch.from_numpy(pixels[: len(kept) or 1]), self.split.targets(kept or [0])
+        own, weight = (own, plan.weight) if kept else (torch.full_like(own, 0 if own.ndim == 2 else IGNORED), 0.0)
+        return RawBatch(images, own, None, plan.size, plan.seed, weight, unreadable, blank=not kept)
 
     def finish(
         self, batch: RawBatch, compiled: Callable[..., tuple[Tensor, Tensor]] | None = None

@@ -1,9 +1,9 @@
 """Images as they are scored: uint8, through timm's own evaluation transform."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
 
 from vitpe.console import progress_bar, warn
-from vitpe.data.images.decode import MAX_PIXELS
+from vitpe.data.depth import require_decodable
+from vitpe.data.images.bands import Bands
+from vitpe.data.images.decode import MAX_PIXELS, UnreadableImage
 from vitpe.data.loading.workers import batch_loader
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -41,11 +43,11 @@ class ViewBatches:
     def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
         for size in (view.size for view in views if math.prod(view.size) > MAX_PIXELS):
             raise UserError(f"Size {format_size(size)} is past the limit of {MAX_PIXELS:,} pixels. Use a smaller one.")
+        for preprocessing in {view.preprocessing.decoding: view.preprocessing for view in views}.values():
+            require_decodable(split, preprocessing)
         self.split, self.views, self.batch_size = split, views, batch_size
         self.order = np.arange(len(split)) if order is None else order
-        self.transforms = [
-            transforms_imagenet_eval(size, normalize=False, **asdict(preprocessing)) for size, preprocessing in views
-        ]
+        self.transforms = [_timm_transform(view) for view in views]
 
     def __len__(self) -> int:
         return math.ceil(len(self.order) / self.batch_size)
@@ -54,15 +56,40 @@ class ViewBatches:
         return self.order[number * self.batch_size : (number + 1) * self.batch_size]
 
     def __getitem__(self, indices: np.ndarray) -> ViewBatch:
-        views = [torch.empty(len(indices), 3, *view.size, dtype=torch.uint8) for view in self.views]
+        views = [
+            torch.empty(len(indices), view.preprocessing.channels, *view.size, dtype=torch.uint8) for view in self.views
+        ]
+        decodings = dict.fromkeys(view.preprocessing.decoding for view in self.views)
         kept: list[int] = []
         unreadable: list[str] = []
-        for index, image in self.split.readable(indices, unreadable):
-            for view, transform in zip(views, self.transforms, strict=True):
-                view[len(kept)] = transform(image)
+        for index in indices.tolist():
+            try:
+                images = {decoding: self.split.images.open(index, decoding) for decoding in decodings}
+            except UnreadableImage as error:
+                unreadable.append(str(error))
+                continue
+            for pixels, view, transform in zip(views, self.views, self.transforms, strict=True):
+                pixels[len(kept)] = transform(images[view.preprocessing.decoding])
             kept.append(index)
-        labels = torch.from_numpy(self.split.labels[kept])
-        return ViewBatch([view[: len(kept)] for view in views], labels, torch.tensor(kept).long(), unreadable)
+        return ViewBatch(
+            [view[: len(kept)] for view in views], self.split.targets(kept), torch.tensor(kept).long(), unreadable
+        )
+
+
+def _timm_transform(view: View) -> Callable[[Any], Tensor]:
+    settings = view.preprocessing.for_timm()
+    if view.preprocessing.channels == 3:
+        return transforms_imagenet_eval(view.size, normalize=False, **settings)
+    # The mean is the colour of a border.
+    each = [
+        transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": (mean,)})
+        for mean in settings["mean"]
+    ]
+    return partial(_band_by_band, each)
+
+
+def _band_by_band(transforms: list[Any], image: Bands) -> Tensor:
+    return torch.cat([transform(plane) for transform, plane in zip(transforms, image.planes, strict=True)])
 
 
 def unshared(batch: ViewBatch) -> ViewBatch:

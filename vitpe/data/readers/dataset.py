@@ -1,5 +1,6 @@
 """From the `data` section to the splits that a command uses."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +9,11 @@ import numpy as np
 
 from vitpe import ranks
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.label_files import read_class_list
-from vitpe.data.readers.named import NAMES, find_named, read_path
+from vitpe.data.readers import hugging_face, shards
+from vitpe.data.readers.formats import read_path
+from vitpe.data.readers.named import NAMES, find_named
+from vitpe.data.readers.split_names import role
+from vitpe.data.readers.table_files import SUFFIXES, LabelError, read_class_list
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
 
@@ -28,30 +32,70 @@ def locate(dataset: str | None, root: str = "") -> str:
                 f"Write ./{dataset} for the folder, or run from elsewhere for the named set."
             )
         return dataset
-    if not folder.is_dir():
-        raise UserError(
-            f"There is no folder '{dataset}'.{did_you_mean(dataset, NAMES)} "
-            f"data.dataset takes a folder's path or one of: {', '.join(NAMES)}."
-        )
-    return str(folder.resolve())
+    if folder.exists() or shards.expand(folder):
+        # In the Hub's cache, a file is a link to one with no name.
+        return str(folder.resolve() if folder.is_dir() else folder.absolute().parent.resolve() / folder.name)
+    # A mistyped folder looks like an id on the Hub, but its parent exists.
+    if (
+        re.fullmatch(r"\w[\w.-]*/[\w.:@-]+", dataset)
+        and not folder.parent.is_dir()
+        and folder.suffix not in (*SUFFIXES, ".tar")
+    ):
+        return dataset
+    raise UserError(
+        f"There is no folder '{dataset}'.{did_you_mean(dataset, NAMES)} data.dataset takes the path of a folder, "
+        f"a table or shards, a Hugging Face id with its owner, or one of: {', '.join(NAMES)}."
+    )
 
 
-def find(config: DataConfig) -> Path:
-    """The folder that holds the data. A named set is downloaded if need be."""
+def fetch(config: DataConfig) -> Path | str:
+    """The data's path, or its id on the Hub. It is downloaded if need be."""
     dataset = locate(config.dataset, config.root)
-    return find_named(dataset, Path(config.root).expanduser().absolute()) if dataset in NAMES else Path(dataset)
+    if dataset in NAMES:
+        return find_named(dataset, Path(config.root).expanduser().absolute())
+    if Path(dataset).is_absolute():
+        return Path(dataset)
+    hugging_face.download(dataset)
+    return dataset
+
+
+def with_full_paths(config: DataConfig) -> DataConfig:
+    """So that it means the same from any folder."""
+    config = replace(config, dataset=locate(config.dataset, config.root))
+    if config.label_file is None or config.label_file == "none":
+        return config
+    if not (table := Path(config.label_file).expanduser()).is_file():
+        raise UserError(f"data.label_file is {table}, but there is no such file.")
+    return replace(config, label_file=str(table.absolute().parent.resolve() / table.name))
+
+
+def _read(config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
+    config = with_full_paths(config)
+    assert config.dataset is not None
+    if config.dataset in NAMES or Path(config.dataset).is_absolute():
+        splits = read_path(Path(fetch(config)), config, prefer_test)
+    else:
+        splits = hugging_face.read_hub(config.dataset, config, prefer_test)
+    return replace(splits, location=config.dataset)
 
 
 def read_dataset(config: DataConfig) -> DatasetSplits:
     """The data as it is stored, cut down to `data.classes`."""
-    splits = ranks.first_then_rest(lambda: read_path(find(config)))
-    splits = replace(splits, location=locate(config.dataset, config.root))
+    splits = ranks.first_then_rest(lambda: _read(config))
     return splits if config.classes is None else _with_classes(splits, _chosen_classes(config, splits.classes))
+
+
+def read_images(config: DataConfig) -> DatasetSplits:
+    """As `read_dataset`, for a job that needs no labels, and so is not stopped by a table that cannot be read."""
+    try:
+        return read_dataset(config)
+    except LabelError:
+        return read_dataset(replace(config, label_file="none"))
 
 
 def read_test_split(config: DataConfig, classes: Sequence[str]) -> Split | None:
     """The labelled split that is not for training, `test` before `val`, with labels that index `classes`."""
-    splits = _with_classes(read_path(find(config), prefer_test=True), classes)
+    splits = _with_classes(_read(config, prefer_test=True), classes)
     usable = splits.train and splits.val and splits.val.labelled
     return splits.val.balanced_subset(config.limit_val, config.seed) if usable and splits.val else None
 
@@ -60,13 +104,13 @@ def read_training_dataset(config: DataConfig) -> DatasetSplits:
     """As `read_dataset`, with labels on every image that training would use."""
     splits = read_dataset(config)
     val = splits.val
-    if splits.train and val and val.name.lower().startswith("test") and not val.labelled:
+    if splits.train and val and role(val.name) == "test" and not val.labelled:
         # Competitions publish their test images without labels.
         notes = (*splits.notes, f"'{val.name}' has no labels, so it is not used.")
         splits = replace(splits, val=None, notes=notes)
     for split in (splits.train, None if config.holdout and splits.train else splits.val):
         if split:
-            require_labels(split)
+            require_labels(split, splits.notes)
     if len(splits.classes) < 2:
         raise UserError(f"{config.dataset} has one class, {splits.classes[0]}. Training needs two.")
     return splits
@@ -91,12 +135,12 @@ def choose_splits(splits: DatasetSplits, config: DataConfig, need_both: bool) ->
     return replace(splits, train=train, val=val.balanced_subset(config.limit_val, config.seed), notes=notes)
 
 
-def require_labels(split: Split) -> None:
+def require_labels(split: Split, notes: Sequence[str] = ()) -> None:
     if not split.labelled:
         raise UserError(
             f"The images in {split.images.location} have no labels. Put them in one folder per class, or add a file "
             f"{Path(split.images.location).name}.txt beside that folder "
-            "with an image's name and its class on each line."
+            "with an image's name and its class on each line." + "".join(f"\n{line}" for line in notes)
         )
 
 

@@ -1,151 +1,195 @@
-"""A folder of images, in whichever usual layout it has."""
+"""A folder of images, in whichever usual layout it has, labelled by its class folders or by tables."""
 
-import re
-import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from vitpe.data.readers.label_files import read_labels
+from vitpe.data.config import DataConfig
+from vitpe.data.images.files import ImageFiles
+from vitpe.data.readers.assemble import Listing, assemble
+from vitpe.data.readers.image_finder import ImageFinder, composed
+from vitpe.data.readers.label_tables import LabelTable, read_table
+from vitpe.data.readers.layout import GENERIC_NAMES, find_split_folders
 from vitpe.data.readers.listing import list_folder, list_images
-from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.readers.split_names import choose_roles, role
+from vitpe.data.readers.table_files import LabelError
+from vitpe.data.readers.table_search import is_usual, read_if_about, tables_near
+from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few
-
-_TRAIN_NAMES = ("train", "training")
-_VAL_NAMES = ("val", "valid", "validation", "dev", "eval", "test", "testing")
-_KAGGLE_PATHS = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
-_LABEL_FILES = ("{}", "{}_labels", "{}_annotations", "loc_{}_solution")
 
 
 @dataclass
-class _Listing:
-    """One split's files, with a label for each or for none."""
+class _Folder:
+    """`paths` are relative to `place`."""
 
-    folder: Path
+    place: Path
     paths: list[str]
-    labels: list[str] | None = None
-    label_file: Path | None = None
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def indexed(self) -> bool:
-        return self.label_file is not None and all(label.isdecimal() for label in self.labels or ())
-
-
-def read_folder(root: Path, prefer_test: bool = False) -> DatasetSplits:
-    """With no split folders, every image is in `train`."""
-    base = next((root / path for path in _KAGGLE_PATHS if (root / path).is_dir()), root)
-    folders = list_folder(base)[0]
-    train_names, val_names = _split_folders(folders)
-    unused = [name for name in folders if name not in train_names + val_names]
-    # Among class folders, "test" or "train" may be a class like any other.
-    if not (train_names and val_names) and unused and not _holds_classes(base, train_names + val_names, root):
-        train_names, val_names = [], []
-    if not train_names and not val_names:
-        return _splits(_list_split(base, root, whole=True), None, [])
-
-    if prefer_test:
-        val_names.sort(key=lambda name: _split_word(name) not in ("test", "testing"))
-    train = _list_split(base / train_names[0], root) if train_names else None
-    val = _list_split(base / val_names[0], root) if val_names else None
-    unused += train_names[1:] + val_names[1:]
-    return _splits(train, val, [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
-
-
-def _split_folders(folders: list[str]) -> tuple[list[str], list[str]]:
-    """The folders for training and for scoring, each in order of preference."""
-
-    def named(words: tuple[str, ...], loosely: bool) -> list[str]:
-        return [name for word in words for name in folders if word == (_split_word(name) if loosely else name.lower())]
-
-    train, val = named(_TRAIN_NAMES, True), named(_VAL_NAMES, True)
-    # seg_train beside seg_test is a split. train_station beside test_tube, among many others, is a class.
-    if train and val and len(folders) - len(train) - len(val) <= 2:
-        return named(_TRAIN_NAMES, False) or train, named(_VAL_NAMES, False) or val
-    return named(_TRAIN_NAMES, False), named(_VAL_NAMES, False)
-
-
-def _split_word(name: str) -> str | None:
-    words = (re.sub(r"(set|data)$", "", word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
-    return next((word for word in words if word in _TRAIN_NAMES + _VAL_NAMES), None)
-
-
-def _holds_classes(base: Path, names: list[str], root: Path) -> bool:
-    return any(list_folder(base / name)[0] or _find_label_file(base / name, root) for name in names)
-
-
-def _list_split(folder: Path, root: Path, whole: bool = False) -> _Listing:
-    paths = list_images(folder)
-    if not paths:
-        raise UserError(f"There are no images in {folder}. It needs one folder of images per class, or the images.")
-    nested = [path for path in paths if "/" in path]
-    # One folder of everything, such as Tiny ImageNet's val/images, is not a class.
-    tops = {path.partition("/")[0] for path in nested}
-    if not nested or (len(tops) == 1 and tops <= {"images", "imgs", "img", "data"}):
-        label_file = _find_label_file(folder, root, whole)
-        if label_file is None:
-            return _Listing(folder, paths)
-        return _Listing(folder, paths, [_name(label) for label in read_labels(label_file, paths)], label_file)
-    listing = _Listing(folder, nested, [_name(path.partition("/")[0]) for path in nested])
-    if loose := [path for path in paths if "/" not in path]:
-        if len(loose) > len(nested):
-            return _Listing(folder, paths)
-        listing.notes.append(f"Left out, being in no class folder of {folder}: {first_few(loose)}.")
-    return listing
-
-
-def _name(label: str) -> str:
-    # macOS and Linux spell an accented letter with different code points.
-    return label if label.isascii() else unicodedata.normalize("NFC", label)
-
-
-def _find_label_file(folder: Path, root: Path, whole: bool = False) -> Path | None:
-    names = {folder.name.lower(), _split_word(folder.name) or folder.name.lower()}
-    stems = [pattern.format(name) for pattern in _LABEL_FILES for name in names]
-    places = {folder: [*stems, "labels"], folder.parent: stems} | ({} if whole else {root: stems})
-    for place, wanted in places.items():
-        candidates = [path for suffix in ("txt", "csv", "tsv") for path in place.glob(f"*.{suffix}")]
-        found = sorted(path for path in candidates if path.stem.lower() in wanted)
-        if len(found) > 1:
-            raise UserError(f"Both {found[0]} and {found[1]} could hold the labels of {folder}. Move one away.")
-        if found:
-            return found[0]
-    return None
-
-
-def _splits(train: _Listing | None, val: _Listing | None, notes: list[str]) -> DatasetSplits:
-    labelled = [listing for listing in (train, val) if listing and listing.labels]
-    indexed = bool(labelled) and labelled[0].indexed
-    for listing in labelled if indexed else ():
-        listing.labels = [str(int(label)) if label.isdecimal() else label for label in listing.labels or ()]
-    classes = sorted(set(labelled[0].labels or ()), key=int if indexed else None) if labelled else []
-    index = {name: place for place, name in enumerate(classes)}
-    if len(labelled) == 2 and val and val.labels:
-        if val.indexed and not any(name.isdecimal() for name in classes):
-            val.labels = _names_for_indices(val, classes)
-        if strangers := sorted(set(val.labels) - set(index)):
-            raise UserError(
-                f"{val.folder} has classes that the training split lacks: {first_few(strangers)}. "
-                "Correct the names, or add training images for them."
-            )
-
-    def split(listing: _Listing | None) -> Split | None:
-        if listing is None:
+    @cached_property
+    def class_folders(self) -> list[str] | None:
+        """Each image's, or "" for one that is in none. None if the folders are no classes."""
+        tops = [path.partition("/")[0] if "/" in path else "" for path in self.paths]
+        names = set(tops) - {""}
+        # One folder of everything, such as Tiny ImageNet's val/images, is not a class.
+        if not names or (len(names) == 1 and names <= GENERIC_NAMES) or 2 * tops.count("") > len(tops):
             return None
-        notes.extend(listing.notes)
-        labels = [index[label] for label in listing.labels] if listing.labels else None
-        return Split.of_files(listing.folder.name, str(listing.folder), listing.paths, labels)
+        return tops
 
-    splits = split(train), split(val)
-    return DatasetSplits(*splits, tuple(classes), indexed, tuple(notes))
+    def listing(self, name: str, chosen: Iterable[int], table: LabelTable | None = None) -> Listing:
+        kept = sorted(chosen)
+        found = Listing(name, ImageFiles.under(str(self.place), [self.paths[at] for at in kept]), notes=self.notes)
+        if table is not None and any(at in table.labels for at in kept):
+            if lacking := [self.paths[at] for at in kept if at not in table.labels]:
+                hint = f" It names images that are not there: {first_few(table.absent)}." if table.absent else ""
+                raise LabelError(
+                    f"{table.path} has no label for {first_few(lacking)}. Add a line for each, or move them.{hint}"
+                )
+            found.labels = [table.labels[at] for at in kept]
+            found.table, found.several, found.notes = table.path, table.several, [table.account, *self.notes]
+        return found
 
-
-def _names_for_indices(val: _Listing, classes: list[str]) -> list[str]:
-    """Read a label file's numbers as places in the sorted training classes, counted from 0."""
-    numbers = [int(label) for label in val.labels or ()]
-    if max(numbers) >= len(classes):
-        raise UserError(
-            f"{val.label_file} has label {max(numbers)}, but the {len(classes)} training classes are numbered from 0 "
-            f"to {len(classes) - 1}. Number them from 0 in sorted order, or write the classes' names."
+    def by_its_folders(self, name: str) -> Listing:
+        if (tops := self.class_folders) is None:
+            return self.listing(name, range(len(self.paths)))
+        found, labels = (
+            self.listing(name, (at for at, top in enumerate(tops) if top)),
+            {top: (composed(top),) for top in set(tops)},
         )
-    val.notes.append(f"The numbers in {val.label_file} are read as places in the sorted class names, from 0.")
-    return [classes[number] for number in numbers]
+        found.labels = [labels[top] for top in tops if top]
+        if loose := [path for path, top in zip(self.paths, tops, strict=True) if not top]:
+            found.notes.append(f"Left out, being in no class folder of {self.place}: {first_few(loose)}.")
+        return found
+
+
+def read_folder(root: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
+    """With no split folders or split tables, every image is in `train`."""
+    base, train, val, unused = find_split_folders(root, prefer_test)
+    if train is None and val is None:
+        return _read_whole(_list(base), root, config, prefer_test)
+    folders = {name: _list(place) for name, place in filter(None, (train, val))}
+    listings = (split and _read_split(split[0], folders, root, config) for split in (train, val))
+    return assemble(next(listings), next(listings), [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
+
+
+def read_table_of_files(path: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
+    """The images that one table names, which are anywhere below its folder or, failing that, the one above."""
+    for place in (path.parent, path.parent.parent):
+        # train/1.png and test/1.png are often both there.
+        others = {
+            name for name in list_folder(place)[0] if role(path.stem) and role(name) not in (None, role(path.stem))
+        }
+        for skipped in [others, set()] if others else [others]:
+            folder = _Folder(place, list_images(place, skipped=skipped))
+            if (table := read_table(path, ImageFinder(folder.paths), config)).named:
+                return _by_split_column(folder, path.stem, table.named, table, prefer_test)
+        if path.parent.name.lower() not in ("annotations", "labels", "meta", "metadata", "splits", "csv"):
+            break
+    raise UserError(f"{path} names no image under {path.parent}. Put it beside the images, or above them.")
+
+
+def _list(place: Path) -> _Folder:
+    if not (paths := list_images(place)):
+        raise UserError(f"There are no images in {place}. It needs one folder of images per class, or the images.")
+    return _Folder(place, paths)
+
+
+def _read_split(name: str, folders: dict[str, _Folder], root: Path, config: DataConfig) -> Listing:
+    folder, tables = folders[name], []
+    own = ImageFinder([f"{name}/{path}" for path in folder.paths])
+    for path in _tables(folder, root, config):
+        inside = path.is_relative_to(folder.place)
+        if not inside and role(path.stem) not in (None, role(name)):
+            continue
+        # A table for every split has to tell train/1.png from test/1.png.
+        shared = [] if inside or role(path.stem) else [other for other in folders if other != name]
+        rivals = [f"{other}/{each}" for other in shared for each in folders[other].paths]
+        tops = folder.class_folders and folder.class_folders + [
+            top for other in shared for top in folders[other].class_folders or [""] * len(folders[other].paths)
+        ]
+        table = _read(path, folder, root, ImageFinder([*own.paths, *rivals]) if rivals else own, config, tops)
+        if table and any(image < len(folder.paths) for image in table.labels):
+            tables.append(table)
+    return (
+        folder.listing(name, range(len(folder.paths)), _one_of(tables, folder, config))
+        if tables
+        else folder.by_its_folders(name)
+    )
+
+
+def _read_whole(folder: _Folder, root: Path, config: DataConfig, prefer_test: bool) -> DatasetSplits:
+    finder, name = ImageFinder(folder.paths), folder.place.name
+    # A lone folder of images under a table is no class.
+    tops = folder.class_folders if len(set(folder.class_folders or ())) > 1 else None
+    paths = [
+        path
+        for path in _tables(folder, root, config)
+        if path.is_relative_to(root) or role(name) in (None, role(path.stem) or role(name))
+    ]
+    read = [table for path in paths if (table := _read(path, folder, root, finder, config, tops))]
+    by_role: dict[str, list[LabelTable]] = {}
+    for table in (table for table in read if table.labels):
+        by_role.setdefault(role(table.path.stem) or "train", []).append(table)
+    if not by_role:
+        return assemble(folder.by_its_folders(name), None)
+    chosen = {own: _one_of(tables, folder, config) for own, tables in by_role.items()}
+    train, val = (own and chosen[own] for own in choose_roles(chosen, prefer_test))
+    first = train or val
+    assert first
+    # Whatever another table names belongs to another split.
+    elsewhere = {image for table in read if table is not first for image in table.named} - first.named
+    rest = set(range(len(folder.paths))) - elsewhere
+    if train and val:
+        return assemble(folder.listing(train.path.stem, rest, train), folder.listing(val.path.stem, val.named, val))
+    return _by_split_column(folder, name, rest, first, prefer_test)
+
+
+def _by_split_column(
+    folder: _Folder, name: str, images: set[int], table: LabelTable, prefer_test: bool
+) -> DatasetSplits:
+    if not table.splits or images - table.named:
+        return assemble(folder.listing(name, images, table), None)
+    train, val = (
+        None
+        if own is None
+        else folder.listing(own, (at for at in images if role(table.splits[at]) == role(own)), table)
+        for own in choose_roles(sorted(set(table.splits.values())), prefer_test)
+    )
+    return assemble(train, val)
+
+
+def _tables(folder: _Folder, root: Path, config: DataConfig) -> list[Path]:
+    if config.label_file == "none":
+        return []
+    found = tables_near(folder.place, root, folder.class_folders is None)
+    return list(dict.fromkeys([Path(config.label_file), *found])) if config.label_file else found
+
+
+def _read(
+    path: Path, folder: _Folder, root: Path, finder: ImageFinder, config: DataConfig, tops: list[str] | None
+) -> LabelTable | None:
+    if str(path) == config.label_file:
+        return read_table(path, finder, config)
+    named = Path(config.label_file or "")
+    if config.label_file and path.parent == named.parent and role(path.stem) in (None, role(named.stem) or "train"):
+        return None
+    table = read_if_about(path, folder.place, root, finder, config, tops, folder.notes)
+    if table and not table.named and tops is None and is_usual(path, folder.place):
+        message = f"{path} names none of the images in {folder.place}, such as {folder.paths[0]}."
+        if path.parent == folder.place or role(path.stem):
+            raise LabelError(f"{message} If it holds no labels for them, add --data.label_file none.")
+        folder.notes.append(message)
+    return table
+
+
+def _one_of(tables: list[LabelTable], folder: _Folder, config: DataConfig) -> LabelTable:
+    named = [table for table in tables if str(table.path) == config.label_file]
+    first, *others = named or [table for table in tables if is_usual(table.path, folder.place)] or tables
+    for other in others:
+        if other.labels != first.labels:
+            raise LabelError(
+                f"Both {first.path} and {other.path} could hold the labels of {folder.place}. "
+                "Name one with --data.label_file."
+            )
+    return first

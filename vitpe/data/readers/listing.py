@@ -1,6 +1,7 @@
 """Listing folders of images, without the litter that operating systems and notebooks leave in them."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from vitpe.data.images.decode import EXTENSIONS
@@ -28,10 +29,11 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(images)
 
 
-def list_images(folder: Path, parents: tuple[Path, ...] = ()) -> list[str]:
+def list_images(folder: Path, parents: tuple[Path, ...] = (), skipped: Collection[str] = ()) -> list[str]:
     """Every image below a folder, relative to it. Links are followed, except those that loop."""
     real = folder.resolve()
     if real in parents:
         return []
     folders, images = list_folder(folder)
+    folders = [name for name in folders if name not in skipped]
     return images + [f"{name}/{path}" for name in folders for path in list_images(folder / name, (*parents, real))]

@@ -17,7 +17,6 @@ from torchvision.datasets.utils import download_url
 
 from vitpe.console import note
 from vitpe.data.images.arrays import ImageArray
-from vitpe.data.readers.folders import read_folder
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, first_line
 
@@ -53,8 +52,8 @@ def find_named(name: str, root: Path) -> Path:
     return next((copy for copy in copies if copy.is_dir()), None) or _fetch(name, download, root)
 
 
-def read_path(folder: Path, prefer_test: bool = False) -> DatasetSplits:
-    """A folder of images, or one of torchvision's CIFAR folders."""
+def read_packed(folder: Path) -> DatasetSplits | None:
+    """The built-in sample, or one of torchvision's CIFAR folders. None for any other folder."""
     if folder == _FASHION_SAMPLE:
         return _read_fashion_sample()
     for download in DOWNLOADS.values():
@@ -63,7 +62,7 @@ def read_path(folder: Path, prefer_test: bool = False) -> DatasetSplits:
     inside = [item for item in DOWNLOADS.values() if item.cifar and (folder / item.folder).is_dir()]
     if len(inside) > 1:
         raise UserError(f"{folder} holds both CIFAR sets. Use --data.dataset cifar10 or cifar100 with --data.root.")
-    return _read_cifar(inside[0].cifar, folder) if inside else read_folder(folder, prefer_test)
+    return _read_cifar(inside[0].cifar, folder) if inside else None
 
 
 def _read_fashion_sample() -> DatasetSplits:

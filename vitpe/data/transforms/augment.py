@@ -50,7 +50,7 @@ def apply_draws(
         return images, labels
     # Each image is mixed with the one before it, which works for a batch of any length.
     weights = _inside(pasted, images) + blends
-    own = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    own = labels if labels.ndim == 2 else (labels[:, None] == torch.arange(classes, device=labels.device)).float()
     return images.lerp(images.roll(1, 0), weights), own.lerp(own.roll(1, 0), weights.mean((2, 3)))
 
 

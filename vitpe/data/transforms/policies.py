@@ -52,7 +52,7 @@ def apply_operations(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
 
 def _blend(images: Tensor, autocontrast: Tensor, amount: dict[str, Tensor]) -> Tensor:
     """The five operations that are linear in the pixels."""
-    grey = TF.rgb_to_grayscale(images)
+    grey = TF.rgb_to_grayscale(images) if images.shape[1] == 3 else images.mean(1, keepdim=True)
     low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
     stretch = torch.where(autocontrast & (high > low), 255 / (high - low), 0)
     gain = torch.where(stretch > 0, stretch, 1 + amount["brightness"] + amount["colour"] + amount["contrast"])

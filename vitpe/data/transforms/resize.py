@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from vitpe.data.images.bands import Picture
 from vitpe.sizes import Size
 
 
@@ -29,8 +30,8 @@ _KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def resize_image(
-    image: Image.Image, size: Size, kernel: str, box: tuple[float, float, float, float] | None = None
-) -> Image.Image:
+    image: Picture, size: Size, kernel: str, box: tuple[float, float, float, float] | None = None
+) -> Picture:
     """`box` is the part to take: its left, top, right and bottom, in pixels."""
     return image.resize(size[::-1], Image.Resampling[kernel.upper()], box=box)
 

@@ -115,9 +115,9 @@ class NaFlexAdapter(Adapter):
         proj, channels_last = copy.deepcopy(layer.proj), layer.is_linear and layer.channels_last
         kernel = proj.weight.detach().flatten(1)
         if channels_last:
-            kernel = resample_patch_embed(kernel.unflatten(1, (*self.patch, 3)).movedim(3, 1), patch).movedim(1, 3)
+            kernel = resample_patch_embed(kernel.unflatten(1, (*self.patch, -1)).movedim(3, 1), patch).movedim(1, 3)
         else:
-            kernel = resample_patch_embed(kernel.unflatten(1, (3, *self.patch)), patch)
+            kernel = resample_patch_embed(kernel.unflatten(1, (-1, *self.patch)), patch)
         if layer.is_linear:
             kernel, proj.in_features = kernel.flatten(1), kernel[0].numel()
         else:

@@ -1,0 +1,204 @@
+"""Tables of labels as pandas, spreadsheets, Kaggle, Roboflow and Hugging Face write them, wherever they stand."""
+
+import json
+import unicodedata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import vitpe
+from tests.builders import read_results, write_tree
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import read_dataset, read_training_dataset
+
+ORDER = np.random.default_rng(0).permutation(12).tolist()
+TRUTH = {number: ("cat", "dog", "fox")[number % 3] for number in range(12)}
+
+
+def images(folder, numbers=TRUTH):
+    write_tree(folder, *(f"{number}.png" for number in numbers))
+
+
+def frame(file="id", label="label", name="{}", numbers=ORDER):
+    return pd.DataFrame({file: [name.format(at) for at in numbers], label: [TRUTH[at % 12] for at in numbers]})
+
+
+def read(dataset="set", **keys):
+    return read_dataset(DataConfig(dataset=str(dataset), **keys))
+
+
+def labels(splits, split=None):
+    split = split or splits.train
+    return {int(Path(split.images.name(at)).stem): splits.classes[label] for at, label in enumerate(split.labels)}
+
+
+@given(
+    order=st.permutations(range(12)),
+    index=st.booleans(),
+    columns=st.permutations(["id", "label", "width"]),
+    name=st.sampled_from(["{}", "{}.png", "train/{}.png", "./train/{}.png", "{}.0", "/kaggle/input/train/{}.png"]),
+    separator=st.sampled_from(",;\t"),
+    numeric=st.booleans(),
+    table=st.sampled_from(["train.csv", "train.CSV", "labels.csv", "my list.tsv", "train/answers.txt"]),
+    direct=st.booleans(),
+)
+def test_whatever_pandas_writes_gives_each_image_its_own_label(
+    order, index, columns, name, separator, numeric, table, direct
+):
+    truth = {at: str(at % 3) for at in TRUTH} if numeric else TRUTH
+    with TemporaryDirectory() as root:
+        images(Path(root, "train"))
+        rows = frame(name=name, numbers=order).assign(width=16, label=[truth[at] for at in order])
+        rows[list(columns)].to_csv(Path(root, table), sep=separator, index=index)
+        splits = read(Path(root, table) if direct else root)
+    assert labels(splits) == truth and "files from id, labels from label" in splits.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys"),
+    [
+        (frame("photo").assign(id=range(12)), {"file_column": "photo"}),
+        (frame("photo").assign(id=range(12)).replace({"photo": {"3": "33"}}), None),
+        (frame(label="kind").assign(camera=list("ab") * 6), {"label_column": "kind"}),
+        (frame().assign(category=list("ab") * 6), {"label_column": 2}),
+    ],
+)
+def test_where_two_columns_fit_it_stops_and_names_the_key(rows, keys):
+    images("set")
+    rows.to_csv("set/notes.csv", index=False)
+    with pytest.raises(ValueError, match=f"--data.{next(iter(keys or ['file_column']))}"):
+        read()
+    assert keys is None or labels(read(**keys)) == TRUTH
+
+
+def test_row_numbers_never_stand_in_for_names_that_have_a_mistake():
+    images("set")
+    frame().replace({"id": {"3": "33"}}).to_csv("set/labels.csv")
+    with pytest.raises(ValueError, match=r"no label for 3\.png.*33"):
+        read()
+    frame(name="x{}").to_csv("set/labels.csv")
+    with pytest.raises(ValueError, match="file_column"):
+        read()
+
+
+def test_with_no_header_row_numbers_and_names_cannot_be_told_apart():
+    images("set")
+    frame().to_csv("set/labels.csv", header=False)
+    with pytest.raises(ValueError, match="column 1, column 2 could name"):
+        read()
+    assert labels(read(file_column=2)) == TRUTH
+
+
+def test_a_table_wins_over_folders_that_are_no_classes():
+    images("set/train/part0", range(6))
+    images("set/train/part1", range(6, 12))
+    frame(name="{}.png").to_csv("set/train.csv", index=False)
+    assert labels(read()) == TRUTH
+    assert read(label_file="none").classes == ("part0", "part1")
+    Path("set/train.csv").unlink()
+    frame(label="animal", name="{}.png").to_csv("set/who.csv", index=False)
+    assert "--data.label_file" in read().notes[0] and labels(read(label_file="set/who.csv")) == TRUTH
+
+
+def test_a_table_that_agrees_with_the_folders_leaves_their_names():
+    write_tree("set", *(f"train/{name}/{at}.png" for at, name in TRUTH.items()))
+    frame(name="{}.png").assign(label=[at % 3 for at in ORDER]).to_csv("set/train.csv", index=False)
+    frame("path", "noisy_0", "{}.png").assign(noisy_1=list("ab") * 6).to_csv("set/noisy.csv", index=False)
+    assert labels(read()) == TRUTH and len(read().notes) == 2
+
+
+@pytest.mark.parametrize("test_images", [True, False])
+@pytest.mark.parametrize("dataset", ["set", "set/train.csv", "set/train_images"])
+def test_a_competitions_test_images_stay_unlabelled(test_images, dataset):
+    images("set/train_images")
+    if test_images:
+        images("set/test_images", range(4))
+    frame().to_csv("set/train.csv", index=False)
+    frame(numbers=range(4))[["id"]].to_csv("set/test.csv", index=False)
+    frame(numbers=range(4)).assign(label="cat").to_csv("set/sample_submission.csv", index=False)
+    splits = read_training_dataset(DataConfig(dataset=dataset))
+    assert labels(splits) == TRUTH and splits.val is None
+
+
+def test_one_table_for_two_splits_has_to_tell_their_images_apart():
+    images("set/train")
+    images("set/val", range(3))
+    frame(name="{}.png").to_csv("set/labels.csv", index=False)
+    with pytest.raises(ValueError, match="could be"):
+        read()
+    other = frame(name="val/{}.png", numbers=range(3)).assign(label="fox")
+    pd.concat([frame(name="train/{}.png"), other]).to_csv("set/labels.csv", index=False)
+    assert labels(read()) == TRUTH and set(labels(read(), read().val).values()) == {"fox"}
+
+
+@pytest.mark.parametrize("by_column", [True, False])
+def test_tables_or_a_column_split_one_folder(by_column):
+    images("set/images")
+    if by_column:
+        frame().assign(split=["train" if at < 9 else "valid" for at in ORDER]).to_csv("set/data.csv", index=False)
+    else:
+        frame(numbers=range(9)).to_csv("set/train.csv", index=False)
+        frame(numbers=range(9, 12)).to_csv("set/valid.csv", index=False)
+    splits = read()
+    assert labels(splits) | labels(splits, splits.val) == TRUTH and len(splits.val) == 3
+
+
+@pytest.mark.parametrize("table", ["metadata.csv", "metadata.jsonl", "_classes.csv", "labels.parquet"])
+def test_hugging_faces_and_roboflows_tables(table):
+    images("set/train")
+    rows, path = frame("file_name", name="{}.png"), Path("set/train", table)
+    if table == "_classes.csv":
+        lines = [
+            ", ".join([name, *(str(int(own == each)) for each in ("cat", "dog", "fox"))])
+            for name, own in rows.to_numpy()
+        ]
+        path.write_text("\n".join(["filename, cat, dog, fox", *lines]))
+    elif table == "metadata.jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows.to_dict("records")))
+    else:
+        rows.to_csv(path, index=False) if path.suffix == ".csv" else rows.to_parquet(path)
+    assert labels(read()) == labels(read(path)) == TRUTH and not read().multi_label
+
+
+def test_captions_and_other_peoples_tables_are_no_labels():
+    images("set", range(30))
+    pd.DataFrame({"file_name": [f"{at}.png" for at in range(30)], "text": [f"photo {at}" for at in range(30)]}).to_csv(
+        "set/metadata.csv", index=False
+    )
+    Path("set/classes.txt").write_text("0 cat\n1 dog\n")
+    frame(numbers=range(30)).to_csv("homework.csv", index=False)
+    assert not read().train.labelled
+
+
+def test_accents_and_lost_zeros_still_match():
+    write_tree("set", unicodedata.normalize("NFD", "café.png"), "007.png")
+    Path("set/labels.csv").write_text("file,label\ncafé.png,a\n7,b\n", encoding="utf-8")
+    assert read().train.labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("layout", ["seg_{0}/seg_{0}", "archive/{}", "archive/data/{}"])
+def test_wrapper_folders_are_seen_through(layout):
+    write_tree(
+        "set", *(f"{layout.format(split)}/{name}/{at}.png" for split in ("train", "test") for at, name in TRUTH.items())
+    )
+    assert labels(read()) == labels(read(), read().val) == TRUTH
+
+
+def test_a_table_serves_every_command_and_is_remembered(cli, train, stripes):
+    files = sorted(stripes.glob("train/*/*"))
+    Path("set").mkdir()
+    for at, file in enumerate(files):
+        Path(f"set/{at}.png").write_bytes(file.read_bytes())
+    rows = pd.DataFrame({"id": range(96), "kind": [file.parent.name for file in files], "camera": ["a", "b"] * 48})
+    rows.sample(frac=1, random_state=0).reset_index(drop=True).to_csv("set/train.csv")
+    assert "--data.label_column" in train("--data.dataset", "set/train.csv", status=2).err
+    assert "labels from kind" in train("--data.dataset", "set/train.csv", "--data.label_column", "kind").err
+    assert vitpe.evaluate("run", sizes=16, methods="timm").native.loss == read_results("run")["native"]["loss"]
+    assert "96 images, 3 classes" in cli("check", "set", "--data.label_column", "kind").out
+    assert vitpe.ImageDataModule("set/train.csv", label_column="kind").classes == ["across", "down", "plain"]
+    assert vitpe.adapt("run", "set", size=8, steps=1).size == (8, 8)

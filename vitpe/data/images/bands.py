@@ -1,0 +1,27 @@
+"""An image of any number of channels but three. Pillow has no mode for most, so each is a grey image of its own."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass
+class Bands:
+    """It has the few members of Pillow's image that vitpe uses."""
+
+    planes: list[Image.Image]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.planes[0].size
+
+    def resize(self, *arguments: Any, **options: Any) -> Self:
+        return type(self)([plane.resize(*arguments, **options) for plane in self.planes])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.stack([np.asarray(plane, dtype) for plane in self.planes], axis=-1)
+
+
+Picture = Image.Image | Bands

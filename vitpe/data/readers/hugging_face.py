@@ -1,0 +1,122 @@
+"""Hugging Face data sets: by their id on the Hub, as `save_to_disk` folders, and as parquet files."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitpe.data.class_names import name_outputs
+from vitpe.data.config import DataConfig
+from vitpe.data.images.arrow_rows import ArrowRows
+from vitpe.data.readers.assemble import Listing, assemble
+from vitpe.data.readers.label_columns import choose_labels, find_column
+from vitpe.data.readers.shards import by_split, give_labels
+from vitpe.data.readers.split_names import choose_roles
+from vitpe.data.readers.table_files import as_cell
+from vitpe.data.split import DatasetSplits
+from vitpe.errors import UserError, first_few, first_line
+from vitpe.extras import import_extra
+
+MARKERS = ("dataset_dict.json", "state.json")
+
+
+def download(name: str) -> Any:
+    """`name` is owner/name, then perhaps :configuration and @revision."""
+    rest, _, revision = name.partition("@")
+    repository, _, configuration = rest.partition(":")
+    problem = f"There is no folder '{name}', and the Hugging Face Hub did not give a data set of that name"
+    return _loaded(
+        lambda datasets: datasets.load_dataset(repository, configuration or None, revision=revision or None), problem
+    )
+
+
+def read_hub(name: str, config: DataConfig, prefer_test: bool) -> DatasetSplits:
+    return _read(download(name), name, config, prefer_test)
+
+
+def read_saved(folder: Path, config: DataConfig, prefer_test: bool) -> DatasetSplits:
+    saved = _loaded(lambda datasets: datasets.load_from_disk(folder), f"Cannot read {folder}")
+    return _read(saved if isinstance(saved, Mapping) else {folder.name: saved}, str(folder), config, prefer_test)
+
+
+def read_parquet(files: list[Path], origin: Path, config: DataConfig, prefer_test: bool) -> DatasetSplits:
+    """A shuffle would decode a whole row group for each image, so the library first copies the files to its cache."""
+    groups = by_split(files, origin)
+    wanted = {name: list(map(str, groups[name])) for name in choose_roles(groups, prefer_test) if name}
+    parts = _loaded(
+        lambda datasets: {name: datasets.Dataset.from_parquet(own) for name, own in wanted.items()},
+        f"Cannot read {origin}",
+    )
+    return _read(parts, str(origin), config, prefer_test)
+
+
+def holds_images(file: Path) -> bool:
+    """Whether a parquet file holds the images themselves, and not only their names."""
+    parquet = import_extra("pyarrow.parquet", "datasets")
+    return any(map(_is_image, _loaded(lambda _: parquet.read_schema(file), f"Cannot read {file}")))
+
+
+def _loaded(load: Callable[[Any], Any], problem: str) -> Any:
+    datasets = import_extra("datasets", "datasets")
+    try:
+        return load(datasets)
+    except Exception as error:  # The library passes on whatever the network or the file raised.
+        raise UserError(f"{problem}: {first_line(error.__cause__ or error)}") from error
+
+
+def _is_image(column: Any) -> bool:
+    kind = str(column.type)
+    return kind in ("binary", "large_binary") or (kind.startswith("struct<") and "bytes:" in kind)
+
+
+def _read(parts: Mapping[str, Any], origin: str, config: DataConfig, prefer_test: bool) -> DatasetSplits:
+    chosen = choose_roles(parts, prefer_test)
+    train, val = (None if name is None else _listing(name, parts[name], origin, config) for name in chosen)
+    unused = [name for name in parts if name not in chosen]
+    return assemble(train, val, [f"Not used, in {origin}: {first_few(unused)}."] if unused else [])
+
+
+def _listing(name: str, dataset: Any, origin: str, config: DataConfig) -> Listing:
+    names, images = dataset.column_names, [column.name for column in dataset.data.schema if _is_image(column)]
+    if config.file_column is not None:
+        images = [
+            column for column in images if column == find_column(config.file_column, names, "file_column", origin)
+        ]
+    if len(images) != 1 or not len(dataset):
+        problem = (
+            f"images in {first_few(images)}. Choose with --data.file_column"
+            if len(images) > 1
+            else "no column of images"
+        )
+        raise UserError(f"'{name}' of {origin} has {problem}. Its columns are {first_few(names, 12)}.")
+    listing = Listing(name, ArrowRows(f"{origin} ({name})", dataset, images[0], np.arange(len(dataset))), table=origin)
+
+    def class_names(column: str) -> list[str]:
+        feature = dataset.features[column]
+        return list(getattr(getattr(feature, "feature", feature), "names", ()))
+
+    others = [
+        column.name for column in dataset.data.schema if not _is_image(column) and "struct<" not in str(column.type)
+    ]
+    # A column that the data set itself declares as classes comes before any guess.
+    if config.label_column is None:
+        others = [column for column in others if class_names(column)] or others
+    cells = {column: [as_cell(value) for value in dataset.data.column(column).to_pylist()] for column in others}
+    # -1 stands for the hidden label of a test image.
+    cells = {
+        column: ["" if cell == "-1" else cell for cell in own] if class_names(column) or set(own) == {"-1"} else own
+        for column, own in cells.items()
+    }
+    chosen = choose_labels(cells, names, config, origin)
+    if chosen is None or not any(chosen.rows):
+        return listing
+    give_labels(listing, chosen, config)
+    stated = class_names(chosen.columns[0]) if len(chosen.columns) == 1 else []
+    # ImageNet's classes go by WordNet id, as in its folders. Two of their words are the same.
+    stated = list(name_outputs(len(stated), stated)[0]) if stated else []
+    if stated and len(set(stated)) == len(stated):
+        listing.classes = stated
+        listing.rename({str(number): word for number, word in enumerate(stated)})
+    listing.notes.append(f"Read {origin}: images from {images[0]}, labels from {first_few(chosen.columns)}.")
+    return listing

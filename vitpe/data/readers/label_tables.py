@@ -1,0 +1,154 @@
+"""A table that gives images their labels. Its file column is chosen once, for the whole table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.image_finder import ImageFinder, has_extension
+from vitpe.data.readers.label_columns import (
+    Columns,
+    choose_labels,
+    counts_rows,
+    find_column,
+    is_label_header,
+    is_row_number_header,
+)
+from vitpe.data.readers.split_names import role
+from vitpe.data.readers.table_files import LabelError, Rows, read_rows
+from vitpe.errors import first_few
+
+_SPLIT_HEADERS = ("split", "set", "subset", "partition")
+
+
+@dataclass
+class LabelTable:
+    """What a table says of the images, by their indices.
+
+    Attributes:
+        named: Those that it has a row for, with or without labels.
+        splits: Each one's split, if a column gives that.
+        absent: The names in it of images that are not there.
+    """
+
+    path: Path
+    named: set[int] = field(default_factory=set)
+    labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    splits: dict[int, str] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)
+    several: bool = False
+    headed: bool = False
+    account: str = ""
+
+
+def read_table(path: Path, finder: ImageFinder, config: DataConfig, folders: Sequence[str] | None = None) -> LabelTable:
+    """`folders` has each image's class folder, which settles a choice between columns."""
+    lines, columns = _columns(read_rows(path, finder), finder)
+    file_column = _file_column(columns, finder, config, path)
+    if file_column is None:
+        return LabelTable(path)
+    found = [finder.find(cell) for cell in columns[file_column]]
+    # A row for another folder's 1.jpg is not this one's, if this one has a row of its own.
+    placed = {images[0] for images, in_its_folder in found if len(images) == 1 and in_its_folder}
+    table, images = LabelTable(path), {}
+    for row, (fitting, in_its_folder) in enumerate(found):
+        where = f"{path}, line {lines[row]}"
+        if len(fitting) > 1 and in_its_folder:
+            raise LabelError(
+                f"{where}: {columns[file_column][row]} could be {' or '.join(finder.paths[at] for at in fitting[:2])}. "
+                "Write its folder and extension too, or name the table after the one split that it is for."
+            )
+        if len(fitting) == 1 and (in_its_folder or fitting[0] not in placed):
+            images[row] = fitting[0]
+        else:
+            table.absent.append(f"line {lines[row]} ({columns[file_column][row]})")
+    table.named = set(images.values())
+
+    others = {name: [cells[row] for row in images] for name, cells in columns.items() if name != file_column}
+    for name in [
+        name for name, cells in others.items() if name.lower() in _SPLIT_HEADERS and all(map(role, set(cells)))
+    ]:
+        table.splits = dict(zip(images.values(), others.pop(name), strict=True))
+    own_folders = None if folders is None else [folders[image] for image in images.values()]
+    chosen = choose_labels(others, list(columns), config, path, own_folders) if images else None
+    if chosen is None:
+        return table
+    table.several, table.headed = chosen.several if config.multi_label is None else config.multi_label, chosen.headed
+    for (row, image), labels in zip(images.items(), chosen.rows, strict=True):
+        joined = tuple(dict.fromkeys(table.labels.get(image, ()) + labels))
+        if not labels and role(table.splits.get(image, "")) == "test":
+            continue
+        if not table.several and len(joined) != 1:
+            problem = (
+                f"is given two labels, {joined[0]} and {joined[1]}. Keep one, or"
+                if joined
+                else "has no label. Add one, or"
+            )
+            raise LabelError(f"{path}, line {lines[row]}: {finder.paths[image]} {problem} set --data.multi_label true.")
+        table.labels[image] = joined
+    kind = "several labels for each" if table.several else "labels"
+    table.account = f"Read {path}: files from {file_column}, {kind} from {first_few(chosen.columns)}."
+    if table.absent:
+        table.account += f" {len(table.absent):,} of its rows name no image, such as {table.absent[0]}."
+    return table
+
+
+def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list[str]]]:
+    """Each data row's line, and the cells by column. A header stands above the first line that names an image."""
+    named = (line for line, row in rows.items() if line and any(finder.find(cell)[0] for cell in row if cell))
+    first = next(named, None)
+    if first is None:
+        return [], {}
+    header = _header([row for line, row in rows.items() if line < first], rows[first])
+    start = first if header is None else next(line for line, row in rows.items() if row is header) + 1
+    kept = {line: row for line, row in rows.items() if line >= start and (finder.find(row[0])[0] or row[0][:1] != "#")}
+    width, names = max(map(len, kept.values())), list[str]()
+    for place in range(width):
+        said = header[place].lstrip("# ") if header and place < len(header) else ""
+        names.append(
+            said if said and said not in names else f"column {place + 1}{' (unnamed)' * bool(header and not said)}"
+        )
+    return list(kept), {
+        name: [row[place] if place < len(row) else "" for row in kept.values()] for place, name in enumerate(names)
+    }
+
+
+def _header(above: list[list[str]], first: list[str]) -> list[str] | None:
+    """The first line that is as wide as the data, and is not the row of an image that is absent."""
+    filled = max(sum(map(bool, first)) - 1, min(len(first), 2))
+    for row in above:
+        if any(map(has_extension, row)):
+            return None
+        is_data = any(cell.isdecimal() for cell in row[:2]) and not any(map(is_label_header, row))
+        if len(row) >= len(first) and sum(map(bool, row)) >= filled - (not row[0]) and (not is_data or row[0] == ""):
+            return row
+    return None
+
+
+def _file_column(columns: Columns, finder: ImageFinder, config: DataConfig, path: Path) -> str | None:
+    if config.file_column is not None and columns:
+        return find_column(config.file_column, list(columns), "file_column", path)
+    counts = {name: sum(bool(finder.find(cell)[0]) for cell in set(cells) if cell) for name, cells in columns.items()}
+    fitting = [name for name, count in counts.items() if count]
+    # A number may be a row's, or a label, as well as an image's name. So whatever says more comes first.
+    for says_more in (
+        lambda name: any(has_extension(cell) and finder.find(cell)[0] for cell in columns[name]),
+        lambda name: not is_label_header(name) and name != config.label_column,
+        lambda name: len(set(columns[name])) > len(columns[name]) / 2 or counts[name] == max(counts.values()),
+        lambda name: not is_row_number_header(name),
+    ):
+        fitting = [name for name in fitting if says_more(name)] or fitting
+    most = max((counts[name] for name in fitting), default=0)
+    # Row numbers name every image, even where the true names have a mistake among them.
+    share = 0.25 if any(counts_rows(columns[name]) for name in fitting) else 0.9
+    rivals = [name for name in fitting if counts[name] >= share * most]
+    if len(rivals) == 1 and is_row_number_header(rivals[0]) and counts_rows(columns[rivals[0]]):
+        # Beside a saved index, a column in which no cell repeats may be the names, however misspelt.
+        unique = [name for name, cells in columns.items() if len(set(cells)) == len(cells)]
+        rivals += [name for name in unique if name not in rivals and not is_label_header(name)]
+    if len(rivals) > 1 and len({str([finder.find(cell)[0] for cell in columns[name]]) for name in rivals}) > 1:
+        raise LabelError(
+            f"In {path}, any of {first_few(rivals)} could name the images. Say which with --data.file_column, "
+            "and which holds the labels with --data.label_column."
+        )
+    return next(iter(rivals), None)

@@ -1,0 +1,51 @@
+"""What formats of many large files share: which files are meant, and which split each is of."""
+
+import re
+from pathlib import Path
+
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.assemble import Listing
+from vitpe.data.readers.label_columns import Labels
+from vitpe.data.readers.split_names import split_word
+from vitpe.data.readers.table_files import LabelError
+from vitpe.errors import UserError, first_few
+
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MOST_SHARDS = 1_000_000
+
+
+def expand(pattern: Path) -> list[Path]:
+    """The files that a name with a * or a {000..009} stands for. None for any other name."""
+    if numbers := _RANGE.search(pattern.name):
+        first, last = int(numbers[1]), min(int(numbers[2]), int(numbers[1]) + _MOST_SHARDS)
+        files = [
+            pattern.with_name(_RANGE.sub(f"{at:0{len(numbers[1])}}", pattern.name, 1)) for at in range(first, last + 1)
+        ]
+        if absent := next((file for file in files if not file.is_file()), None):
+            raise UserError(f"{pattern} names {absent.name}, which is not there.")
+        return files
+    return sorted(file for file in pattern.parent.glob(pattern.name) if file.is_file()) if "*" in pattern.name else []
+
+
+def by_split(files: list[Path], origin: Path) -> dict[str, list[Path]]:
+    """By the split in each one's name or folder. Those with none are a split together."""
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        parts = file.relative_to(origin).parts if file != origin and file.is_relative_to(origin) else [file.name]
+        groups.setdefault(next(filter(None, map(split_word, reversed(parts))), "all"), []).append(file)
+    for name, own in groups.items():
+        if len(homes := sorted({str(file.parent) for file in own})) > 1 and len({file.name for file in own}) < len(own):
+            raise UserError(
+                f"{origin} holds '{name}' more than once, in {first_few(homes)}. Give one of those folders."
+            )
+    return groups
+
+
+def give_labels(listing: Listing, labels: Labels, config: DataConfig) -> None:
+    listing.labels = labels.rows
+    listing.several = labels.several if config.multi_label is None else config.multi_label
+    if not listing.several and (odd := [at for at, own in enumerate(labels.rows) if len(own) != 1]):
+        raise LabelError(
+            f"{len(odd):,} images, such as {listing.images.name(odd[0])}, have no label or several. "
+            "Give each one, or set --data.multi_label true."
+        )
