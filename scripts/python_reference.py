@@ -24,7 +24,7 @@ MEMBERS = {
     "ViT": "size preprocessing classes pretrained_cfg forward_features forward_head set_grad_checkpointing",
     "Results": "save",
     "Classifier": "forward compute_loss predict_step load_from_checkpoint",
-    "ImageDataModule": "classes follow test_dataloader",
+    "ImageDataModule": "classes multi_label class_weights follow test_dataloader",
 }
 
 
