@@ -175,6 +175,32 @@ def test_captions_and_other_peoples_tables_are_no_labels():
     assert not read().train.labelled
 
 
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("Image,Facts,\nfile,width,label\n0.png,7,a\n1.png,8,b", ["a", "b"]),
+        ('file,label\n0.png,"a\nb"\n1.png,c', ["a\nb", "c"]),
+        ("file,width,label\n0.png,7,\n1.png,8,", []),
+        ("file,width\n0.png,7.5\n1.png,8", "measurements"),
+        ("file,label,label\n0.png,a,a\n1.png,a,b", "could be the label"),
+    ],
+)
+def test_another_column_is_never_taken_for_the_labels(text, outcome):
+    images("set", range(2))
+    Path("set/labels.csv").write_text(text)
+    if isinstance(outcome, list):
+        assert list(read().classes) == outcome
+    else:
+        with pytest.raises(ValueError, match=outcome):
+            read()
+
+
+def test_classes_that_differ_only_in_case_get_a_warning():
+    images("set", range(2))
+    Path("set/labels.csv").write_text("0.png,cat\n1.png,Cat")
+    assert "'Cat' and 'cat' are read as two" in read().notes[-1]
+
+
 def test_accents_and_lost_zeros_still_match():
     write_tree("set", unicodedata.normalize("NFD", "café.png"), "007.png")
     Path("set/labels.csv").write_text("file,label\ncafé.png,a\n7,b\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vitpe.data.images.source import ImageSource
-from vitpe.data.readers.label_columns import joined_labels_warning
+from vitpe.data.readers.label_columns import class_warnings
 from vitpe.data.split import UNLABELLED, DatasetSplits, Split
 from vitpe.errors import UserError, first_few
 
@@ -65,7 +65,7 @@ def assemble(train: Listing | None, val: Listing | None, notes: Sequence[str] = 
 
     said = [*notes, *(line for listing in (train, val) if listing for line in listing.notes)]
     if labelled and labelled[0].table and not (several or labelled[0].classes):
-        said += joined_labels_warning(classes)
+        said += class_warnings(classes)
     return DatasetSplits(split(train), split(val), tuple(classes), indexed, tuple(dict.fromkeys(said)))
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from vitpe.errors import first_few
 _LABEL_HEADERS = ("label", "labels", "class", "class_id", "class_name", "category", "target", "predictionstring", "cls")
 # Kaggle's ImageNet files follow the WordNet id with boxes.
 _BOXES = re.compile(r"(n\d{8})(\s+\d.*)?")
+_FRACTION = re.compile(r"-?\d+[.,]\d+")
 _TICKS = {"1": True, "true": True, "0": False, "false": False}
 # More rows than this, with a label of its own for each, are captions or ids.
 _MOST_CLASSES_OF_ONE = 20
@@ -30,7 +32,7 @@ class Labels(NamedTuple):
 
 
 def is_label_header(name: str) -> bool:
-    return name.lower() in _LABEL_HEADERS
+    return name.lower().removesuffix(" (again)") in _LABEL_HEADERS
 
 
 def is_row_number_header(name: str) -> bool:
@@ -83,13 +85,22 @@ def choose_labels(
         return Labels(rows, chosen, any(len(row) != 1 for row in rows), headed)
     meanings = {cell: _labels_in(cell, config.label_separator) for cell in set(columns[chosen[0]])}
     rows = [meanings[cell] for cell in columns[chosen[0]]]
+    if not headed and any(_FRACTION.fullmatch(label) for labels in meanings.values() for label in labels):
+        raise LabelError(
+            f"In {origin}, {chosen[0]} holds fractions, which look like measurements. If they are the classes, add "
+            f"--data.label_column '{chosen[0]}'. If the file holds no labels, add --data.label_file none."
+        )
     if not headed and len(meanings) == len(rows) > _MOST_CLASSES_OF_ONE and not all(map(str.isdecimal, meanings)):
         return None
     return Labels(rows, chosen, config.label_separator is not None or any(len(row) > 1 for row in rows), headed)
 
 
-def joined_labels_warning(classes: Sequence[str]) -> list[str]:
-    """Classes that are made of fewer words than there are classes may be lists of labels."""
+def class_warnings(classes: Sequence[str]) -> list[str]:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            return [f"Warning: '{other}' and '{name}' are read as two classes. If they are one, spell them alike."]
+    # Classes that are made of fewer words than there are classes may be lists of labels.
     for mark in "|;, ":
         if len({part.strip() for name in classes for part in name.split(mark)}) < len(classes):
             joined = next(name for name in classes if mark in name)
@@ -98,8 +109,9 @@ def joined_labels_warning(classes: Sequence[str]) -> list[str]:
 
 
 def _choose(columns: Columns, origin: object, folders: Sequence[str] | None) -> list[str]:
-    filled = [name for name, cells in columns.items() if any(cells) and not is_row_number_header(name)]
-    if headed := [name for name in filled if is_label_header(name)]:
+    filled = [name for name, cells in columns.items() if any(cells) and not _is_saved_index(name, cells)]
+    if any(map(is_label_header, columns)):
+        headed = [name for name in filled if is_label_header(name)]
         fitting = headed[:1] if all(same_groups(columns[headed[0]], columns[name]) for name in headed) else headed
     else:
         fitting = [name for name in filled if not counts_rows(columns[name])] or filled
@@ -120,6 +132,10 @@ def _choose(columns: Columns, origin: object, folders: Sequence[str] | None) -> 
             "with --data.label_column. If the file holds no labels, add --data.label_file none."
         )
     return fitting
+
+
+def _is_saved_index(name: str, cells: Sequence[str]) -> bool:
+    return is_row_number_header(name) and len(set(cells)) == len(cells)
 
 
 def _holds_ticks(cells: Sequence[str]) -> bool:

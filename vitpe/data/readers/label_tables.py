@@ -105,24 +105,28 @@ def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list
     width, names = max(map(len, kept.values())), list[str]()
     for place in range(width):
         said = header[place].lstrip("# ") if header and place < len(header) else ""
-        names.append(
-            said if said and said not in names else f"column {place + 1}{' (unnamed)' * bool(header and not said)}"
-        )
+        said = f"{said} (again)" if said in names else said
+        by_place = f"column {place + 1}{' (unnamed)' * bool(header and not said)}"
+        names.append(said if said and said not in names else by_place)
     return list(kept), {
         name: [row[place] if place < len(row) else "" for row in kept.values()] for place, name in enumerate(names)
     }
 
 
 def _header(above: list[list[str]], first: list[str]) -> list[str] | None:
-    """The first line that is as wide as the data, and is not the row of an image that is absent."""
-    filled = max(sum(map(bool, first)) - 1, min(len(first), 2))
+    """Of the lines that are as wide as the data, one that names a label, or else the first."""
+    fitting = []
     for row in above:
-        if any(map(has_extension, row)):
-            return None
-        is_data = any(cell.isdecimal() for cell in row[:2]) and not any(map(is_label_header, row))
-        if len(row) >= len(first) and sum(map(bool, row)) >= filled - (not row[0]) and (not is_data or row[0] == ""):
-            return row
-    return None
+        # The row of an image that is absent. pandas heads unnamed columns with numbers, but its index with nothing.
+        if any(map(has_extension, row)) or (
+            row[0] and any(map(str.isdecimal, row[:2])) and not any(map(is_label_header, row))
+        ):
+            break
+        if len(row) >= len(first) and sum(map(bool, row)) >= max(sum(map(bool, first)) - 1, min(len(first), 2)) - (
+            not row[0]
+        ):
+            fitting.append(row)
+    return next((row for row in fitting if any(map(is_label_header, row))), fitting[0] if fitting else None)
 
 
 def _file_column(columns: Columns, finder: ImageFinder, config: DataConfig, path: Path) -> str | None:

@@ -68,7 +68,7 @@ def _text(path: Path) -> str:
 
 
 def _delimited(mark: str, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=mark, skipinitialspace=True)
     return ((reader.line_num, row) for row in reader)
 
 
