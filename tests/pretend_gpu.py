@@ -113,7 +113,7 @@ def watch_training(run, steps, monkeypatch):
     watch, logged, fit = Watch(), set(), trainer.Trainer.fit
     strategy = SingleDeviceStrategy(META, _MetaAccelerator())
 
-    def fit_on_the_device(module, data, config, hardware, out):
+    def fit_on_the_device(module, data, config, hardware, out, start):
         return trainer.fit(module, data, config, HARDWARE, out)
 
     monkeypatch.setattr("vitpe.workflows.run.fit", fit_on_the_device)

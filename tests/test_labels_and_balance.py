@@ -90,7 +90,10 @@ def test_the_interval_of_mean_average_precision_covers_it():
 
     true, tallies = (
         mean_average_precision(*draw(100_000)),
-        [Tally([dict(zip(("class_scores", "label"), draw(200), strict=True))]) for _ in range(200)],
+        [
+            Tally([dict(zip(("class_scores", "label"), draw(200), strict=True), index=np.arange(200))])
+            for _ in range(200)
+        ],
     )
     assert (
         0.9
@@ -130,7 +133,7 @@ def test_a_run_learns_several_labels_and_everything_after_it_knows(cli, train, t
         "--data.classes",
         "[red,blue]",
     )
-    assert "mAP at 16" in cli("finetune", "run", "--new_head", "true", *brief, "--out", "tuned").out
+    assert "At 16, mAP was" in cli("finetune", "run", "--new_head", "true", *brief, "--out", "tuned").out
     assert read_results("tuned")["before"]["map"] > 70
 
 

@@ -17,6 +17,7 @@ class Source:
     Attributes:
         trained_on: Its run's images and devices, which a resume checks.
         before: For a fine-tune, the row of results that it started from.
+        before_outcome: Which images that row had right.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
     """
@@ -24,6 +25,7 @@ class Source:
     model: ViT
     trained_on: str | None = None
     before: dict[str, Any] | None = None
+    before_outcome: dict[str, Any] | None = None
     resized: list[str] = field(default_factory=list)
     reinitialised: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)

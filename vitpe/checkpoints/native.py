@@ -53,4 +53,5 @@ def read_native(
     source.dropped += [key for key in content["state_dict"] if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
+    source.before_outcome = description.get("before_outcome")
     return source

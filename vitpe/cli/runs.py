@@ -11,7 +11,6 @@ from vitpe.config.run import RunConfig
 from vitpe.config.stored import resume_config
 from vitpe.console import note, show
 from vitpe.settings import Settings
-from vitpe.sizes import format_size
 
 
 def add_config_option(parser: CommandParser) -> None:
@@ -41,11 +40,6 @@ def run_and_print(said: Settings, only_print: bool, resuming: Path | None = None
     run = start_run(config, source, resuming)
     results = run.results
     show(f"\n{results}")
-    if results.before is not None:
-        show(
-            f"\n{'Top-1' if results.native.map is None else 'mAP'} at {format_size(results.native.size)}: "
-            f"{results.before.score:.1f}% before fine-tuning, {results.native.score:.1f}% after."
-        )
     if run.folder is not None:
         show(f"\nThe run is in {run.folder}, with its report in {run.folder / 'report.html'}.")
     if results.partial:

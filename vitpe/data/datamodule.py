@@ -18,7 +18,7 @@ from vitpe import ranks
 from vitpe.console import note
 from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
-from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
 from vitpe.data.depth import require_decodable
 from vitpe.data.duplicates import shared_images_warning
 from vitpe.data.loading.cache import cached
@@ -196,7 +196,13 @@ class ImageDataModule(LightningDataModule):
         # Images without labels have no splits to train on, but will do for adapting and for agreement.
         with suppress(UserError):
             _ = self.splits
-        return asdict(self.config)
+        usual = asdict(DataConfig())
+        # A seed of 0 is said too, or the model's own would take its place.
+        return {
+            key: value
+            for key, value in asdict(self.config).items()
+            if value != usual[key] or key in (*DATASET_KEYS, "seed")
+        }
 
     @cached_property
     def splits(self) -> DatasetSplits:

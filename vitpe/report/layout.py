@@ -43,7 +43,7 @@ def scope(results: SweepResults) -> str:
 
 
 def difference(value: Difference | None) -> str:
-    return "" if value is None else f"{value.points:+.1f} ({value.low:+.1f} to {value.high:+.1f})"
+    return "" if value is None else str(value)
 
 
 def settings(row: Row) -> str:

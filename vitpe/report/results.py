@@ -11,6 +11,7 @@ from vitpe.report.files import FILES, sweep_page, write_results
 from vitpe.report.page import Plot
 from vitpe.report.terminal import results_text
 from vitpe.transfer.results import SweepResults
+from vitpe.transfer.scores import Outcome
 
 
 class Results(SweepResults):
@@ -20,6 +21,7 @@ class Results(SweepResults):
     """
 
     training_plots: Sequence[Plot] = ()
+    native_outcome: Outcome
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write results.json, results.csv and report.html. A folder that holds results already is refused."""

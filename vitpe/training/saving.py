@@ -46,20 +46,22 @@ class AtomicIO(TorchCheckpointIO):
 class SaveCheckpoints(Checkpoint):
     """Lightning's `save_last` goes stale beside a monitored metric, and its handling of signals saves nothing."""
 
-    def __init__(self, folder: Path, minutes: float, measure: str) -> None:
-        """`measure` is the logged score by which a validation is the best."""
+    def __init__(self, folder: Path, minutes: float, measure: str, start: float | None) -> None:
+        """`measure` is the logged score by which a validation is the best. `start` is that of trained first weights."""
         self.folder, self.minutes, self.measure = folder, minutes, measure
-        self.io = AtomicIO()
+        self.io, self.start = AtomicIO(), start
+        self.best_step: int | None = None
         self.best_top1, self.seconds_before = -1.0, 0.0
         self._started = self._saved_at = time.monotonic()
         self._signal = 0
         self._usual_handlers: dict[int, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_top1": self.best_top1, "seconds": self.seconds}
+        return {"best_top1": self.best_top1, "best_step": self.best_step, "seconds": self.seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_top1, self.seconds_before = state_dict["best_top1"], state_dict["seconds"]
+        self.best_step = state_dict.get("best_step")
 
     @property
     def seconds(self) -> float:
@@ -72,6 +74,9 @@ class SaveCheckpoints(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._started = self._saved_at = time.monotonic()
         self._take_signals()
+        if self.start is not None and trainer.global_step == 0:
+            self.best_top1, self.best_step = self.start, 0
+            self._save(trainer, BEST, weights_only=True)
 
     def _take_signals(self) -> None:
         """At once: Lightning's SIGTERM handler starts a broadcast, in which a rank signalled alone would wait."""
@@ -88,7 +93,7 @@ class SaveCheckpoints(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.sanity_checking and (top1 := trainer.callback_metrics[self.measure].item()) > self.best_top1:
-            self.best_top1 = top1
+            self.best_top1, self.best_step = top1, trainer.global_step
             self._save(trainer, BEST, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:

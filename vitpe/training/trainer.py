@@ -25,6 +25,7 @@ from vitpe.training.metrics_file import Curves, MetricsFile
 from vitpe.training.monitor import Monitor
 from vitpe.training.run_data import RunData
 from vitpe.training.saving import SaveCheckpoints
+from vitpe.transfer.results import Row
 
 # Keys of the section that vitpe acts on, and does not pass to Lightning.
 _OURS = (
@@ -40,6 +41,7 @@ class Fit:
     Attributes:
         finished: False if `trainer.max_time` ended it.
         table_maps: By step, the similarity of the table's central row to every row.
+        best_step: The step whose weights best.ckpt holds. Format 1 did not record it.
     """
 
     steps: int
@@ -47,6 +49,7 @@ class Fit:
     seconds: float
     curves: Curves
     table_maps: dict[int, Tensor]
+    best_step: int | None
 
 
 def check_logger(config: TrainerConfig) -> None:
@@ -54,8 +57,10 @@ def check_logger(config: TrainerConfig) -> None:
         raise UserError(f"trainer.logger is {config.logger}, which is not installed. Run: pip install {config.logger}")
 
 
-def fit(module: Classifier, data: RunData, config: TrainerConfig, hardware: Hardware, out: Path) -> Fit:
-    """Goes on from the folder's last checkpoint, if it has one."""
+def fit(
+    module: Classifier, data: RunData, config: TrainerConfig, hardware: Hardware, out: Path, start: Row | None = None
+) -> Fit:
+    """Goes on from the folder's last checkpoint, if it has one. `start` is the score of a fine-tune's first weights."""
     module.model.set_grad_checkpointing(config.gradient_checkpointing)
     compiled = compile_run(module, data.train_loader, config, hardware.device)
     other_sizes = [f"val_top1_{format_size(loader.size)}" for loader in data.val_loaders[1:]]
@@ -64,7 +69,7 @@ def fit(module: Classifier, data: RunData, config: TrainerConfig, hardware: Hard
         out, [*[measure] * (measure != "val_top1"), *other_sizes, *(table_log.COLUMNS if module.model.position else ())]
     )
     monitor = Monitor(config, data.schedule, [metrics, *_other_loggers(config, out)], compiled)
-    saver = SaveCheckpoints(out, config.checkpoint_minutes, measure)
+    saver = SaveCheckpoints(out, config.checkpoint_minutes, measure, getattr(start, measure.removeprefix("val_"), None))
     settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
     # The monitor writes the logs, with each loss averaged over the steps since the last row.
     settings |= {"max_epochs": -1, "max_steps": data.schedule.steps, "enable_progress_bar": False, "logger": False}
@@ -81,7 +86,14 @@ def fit(module: Classifier, data: RunData, config: TrainerConfig, hardware: Hard
     # Lightning calls no hook for a run that had finished already.
     module.on_train_end()
     finished = trainer.global_step == data.schedule.steps
-    return Fit(trainer.global_step, finished, saver.seconds, ranks.on_first(metrics.curves), monitor.table_maps)
+    return Fit(
+        trainer.global_step,
+        finished,
+        saver.seconds,
+        ranks.on_first(metrics.curves),
+        monitor.table_maps,
+        saver.best_step,
+    )
 
 
 def _placement(hardware: Hardware) -> dict[str, Any]:

@@ -12,15 +12,23 @@ NATIVE_COST_METHODS = ("patch", "rescale")
 
 @dataclass
 class Difference:
-    """Points gained over another row on the same images, with a 95% interval."""
+    """Points gained over another row on the same images, with a 95% interval.
+
+    Where each image is right or wrong, `won` counts those that only this row has right, and `lost` the reverse.
+    """
 
     points: float
     low: float
     high: float
+    won: int | None = None
+    lost: int | None = None
 
     @property
     def clear(self) -> bool:
         return self.low > 0 or self.high < 0
+
+    def __str__(self) -> str:
+        return f"{self.points:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
 
 
 @dataclass
@@ -31,7 +39,8 @@ class Row:
         scored_by: The model's own head, k nearest neighbours, or, with no labels, agreement alone.
         agreement: Percent of images given the native model's class. With no head, 100 times the mean cosine
             between this row's features and the native model's.
-        versus_native: Against the native model.
+        versus_native: Against the native model: the first source's, or its own if their outputs mean other things.
+        versus_reference: Against the first source's native model, wherever the two can be compared.
         versus_baseline: Against the first row at this size that does not cost the native compute.
         settings: The span, temperature or patch that the method used.
         balanced_top1: The mean of the classes' accuracies, which a large class cannot carry.
@@ -60,6 +69,7 @@ class Row:
     balanced_top1: float | None = None
     map: float | None = None
     map_interval: tuple[float, float] | None = None
+    versus_reference: Difference | None = None
 
     @property
     def score(self) -> float:
@@ -93,6 +103,7 @@ class SweepResults:
         images: How many the split holds. A row's `n` is lower if some were unreadable or the sweep is `partial`.
         masked_logits: Whether outputs for classes that the data lacks were ruled out.
         before: For a fine-tune, the source at the new size before any training.
+        change: For a fine-tune, what the last weights gain over `before`.
     """
 
     rows: list[Row]
@@ -108,3 +119,4 @@ class SweepResults:
     recommendation: list[str] = field(default_factory=list)
     before: Row | None = None
     training: Training | None = None
+    change: Difference | None = None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from vitpe.transfer.results import Difference
 
 _Z95 = 1.959964
 _GROUPS, _T95_OF_20 = 20, 2.093
+# What pairs one score with another on the same images, in plain values that a checkpoint can hold.
+Outcome = dict[str, list[Any]]
 NEIGHBOURS = 20
 _NEIGHBOUR_TEMPERATURE = 0.07
 
@@ -52,9 +55,15 @@ class Tally:
         scores, truth = self.column("class_scores"), self.column("label")
         if scores is None or truth is None:
             return None
-        groups = np.arange(len(scores)) % _GROUPS
+        groups = np.asarray(self.column("index")) % _GROUPS
         parts = [mean_average_precision(scores[groups != group], truth[groups != group]) for group in np.unique(groups)]
         return mean_average_precision(scores, truth), np.array(parts)
+
+    def outcome(self) -> Outcome:
+        if self.average_precisions:
+            return {"map": [self.average_precisions[0], *self.average_precisions[1].tolist()]}
+        name = "top1" if "top1" in self.batches[0] else "agrees"
+        return {name: np.asarray(self.column(name))[np.argsort(np.asarray(self.column("index")))].tolist()}
 
     def calibration_error(self) -> float | None:
         """Expected calibration error in percent, over 15 equal bins of confidence."""
@@ -139,4 +148,35 @@ def paired_difference(values: np.ndarray, baseline: np.ndarray) -> Difference:
     gains = values.astype(np.float64) - baseline
     padded = np.append(gains, [1, -1]) if values.dtype == bool else gains
     half = _Z95 * padded.std() / math.sqrt(len(padded))
-    return Difference(*(float(100 * share) for share in (gains.mean(), padded.mean() - half, padded.mean() + half)))
+    points, low, high = (float(100 * share) for share in (gains.mean(), padded.mean() - half, padded.mean() + half))
+    if values.dtype != bool:
+        return Difference(points, low, high)
+    return Difference(points, low, high, int((gains > 0).sum()), int((gains < 0).sum()))
+
+
+def gain(outcome: Outcome, baseline: Outcome) -> Difference | None:
+    """None if they are not of the same measure and images."""
+    ((name, own),) = outcome.items()
+    if len(own) != len(baseline.get(name, ())):
+        return None
+    ours, theirs = np.array(own), np.array(baseline[name])
+    return (
+        jackknife(float(ours[0] - theirs[0]), ours[1:] - theirs[1:])
+        if name == "map"
+        else paired_difference(ours, theirs)
+    )
+
+
+def evidence(difference: Difference, images: int, above: float) -> float:
+    """By how many standard errors the difference is above that many points.
+
+    For hits it is Tango's score statistic, which stays true where only a few images differ.
+    """
+    if difference.won is None or difference.lost is None:
+        error = (difference.high - difference.low) / (2 * _Z95)
+        return (difference.points - above) / max(error, 1e-9)
+    won, lost, margin = difference.won, difference.lost, above / 100
+    # The likeliest share of images lost, were the true difference at the margin.
+    linear = (2 * images - won + lost) * margin - won - lost
+    losing = (math.sqrt(max(linear**2 + 8 * images * lost * margin * (1 - margin), 0)) - linear) / (4 * images)
+    return (won - lost - images * margin) / math.sqrt(max(images * (2 * losing + margin * (1 - margin)), 1e-9))

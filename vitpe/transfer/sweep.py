@@ -25,12 +25,13 @@ from vitpe.transfer.inference import infer, pooled_features
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
+    Outcome,
     Tally,
     agreement,
+    gain,
     head_scores,
     jackknife,
     neighbour_votes,
-    paired_difference,
     rank_scores,
     wilson_interval,
 )
@@ -100,7 +101,9 @@ class Sweep:
         try:
             for batch, images in self._batches(passes, split, "Scoring"):
                 firsts.append(int(batch.indices[0]))
-                self._score(passes, images, batch.labels.to(self.hardware.device) if split.labelled else None)
+                self._score(
+                    passes, images, batch.labels.to(self.hardware.device) if split.labelled else None, batch.indices
+                )
         except KeyboardInterrupt:
             whole = min(len(item.tally.batches) for item in passes)
             for item in passes:
@@ -130,6 +133,9 @@ class Sweep:
             masked_logits=self.mask_logits,
             unreadable=sorted(chain.from_iterable(ranks.gather(self.unreadable))),
         )
+
+    def native_outcome(self) -> Outcome:
+        return self._native.tally.outcome()
 
     def _pass(self, subject: Subject, size: Size, move: Move) -> _Pass:
         key = (id(subject), size, move)
@@ -173,7 +179,7 @@ class Sweep:
         for item, parts in zip(passes, banks, strict=True):
             item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))
 
-    def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None) -> None:
+    def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None, indices: Tensor) -> None:
         outputs: dict[_Pass, Tensor] = {}
         for item, own in zip(passes, images, strict=True):
             self.hardware.synchronize()
@@ -191,7 +197,7 @@ class Sweep:
                 output, unmasked = torch.full_like(output, -torch.inf), output
                 output[:, present] = unmasked[:, present]
             outputs[item] = output
-            scores = self._image_scores(item, output, outputs[item.native or item], labels)
+            scores = self._image_scores(item, output, outputs[item.native or item], labels) | {"index": indices}
             item.tally.seconds.append(seconds)
             item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
 
@@ -211,6 +217,8 @@ class Sweep:
         tally, top1 = item.tally, item.tally.mean("top1")
         count = sum(len(batch["agrees"]) for batch in tally.batches)
         precision = jackknife(*tally.average_precisions) if tally.average_precisions else None
+        # Agreement with one model says nothing beside agreement with another.
+        comparable = top1 is not None or (item.native or item) is self._native
         scored_by: Any = "agreement" if top1 is None else "head" if item.bank is None else "knn"
         return Row(
             source=item.subject.name,
@@ -230,7 +238,8 @@ class Sweep:
             preprocessing=asdict(item.view.preprocessing),
             settings=item.move.settings(item.model) if method == "auto" or item.move.patch else {},
             versus_native=_difference(item, item.native or item),
-            versus_baseline=_difference(item, baseline),
+            versus_baseline=_difference(item, baseline) if comparable or item.subject is baseline.subject else None,
+            versus_reference=_difference(item, self._native) if comparable else None,
             balanced_top1=tally.balanced_top1(),
             map=precision.points if precision else None,
             map_interval=(max(precision.low, 0), min(precision.high, 100)) if precision else None,
@@ -256,8 +265,4 @@ def _comparable(subject: Subject, other: Subject) -> bool:
 
 
 def _difference(item: _Pass, other: _Pass) -> Difference | None:
-    if item is not other and (ours := item.tally.average_precisions) and (theirs := other.tally.average_precisions):
-        return jackknife(ours[0] - theirs[0], ours[1] - theirs[1])
-    name = "top1" if "top1" in item.tally.batches[0] else "agrees"
-    values, baseline = item.tally.column(name), other.tally.column(name)
-    return None if item is other or values is None or baseline is None else paired_difference(values, baseline)
+    return None if item is other else gain(item.tally.outcome(), other.tally.outcome())

@@ -21,9 +21,10 @@ from vitpe.model.vit import ViT
 from vitpe.report.files import FILES
 from vitpe.report.results import Results
 from vitpe.settings import Settings
-from vitpe.sizes import Size, SizeLike, parse_size, scaled_sizes
+from vitpe.sizes import Size, SizeLike, format_size, parse_size, scaled_sizes
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import calibration_images
+from vitpe.workflows.next_step import Context
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
 
@@ -99,7 +100,18 @@ def evaluate(
     methods = methods or [first.spec.method, "crop", "auto", "rescale"]
     hardware = hardware.suited_to(*models.values())
     note(f"Running on {hardware.explained}.")
-    results = score(models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits)
+    in_memory = [name for name, source in zip(models, loaded, strict=True) if source.in_memory]
+    context = Context(
+        in_memory,
+        {
+            "model": architecture or {},
+            "data": said,
+            "native_size": native_size and format_size(parse_size(native_size)),
+        },
+    )
+    results = score(
+        models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits, context=context
+    )
     if out is not None:
         ranks.on_first(lambda: results.save(out))
     return results

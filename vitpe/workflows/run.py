@@ -29,7 +29,9 @@ from vitpe.training import metrics_file
 from vitpe.training.classifier import Classifier
 from vitpe.training.run_data import RunData
 from vitpe.training.trainer import Fit, check_logger, fit
-from vitpe.transfer.results import Row, Training
+from vitpe.transfer.results import Training
+from vitpe.workflows.before_after import Before, compare_with_start
+from vitpe.workflows.next_step import Context
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 
 FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
@@ -83,9 +85,18 @@ class Runner:
 
     def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str]) -> Results:
         splits = replace(self.data.splits, notes=(*self.data.splits.notes, *self.warnings))
-        return score({name: model}, splits, self.config.data, self.hardware, sizes, methods, splits.train)
+        return score(
+            {name: model},
+            splits,
+            self.config.data,
+            self.hardware,
+            sizes,
+            methods,
+            splits.train,
+            context=Context([] if self.kept else [name]),
+        )
 
-    def fit(self, model: ViT, before: Row | None = None, trained_on: str | None = None) -> Run:
+    def fit(self, model: ViT, before: Before | None = None, trained_on: str | None = None) -> Run:
         """`trained_on` is what a checkpoint says of its data and ranks, which must not have changed."""
         config = written_out(self.config, model.spec, self.data.splits, self.hardware)
         config = replace(config, out=str(self.out) if self.kept else None)
@@ -107,7 +118,9 @@ class Runner:
             methods = config.sweep.methods or [model.spec.method, *(["crop"] if model.position else [])]
             results = self.score(model.provenance.name, model, _sweep_sizes(config, model), methods)
             parameters = sum(parameter.numel() for parameter in model.parameters())
-            results.before, results.training_plots = before, training_plots(outcome) if ranks.rank() == 0 else ()
+            results.training_plots = training_plots(outcome) if ranks.rank() == 0 else ()
+            if before is not None:
+                compare_with_start(results, before, outcome, self.out / BEST if self.kept else None)
             results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
             if not outcome.finished:
                 results.notes.append(
@@ -118,7 +131,7 @@ class Runner:
         model.zero_grad()
         return Run(model.cpu().requires_grad_(), results, self.out if self.kept else None, config.to_settings())
 
-    def _train(self, config: RunConfig, model: ViT, before: Row | None, trained_on: str | None) -> Fit:
+    def _train(self, config: RunConfig, model: ViT, before: Before | None, trained_on: str | None) -> Fit:
         data = self.data
         data.plan(model, config.resolution, config.trainer, config.seed)
         train, val = data.train_loader.batches.split, data.val_loaders[0].batches.split
@@ -145,8 +158,10 @@ class Runner:
             "resolution": {"max_patches": config.resolution.max_patches},
         }
         module = Classifier(model, **asdict(config.optim), **patches)
-        module.run_record = {"recipe": config.to_settings(), "trained_on": setting, "before": before and asdict(before)}
-        return fit(module, data, config.trainer, self.hardware, self.out)
+        module.run_record = {"recipe": config.to_settings(), "trained_on": setting, "before": None}
+        if before is not None:
+            module.run_record |= {"before": asdict(before.row), "before_outcome": before.outcome}
+        return fit(module, data, config.trainer, self.hardware, self.out, before.row if before else None)
 
     def _store(self, config: RunConfig) -> None:
         """Of what a resume changes, only the precision lasts."""
@@ -160,7 +175,7 @@ class Runner:
     def _forget_if_unstarted(self) -> None:
         """A run that fails before its first step has nothing to keep, so the corrected command can use its folder."""
         if ranks.rank() == 0 and not self.resuming and not metrics_file.MetricsFile(self.out).curves():
-            for name in (CONFIG, metrics_file.FILE):
+            for name in (CONFIG, metrics_file.FILE, BEST):
                 (self.out / name).unlink(missing_ok=True)
 
     def _how_to_resume(self) -> str:

@@ -1,7 +1,6 @@
 """The sweep that `eval` runs and that closes a run, with its notes and advice."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from vitpe.data.class_map import head_outputs
@@ -18,6 +17,7 @@ from vitpe.transfer.methods import NotApplicable
 from vitpe.transfer.scores import NEIGHBOURS
 from vitpe.transfer.sweep import Subject, Sweep
 from vitpe.workflows.moves import Mover
+from vitpe.workflows.next_step import Context, next_step
 
 HALF_TO_TWICE = (0.5, 0.75, 1.0, 1.5, 2.0)
 
@@ -33,8 +33,9 @@ def score(
     *,
     knn: bool = False,
     mask_logits: bool = False,
+    context: Context = Context(),  # noqa: B008 - it is frozen
 ) -> Results:
-    """Sweep the splits's validation split. Methods that cannot reach a size leave its cell empty."""
+    """Sweep the validation split. Methods that cannot reach a size leave its cell empty."""
     assert splits.val is not None
     notes = list(splits.notes)
     outputs: dict[str, list[int] | None] = dict.fromkeys(models)
@@ -77,9 +78,13 @@ def score(
         if refusal and not cells:
             raise refusal
         subjects.append(Subject(name, model, cells, outputs[name], bool(model.spec.classes) and not knn))
-    results = Results(**vars(Sweep(subjects, config, hardware, mask_logits).run(splits.val, splits.train)))
-    results = replace(results, notes=list(dict.fromkeys(notes)) + _chance_warning(results, splits))
-    return replace(results, recommendation=recommend(results))
+    sweep = Sweep(subjects, config, hardware, mask_logits)
+    results = Results(**vars(sweep.run(splits.val, splits.train)))
+    results.notes = list(dict.fromkeys(notes)) + _chance_warning(results, splits)
+    advice, limited = recommend(results), config.limit_val == len(splits.val)
+    last = next_step(advice, results, models[advice.row.source], context, limited, len(splits.train or splits.val))
+    results.recommendation, results.native_outcome = [*advice.lines, last], sweep.native_outcome()
+    return results
 
 
 def _chance_warning(results: Results, splits: DatasetSplits) -> list[str]:

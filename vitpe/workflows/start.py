@@ -20,6 +20,7 @@ from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, format_size, parse_size
 from vitpe.training.new_head import fit_head
 from vitpe.transfer.results import Row
+from vitpe.workflows.before_after import Before
 from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.create import check_move, moved_model, new_model, new_spec
 from vitpe.workflows.isolation import isolated
@@ -91,7 +92,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     # Recorded, so that a resumed run trains the same parameters.
     runner.config = replace(runner.config, new_head=new_head)
     _freeze(model, runner.config)
-    return runner.fit(model, before)
+    return runner.fit(model, Before(before, zero_shot.native_outcome))
 
 
 def _resume(config: RunConfig, folder: Path) -> Run:
@@ -101,7 +102,8 @@ def _resume(config: RunConfig, folder: Path) -> Run:
     runner = Runner(as_it_was_trained(config, source.recipe, folder), "", source.model.size, folder, source.model)
     runner.read_data()
     _freeze(source.model, config)
-    return runner.fit(source.model, Row(**source.before) if source.before else None, source.trained_on)
+    before = Before(Row(**source.before), source.before_outcome) if source.before else None
+    return runner.fit(source.model, before, source.trained_on)
 
 
 def _freeze(model: ViT, config: RunConfig) -> None:

@@ -1,0 +1,76 @@
+"""The command with which a sweep's advice ends."""
+
+import json
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from vitpe.data.config import PREPROCESSING_KEYS
+from vitpe.folders import short_name, unused_folder
+from vitpe.model.vit import ViT
+from vitpe.settings import Settings, flattened
+from vitpe.sizes import format_size
+from vitpe.transfer.adapt import LEAST_IMAGES
+from vitpe.transfer.advice import Advice, export_flags
+from vitpe.transfer.results import SweepResults
+
+_ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a command needs to mean what the sweep meant.
+
+    Attributes:
+        in_memory: The names of the models that no command can open.
+        said: The user's `model` and `data` settings, and `native_size`.
+    """
+
+    in_memory: Collection[str] = ()
+    said: Settings = field(default_factory=dict)
+
+
+def next_step(
+    advice: Advice, results: SweepResults, model: ViT, context: Context, limited: bool, to_learn_from: int
+) -> str:
+    """`limited` is whether data.limit_val left images unscored."""
+    row, size = advice.row, format_size(advice.row.size)
+    said = {key: value for key, value in flattened(context.said) if value not in (None, {})}
+
+    def command(name: str, *words: str, without: Collection[str] = ()) -> str:
+        kept = {key: value for key, value in said.items() if key.removeprefix("data.") not in without}
+        flags = [
+            word
+            for key, value in kept.items()
+            for word in (f"--{key}", value if isinstance(value, str) else json.dumps(value))
+        ]
+        return f"Next: {shlex.join(['vitpe', name, row.source, *words, *flags])}"
+
+    python = row.source in context.in_memory
+    if advice.verdict == "unclear" and limited:
+        count = advice.images_needed or 10 * results.images
+        words = ("--sizes", size, "--methods", row.method, "--data.limit_val", str(count))
+        return (
+            f"Next: evaluate again with limit_val={count}" if python else command("eval", *words, without=["limit_val"])
+        )
+    if advice.verdict == "holds" and model.relative is None:
+        if python:
+            return f"Next: vitpe.export(model, folder, size='{size}', method='{row.method}')"
+        data_keys = {key.removeprefix("data.") for key in said if key.startswith("data.")} - set(PREPROCESSING_KEYS)
+        return command(
+            "export",
+            *export_flags(row),
+            "--out",
+            str(unused_folder(f"{short_name(row.source)}_{size}")),
+            without=data_keys,
+        )
+    if advice.verdict == "holds":
+        return f"Next: run vitpe.load({row.source!r}) on images of size {size}. Stock timm cannot hold its position scheme."
+    job = "adapt" if model.relative is None and to_learn_from >= LEAST_IMAGES and row.size != model.size else "finetune"
+    if python:
+        return (
+            f"Next: vitpe.adapt(model, data, size='{size}')"
+            if job == "adapt"
+            else f"Next: vitpe.finetune(model, {{'size': '{size}'}})"
+        )
+    return command(job, "--size", size, without=_ONLY_FOR_SCORING if job == "adapt" else ["native_size"])
