@@ -98,6 +98,53 @@ def test_the_average_is_validated_and_is_what_a_fit_ends_with():
     assert_close(trainer.callback_metrics["val_loss"].float(), F.cross_entropy(module.model.eval()(images), labels))
 
 
+def test_outside_a_fit_the_average_leaves_the_users_weights_alone():
+    module, other = vitpe.Classifier(create_tiny(), ema_decay=0.9).eval(), shake(create_tiny())
+    fitted(module)
+    module.model.load_state_dict(other.state_dict())
+    trainer, (images, labels) = own_trainer(), loader().dataset.tensors
+    assert trainer.validate(module, loader(), verbose=False)[0]["val_loss"] == pytest.approx(
+        F.cross_entropy(other(images), labels).item()
+    )
+    trainer.save_checkpoint("saved.ckpt")
+    for model in (module.model, vitpe.load("saved.ckpt"), vitpe.Classifier.load_from_checkpoint("saved.ckpt").model):
+        assert torch.equal(model.position.weight, other.position.weight)
+
+
+def test_a_checkpoint_from_within_a_fit_opens_as_its_average():
+    best, module = ModelCheckpoint("kept"), vitpe.Classifier(create_tiny(), lr=0.05, ema_decay=0.9)
+    fitted(module, callbacks=[best], enable_checkpointing=True)
+    for model in (vitpe.load(best.best_model_path), vitpe.Classifier.load_from_checkpoint(best.best_model_path).model):
+        assert torch.equal(model.position.weight, module.ema.module.position.weight)
+
+
+def test_weights_that_a_callback_unfreezes_train_and_a_dry_run_changes_no_default():
+    model = create_tiny()
+    table = model.position.requires_grad_(False).weight.clone()
+    thaw = LambdaCallback(
+        on_train_epoch_start=lambda trainer, _: model.position.requires_grad_(trainer.current_epoch > 0)
+    )
+    fitted(vitpe.Classifier(model), callbacks=[thaw])
+    assert torch.equal(model.position.weight, table) and vitpe.Classifier(model).hparams.lr == 1e-3
+    fitted(vitpe.Classifier(model), callbacks=[thaw], max_epochs=2)
+    assert not torch.equal(model.position.weight, table)
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "loss"),
+    [
+        ([[1.0], [-1], [2], [3]], [[1.0], [0], [0], [1]], nn.BCEWithLogitsLoss()),
+        ([[0.0, 1], [1, 0], [0, 2], [0, 3]], [[1], [0], [0], [1]], None),
+        ([[0.0, 1], [1, 0], [0, 2], [0, 3], [0, 1]], [1, 0, 0, 1, -100], None),
+    ],
+)
+def test_accuracy_is_right_for_one_output_a_column_of_labels_and_ignored_ones(logits, labels, loss):
+    batches = DataLoader([(torch.tensor(logits), torch.tensor(labels))], None)
+    assert (
+        own_trainer().validate(vitpe.Classifier(nn.Identity(), loss=loss), batches, verbose=False)[0]["val_top1"] == 75
+    )
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_loss_of_ones_own_trains_validates_and_is_asked_for_again(reduction):
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 9.0]), reduction=reduction)
@@ -153,6 +200,10 @@ def test_a_compiled_model_keeps_its_keys():
     model = create_tiny()
     fitted(vitpe.Classifier(torch.compile(model, backend="eager")))
     assert torch.equal(vitpe.load("saved.ckpt").position.weight, model.position.weight)
+    module = vitpe.Classifier(model)
+    module.model = torch.compile(model, backend="eager")
+    fitted(module)
+    assert torch.equal(vitpe.Classifier.load_from_checkpoint("saved.ckpt").model.position.weight, model.position.weight)
 
 
 def tokens_seen(**keys):

@@ -103,6 +103,12 @@ def test_lightning_resumes_it_where_it_stopped(stripes, step):
     assert_close(rest.seen["fit"], whole.seen["fit"][step:], atol=0, rtol=0)
 
 
+def test_overfit_batches_are_the_same_in_every_epoch(stripes):
+    module = Stranger()
+    own_trainer(max_epochs=2, overfit_batches=2).fit(module, vitpe.ImageDataModule(stripes, 16, 8))
+    assert_close(module.seen["fit"][:2], module.seen["fit"][2:])
+
+
 def test_it_follows_a_vitpe_model_inside_any_module(stripes):
     model, data = create_tiny(size=12), vitpe.ImageDataModule(stripes)
     model.preprocessing, model.classes = HALF, ["plain", "across", "down"]

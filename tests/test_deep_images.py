@@ -80,6 +80,52 @@ def test_float_colour_and_full_16_bit_colour_need_no_range():
     assert np.array_equal(decode("a.tif"), PIXELS[..., :3]) and np.array_equal(decode("a.png"), PIXELS[..., :3])
 
 
+FULL, SIGNED = PIXELS.astype(np.uint16) * 257, PIXELS[..., 0].astype(np.int16) * 8 - 1024
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "ends", "expected"),
+    [
+        (np.moveaxis(FULL[..., :3], 2, 0), {"photometric": "rgb", "planarconfig": "separate"}, None, PIXELS[..., :3]),
+        (np.moveaxis(PIXELS[..., :3], 2, 0), {"imagej": True, "metadata": {"axes": "CYX"}}, None, PIXELS[..., :3]),
+        (
+            np.moveaxis(FULL[..., :3], 2, 0),
+            {"ome": True, "photometric": "minisblack", "metadata": {"axes": "CYX"}},
+            None,
+            PIXELS[..., :3],
+        ),
+        (np.moveaxis(FULL[..., :5], 2, 0), {}, None, PIXELS[..., :1]),
+        (SIGNED, {"byteorder": ">", "compression": "zlib"}, (-1024, 1016), PIXELS[..., :1]),
+        ((PIXELS[..., 0] - 128.0).astype(np.int8), {}, (-128, 127), PIXELS[..., :1]),
+        (FULL[..., 0], {"photometric": "miniswhite"}, None, 255 - PIXELS[..., :1]),
+        (np.dstack([FULL[..., :3], FULL[..., 0] * 0 + 65535]), {"photometric": "rgb"}, None, PIXELS[..., :3]),
+    ],
+)
+def test_tiffs_that_pillow_misreads(values, options, ends, expected):
+    tifffile.imwrite("a.tif", values, **{"metadata": None} | options)
+    assert np.array_equal(decode("a.tif", Decoding(3, ends)), np.broadcast_to(expected, (20, 24, 3)))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_deep_tiff_is_turned_as_pillow_turns_a_plain_one(orientation):
+    for name, values in (("a.tif", PIXELS), ("b.tif", FULL)):
+        tifffile.imwrite(name, values[..., :3], photometric="rgb", extratags=[(274, "H", 1, orientation)])
+    assert np.array_equal(decode("b.tif"), decode("a.tif"))
+
+
+def test_neither_a_hot_pixel_nor_a_fourth_band_hides_12_bits(cli):
+    values = twelve_bits(PIXELS[..., :4])
+    values[0, 0, 0] = 65535
+    for folder, write in (
+        ("grey", lambda path: write_png(path, values[..., 0])),
+        ("bands", lambda path: tifffile.imwrite(path, values, photometric="rgb")),
+    ):
+        Path(folder).mkdir()
+        write(f"{folder}/a.png")
+        assert "--data.value_range '[0,4095]'" in cli("check", folder).out
+    assert "--data.channels 4" in cli("check", "bands").out
+
+
 def test_a_phones_photo_is_read_upright_or_the_extra_is_named(monkeypatch):
     upright = np.zeros((64, 32, 3), np.uint8)
     upright[:32] = (250, 20, 20)

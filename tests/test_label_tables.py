@@ -8,11 +8,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import vitpe
-from tests.builders import read_results, write_tree
+from tests.builders import read_checkpoint, read_results, write_tree
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import read_dataset, read_training_dataset
 
@@ -65,7 +66,7 @@ def test_whatever_pandas_writes_gives_each_image_its_own_label(
         (frame("photo").assign(id=range(12)), {"file_column": "photo"}),
         (frame("photo").assign(id=range(12)).replace({"photo": {"3": "33"}}), None),
         (frame(label="kind").assign(camera=list("ab") * 6), {"label_column": "kind"}),
-        (frame().assign(category=list("ab") * 6), {"label_column": 2}),
+        (frame(label="class").assign(category=list("ab") * 6), {"label_column": 2}),
     ],
 )
 def test_where_two_columns_fit_it_stops_and_names_the_key(rows, keys):
@@ -228,3 +229,102 @@ def test_a_table_serves_every_command_and_is_remembered(cli, train, stripes):
     assert "96 images, 3 classes" in cli("check", "set", "--data.label_column", "kind").out
     assert vitpe.ImageDataModule("set/train.csv", label_column="kind").classes == ["across", "down", "plain"]
     assert vitpe.adapt("run", "set", size=8, steps=1).size == (8, 8)
+
+
+def write(path, text):
+    Path(path).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (("[1, 0, 0]", "[0, 1, 0]", "[0.0, 0.0, 1.0]"), [0, 1, 2]),
+        (("[1 0 1]", "[0. 1. 0.]", "[0 0 0]"), [[1, 0, 1], [0, 1, 0], [0, 0, 0]]),
+        (("['a' 'b c']", "['b c']", "[]"), [[1, 1], [0, 1], [0, 0]]),
+        (("[0 1]", "[1]", "[2]"), [[1, 1, 0], [0, 1, 0], [0, 0, 1]]),
+    ],
+)
+def test_vectors_are_read_by_place_and_lists_by_item(cells, expected):
+    images("set", range(3))
+    frame(numbers=range(3)).assign(label=cells).to_csv("set/labels.csv", index=False)
+    assert read().train.labels.tolist() == expected
+
+
+@pytest.mark.parametrize("classes", [("O", "X", "Z"), ("index", "middle", "thumb"), ("can", "target", "tin"), "012"])
+def test_a_one_hot_class_may_have_any_name(classes):
+    images("set/train")
+    rows = [f"{at}.png,{','.join(str(int(at % 3 == own)) for own in range(3))}" for at in TRUTH]
+    write("set/train/_classes.csv", "\n".join([",".join(["filename", *classes]), *rows]))
+    assert labels(read()) == {at: classes[at % 3] for at in TRUTH}
+
+
+@pytest.mark.parametrize("keys", [{}, {"label_column": "label"}])
+@pytest.mark.parametrize("table", ["test.csv", "predictions.csv", "mine.csv"])
+def test_test_images_get_no_labels_from_another_column_or_from_guesses(table, keys):
+    images("set/train")
+    images("set/test", range(20, 26))
+    frame().assign(sex=[0, 1] * 6).to_csv("set/train.csv", index=False)
+    rows = frame(numbers=range(20, 26)).assign(sex=[0, 1] * 3)
+    (rows.drop(columns="label") if table == "test.csv" else rows).to_csv(f"set/{table}", index=False)
+    assert labels(read(**keys)) == TRUTH and not read(**keys).val.labelled
+
+
+def test_a_row_for_another_folders_image_labels_none_here():
+    images("set/train")
+    images("set/new")
+    frame(name="train/{}.png").to_csv("set/labels.csv", index=False)
+    assert not read("set/new").train.labelled
+
+
+@pytest.mark.parametrize(
+    ("table", "text"),
+    [
+        ("metadata.csv", "file_name,photographer\n" + "".join(f"{at}.png,p{at % 2}\n" for at in TRUTH)),
+        ("metadata.csv", "file_name,width,height\n" + "".join(f"{at}.png,{at % 2},7\n" for at in TRUTH)),
+        ("train.txt", "".join(f"{name}/{at} {100 + at}\n" for at, name in TRUTH.items())),
+        ("labels.txt", "0 dog\n1 fox\n2 cat\n3 cat"),
+    ],
+)
+def test_class_folders_stand_against_tables_of_other_things(table, text):
+    write_tree("set", *(f"train/{name}/{at}.png" for at, name in TRUTH.items()))
+    write(f"set/{table}", text)
+    assert labels(read()) == TRUTH
+
+
+def test_numbers_mean_in_validation_what_they_mean_in_training():
+    write_tree("set", *(f"train/{name}/{at}.png" for at, name in TRUTH.items()))
+    images("set/val")
+    for split in ("train", "val"):
+        frame().assign(label=[2 - at % 3 for at in ORDER]).to_csv(f"set/{split}.csv", index=False)
+    assert labels(read(), read().val) == TRUTH
+
+
+def test_no_file_of_labels_is_passed_over_in_silence():
+    write_tree("set", *(f"part{at % 2}/{at}.png" for at in TRUTH))
+    write("set/labels.xlsx", "")
+    assert "save it as CSV" in read().notes[0]
+    frame(name="x{}").to_csv("other.csv", index=False)
+    with pytest.raises(ValueError, match="took no labels from it"):
+        read(label_file="other.csv")
+    frame(name="{}.png").to_parquet("set/answers.parquet")
+    assert labels(read()) == TRUTH
+
+
+def test_rs_tables_and_labels_that_look_like_comments():
+    images("set", range(3))
+    write("set/labels.txt", '"file" "label"\n"1" "0.png" "a b"\n"2" "1.png" "c"\n"3" "2.png" "NA"')
+    assert read().classes == ("NA", "a b", "c") and "'NA' is read as a class" in read().notes[-1]
+    write("set/labels.txt", "label,file\n#a,0.png\n#b,1.png\n#a,2.png")
+    assert read().classes == ("#a", "#b")
+
+
+def test_a_run_of_format_1_goes_on_without_the_split_column(train, cli):
+    images("set")
+    frame().assign(split=["train", "test"] * 6).to_csv("set/labels.csv", index=False)
+    train("--data.dataset", "set", "--data.split_column", "false")
+    content, first = read_checkpoint("run/last.ckpt"), read_results("run")["native"]
+    del content["vitpe"]["recipe"]["data"]["split_column"]
+    torch.save(content, "run/last.ckpt")
+    write("run/config.yaml", Path("run/config.yaml").read_text().replace("  split_column: false\n", ""))
+    cli("train", "--resume", "run")
+    assert vitpe.evaluate("run", sizes=16, methods="timm").native.loss == first["loss"]

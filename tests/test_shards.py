@@ -114,6 +114,16 @@ def test_an_id_on_the_hub_goes_to_the_library_and_hidden_labels_are_none(stripes
     assert list(splits.classes) == CLASSES[::-1] and splits.train.labels.tolist() == list(train["fine"])
 
 
+def test_other_splits_are_never_pooled(stripes):
+    rows = pd.DataFrame(samples(stripes, "train"), columns=["image", "label"]).assign(site=["a", "b"] * 48)
+    rows.assign(split=["train", "test", "train", "spare"] * 24).to_parquet("one.parquet")
+    assert (len(read("one.parquet").train), len(read("one.parquet").val)) == (48, 24)
+    Path("set").mkdir()
+    for name, own in {"train": rows, "train_extra": rows, "test": rows.drop(columns="label")}.items():
+        own.to_parquet(f"set/{name}-00000-of-00001.parquet")
+    assert len(read().train) == 96 and not read().val.labelled and "train_extra" in read().notes[0]
+
+
 def test_imagenets_words_become_its_ids(stripes):
     words = ImageNetInfo().label_descriptions()
     words[517] = "crane2"

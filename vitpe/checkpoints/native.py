@@ -29,9 +29,17 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
     }
 
 
+def uncompiled(state: dict[str, Any]) -> dict[str, Any]:
+    """Without the prefix that torch.compile gives a module's keys."""
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
 def stored_provenance(description: dict[str, Any]) -> Provenance:
     """From a checkpoint's or an export's entry."""
     recipe = description["recipe"]
+    if recipe:
+        # Format 1 passed over such a column, so following it would score a run on images that it was trained on.
+        recipe = recipe | {"data": {"split_column": False} | recipe["data"]}
     data = recipe["data"] if recipe else description.get("data")
     return Provenance(trained=True, recipe=recipe, data=data, weights=description["weights"])
 
@@ -41,16 +49,24 @@ def read_native(
 ) -> Source:
     check_format(content[KEY], FORMAT, path)
     held = [
-        name for name, start in _STATE_PREFIX.items() if any(key.startswith(start) for key in content["state_dict"])
+        name
+        for name, start in _STATE_PREFIX.items()
+        if any(key.startswith(start) for key in uncompiled(content["state_dict"]))
     ]
     if weights is not None and weights not in held:
         raise no_such_set(weights, held, path)
     description = content[KEY] | ({"weights": weights} if weights else {})
     prefix = _STATE_PREFIX[description["weights"]]
-    state = {key.removeprefix(prefix): value for key, value in content["state_dict"].items() if key.startswith(prefix)}
+    state = {
+        key.removeprefix(prefix): value
+        for key, value in uncompiled(content["state_dict"]).items()
+        if key.startswith(prefix)
+    }
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description)
-    source.dropped += [key for key in content["state_dict"] if not key.startswith(tuple(_STATE_PREFIX.values()))]
+    source.dropped += [
+        key for key in uncompiled(content["state_dict"]) if not key.startswith(tuple(_STATE_PREFIX.values()))
+    ]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     source.before_outcome = description.get("before_outcome")

@@ -24,7 +24,7 @@ FREE_ON_RESUME = (
 
 
 # A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
-_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": {"balance": "none"}}
+_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": {"balance": "none", "split_column": False}}
 
 
 def stored_config(stored: Settings) -> RunConfig:

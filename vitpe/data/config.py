@@ -6,7 +6,7 @@ from typing import Literal
 from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
 
-LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label")
+LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label", "split_column")
 # What describes one data set, and so is forgotten when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val", *LABEL_KEYS)
 CACHE_KEYS = ("cache", "cache_side")
@@ -68,6 +68,7 @@ class DataConfig(PreprocessingConfig):
         label_column: The column of labels, or a list of columns of 0 and 1, one for each class. Unset: it is found.
         label_separator: What stands between an image's labels within one cell, such as a space.
         multi_label: Whether an image may have any number of labels. Unset: if some cell or row holds several.
+        split_column: Follow a table's column called split, where it has one.
         balance: For unequal classes, draw each as often as any other (sample), or weigh the rare ones more (loss).
     """
 
@@ -88,6 +89,7 @@ class DataConfig(PreprocessingConfig):
     label_column: int | list[int | str] | str | None = None
     label_separator: str | None = None
     multi_label: bool | None = None
+    split_column: bool = True
     balance: Literal["none", "sample", "loss"] = "none"
 
     def __post_init__(self) -> None:

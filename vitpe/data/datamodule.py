@@ -19,7 +19,7 @@ from vitpe.console import note
 from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
-from vitpe.data.depth import require_decodable
+from vitpe.data.depth import require_decodable, value_warnings
 from vitpe.data.duplicates import shared_images_warning
 from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
@@ -160,6 +160,7 @@ class ImageDataModule(LightningDataModule):
         # The seed of seed_everything, which every rank shares.
         seed = int(os.environ.get("PL_GLOBAL_SEED", self.config.seed))
         self._train_loader = TrainLoader(self._train_batches([self.size]), self.size, seed, *self._shared)
+        self._train_loader.repeats = bool(getattr(self._running_trainer, "overfit_batches", 0))
         if self._resumed_at is not None:
             self._train_loader.load_state_dict(self._resumed_at)
             self._resumed_at = None
@@ -251,6 +252,7 @@ class ImageDataModule(LightningDataModule):
         config, side, way = self.config, max(map(max, sizes)), self.preprocessing
         if (side, way) not in self._in_memory:
             require_decodable(self.splits.train, way)
+            self._say(*value_warnings(self.splits.train, way.decoding) if way.value_range else ())
             split = keep_in_memory(self.splits.train, config.memory_gb, 2 * side, way, config.workers)
             if config.cache is not None:
                 folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vitpe.data.images.arrays import ImageArray
-from vitpe.data.images.decode import UnreadableImage, is_ordinary, read_values, white_of
+from vitpe.data.images.decode import UnreadableImage, is_ordinary, read_values
+from vitpe.data.images.deep import white_of
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.preprocessing import Decoding, Preprocessing
@@ -23,6 +24,7 @@ class _Values(NamedTuple):
     low: float
     high: float
     median: float
+    bright: float
     white: int
     channels: int
 
@@ -59,8 +61,8 @@ def _sample(split: Split, decoding: Decoding) -> list[_Values]:
             file = io.BytesIO(split.images.read(index))
             if not is_ordinary(file) and isinstance(values := read_values(file, decoding), np.ndarray):
                 finite = values[np.isfinite(values)].astype(float)
-                low, median, high = np.quantile(finite, [0, 0.5, 1]) if finite.size else (0, 0, 0)
-                found.append(_Values(low, high, median, white_of(values), values.shape[2]))
+                low, median, bright, high = np.quantile(finite, [0, 0.5, 0.99, 1]) if finite.size else (0, 0, 0, 0)
+                found.append(_Values(low, high, median, bright, white_of(values), values.shape[2]))
     return found
 
 
@@ -85,10 +87,16 @@ def _range_problem(split: Split, sample: list[_Values], decoding: Decoding) -> s
         outside = fmean(not black <= values.median <= white for values in deep) > _MOSTLY_CLIPPED
     else:
         outside = low < black or high > white
-    if not outside and high - black > _DARK * (white - black) * 1.01:
+    # A few hot pixels do not light a picture.
+    bright = max(values.bright for values in deep)
+    if not outside and bright - black > _DARK * (white - black) * 1.01:
         return None
     whole = deep[0].white > 1 and low >= 0
-    guess = f"0,{2 ** max(int(high).bit_length(), 8) - 1}" if whole else f"{min(low, 0):.4g},{high:.4g}"
+    guess = (
+        f"0,{2 ** max(int(high if outside else bright).bit_length(), 8) - 1}"
+        if whole
+        else f"{min(low, 0):.4g},{high:.4g}"
+    )
     return (
         f"The values of '{split.name}' run from {low:g} to {high:g}, so on a scale of {black:g} to {white:g} its "
         f"images would be {'clipped' if outside else 'nearly black'}. Say which values are black and white, "

@@ -4,14 +4,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
-from vitpe.checkpoints import native
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loading.loaders import Loader
 from vitpe.data.resolution import ResolutionConfig
@@ -20,10 +18,10 @@ from vitpe.hardware import Hardware
 from vitpe.model.roles import with_roles
 from vitpe.model.vit import ViT
 from vitpe.settings import build, plain
+from vitpe.training.checkpointed import CheckpointedModule
 from vitpe.training.config import OptimConfig, fine_tuning_optim
 from vitpe.training.eval_metrics import BalancedAccuracy, EvalMetrics, MeanAveragePrecision, mean
 from vitpe.training.new_head import fit_head
-from vitpe.training.optimised import OptimisedModule
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.step_sizes import StepSizes
 from vitpe.transfer.scores import rank_scores
@@ -31,7 +29,7 @@ from vitpe.transfer.scores import rank_scores
 Batch = tuple[Tensor, Tensor]
 
 
-class Classifier(OptimisedModule):
+class Classifier(CheckpointedModule):
     """Trains a model on `(images, labels)` batches, where a label is a class's index or a share for each class.
 
     It logs `train_loss`, `val_loss`, `val_top1`, `val_top5` and their `test_` twins, with accuracy in percent.
@@ -75,7 +73,7 @@ class Classifier(OptimisedModule):
         compiled, model = ([model] if hasattr(model, "_orig_mod") else []), getattr(model, "_orig_mod", model)
         vit = model if isinstance(model, ViT) else None
         defaults = fine_tuning_optim(vit.provenance.recipe) if vit and vit.provenance.trained else {}
-        super().__init__(model, build(OptimConfig, defaults | said))
+        super().__init__(model, build(OptimConfig, defaults | said), loss)
         if vit is None and (patch_drop or resolution):
             raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
         if vit and not vit.spec.outputs and loss is None and type(self) is Classifier:
@@ -92,7 +90,7 @@ class Classifier(OptimisedModule):
                 | {"patch_drop": patch_drop, "multi_label": multi_label, "resolution": dict(resolution or {})}
             )
         )
-        self.loss, self.metrics, self._is_vit, self._compiled = loss, EvalMetrics(), vit is not None, compiled
+        self.metrics, self._compiled = EvalMetrics(), compiled
         self.patch_drop = PatchDrop(patch_drop, sizes.max_patches)
         self._step_sizes = (
             StepSizes(sizes, vit) if vit and (sizes.sizes or sizes.range or sizes.grow_from < 1) else None
@@ -101,14 +99,12 @@ class Classifier(OptimisedModule):
         self.class_weights: Tensor | None = None
         if vit:
             vit.spec = replace(vit.spec, multi_label=self.multi_label)
-        # A run of vitpe's own sets these. They are the factor on each image's loss, where a step has several
-        # batches, and the run's further entries for each checkpoint.
+        # A run of vitpe's own sets this factor on each image's loss, since its steps may have several batches.
         self.image_weight: float | None = None
-        self.run_record: dict[str, Any] = {}
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
-        """Logits. In eval mode with `ema_decay`, they are the moving average's."""
-        if self.ema is not None and not self.training:
+        """Logits. With `ema_decay`, a fit validates the moving average, and ends with it."""
+        if self.ema is not None and not self.training and self.in_fit:
             return self.ema.module(images)
         model = self._compiled[0] if self._compiled else self.model
         return model(images, kept, lean=self.training) if self._is_vit else model(images)
@@ -122,6 +118,7 @@ class Classifier(OptimisedModule):
             return F.binary_cross_entropy_with_logits(
                 logits, labels.float(), pos_weight=weights, reduction="none"
             ).mean(1)
+        labels = _as_indices(labels)
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
         # By each image's own class. As cross_entropy's weight, it would pull smoothed labels towards the rare classes.
         return (
@@ -163,7 +160,10 @@ class Classifier(OptimisedModule):
         # A rank may be left with no image, and a blank tells it the number of classes.
         logits = self(images if len(images) else images.new_zeros(1, *images.shape[1:])).float()[: len(images)]
         loss = _per_image(self.compute_loss(logits, labels), images) if len(images) else logits.new_zeros(0)
-        truth = labels > 0.5 if self.multi_label else labels.argmax(1) if labels.ndim == 2 else labels
+        if self.multi_label:
+            truth = labels > 0.5
+        else:
+            logits, truth = _for_ranking(logits, _as_indices(labels))
         hits = {name: 100.0 * own for name, own in rank_scores(logits, truth).items()}
         updates: dict[str, Any] = {name: (mean, values) for name, values in ({"loss": loss} | hits).items()}
         if self.multi_label:
@@ -177,7 +177,7 @@ class Classifier(OptimisedModule):
             self.log(name, self.metrics.add(name, *update), metric_attribute=f"metrics.{name}", **options)
 
     def on_fit_start(self) -> None:
-        data = getattr(self.trainer, "datamodule", None)
+        data, self.class_weights = getattr(self.trainer, "datamodule", None), None
         if isinstance(data, ImageDataModule):
             self.multi_label = self.hparams["multi_label"] = data.multi_label
             if (weights := data.class_weights) is not None:
@@ -188,6 +188,7 @@ class Classifier(OptimisedModule):
                     )
             if self._is_vit and not self.is_sharded:
                 self._start_a_new_head(data)
+        super().on_fit_start()
 
     def _start_a_new_head(self, data: ImageDataModule) -> None:
         """As in `vitpe finetune`, a new head on trained weights starts from a linear probe."""
@@ -228,56 +229,18 @@ class Classifier(OptimisedModule):
                     stacklevel=2,
                 )
 
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        if self._is_vit:
-            weights = "last" if self.ema is None else "ema"
-            changes: dict[str, Any] = {
-                "trained": True,
-                "recipe": self.run_record.get("recipe"),
-                "weights": weights,
-                "history": {},
-            }
-            self.model.provenance = replace(self.model.provenance, **changes)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # A subclass's save_hyperparameters() also takes the model and the loss, which would be pickled as code.
-        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        for key in {"model", "loss"} & set(saved):
-            if callable(saved[key]):
-                del saved[key]
-        checkpoint["own_loss"] = self.loss is not None
-        if self._is_vit:
-            checkpoint[native.KEY] = (
-                native.describe(self.model, "last" if self.ema is None else "ema") | self.run_record
-            )
+def _as_indices(labels: Tensor) -> Tensor:
+    """Some data sets give a column of indices."""
+    return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get("own_loss") and self.loss is None:
-            warnings.warn("This was trained with a loss of your own. To use it again, pass it as loss=.", stacklevel=2)
-            for key in [key for key in checkpoint["state_dict"] if key.startswith("loss.")]:
-                del checkpoint["state_dict"][key]
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Needs nothing but the file, which may also be a run's. A model that is not vitpe's is passed as `model=`."""
-        kwargs.setdefault("weights_only", True)
-        content = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only=kwargs["weights_only"])
-        if "model" not in kwargs and native.KEY in content:
-            kwargs["model"] = native.read_native(content, checkpoint_path).model
-            kwargs["model"].provenance = replace(kwargs["model"].provenance, name=str(checkpoint_path))
-            if cls.CHECKPOINT_HYPER_PARAMS_KEY not in content:  # A run of format 1.
-                kwargs = content[native.KEY]["recipe"]["optim"] | kwargs
-        try:
-            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        except TypeError as error:
-            if "multiple values for argument 'model'" not in str(error):
-                raise
-            # A subclass that makes its own model, and passes its other keywords on.
-            del kwargs["model"]
-            module = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        module.take_the_average()
-        return module
+def _for_ranking(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A score for each class, and one class for each image, without those that cross-entropy passes over."""
+    if logits.shape[1] == 1:  # One output, for yes.
+        logits, labels = F.pad(logits, (1, 0)), labels.round()
+    truth = labels.argmax(1) if labels.ndim == 2 else labels.long()
+    return logits[truth >= 0], truth[truth >= 0]
 
 
 def _per_image(loss: Tensor, images: Tensor) -> Tensor:

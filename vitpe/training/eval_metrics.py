@@ -55,8 +55,8 @@ class BalancedAccuracy(Metric):
         self.add_state("counts", torch.zeros(2, classes), "sum")
 
     def update(self, hits: Tensor, truth: Tensor) -> None:
-        counted = torch.stack([hits, torch.ones_like(hits)]).to(self.counts.dtype) * (truth >= 0)
-        self.counts = self.counts.index_add(1, truth.clamp_min(0), counted)
+        counted = torch.stack([hits, torch.ones_like(hits)]).to(self.counts.dtype)
+        self.counts = self.counts.index_add(1, truth, counted)
 
     def compute(self) -> Tensor:
         return (self.counts[0] / self.counts[1]).nanmean()

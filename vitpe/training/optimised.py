@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,9 @@ class OptimisedModule(LightningModule):
         self.model: Any = model if model.training else model.train()
         self.optim, self.has_progress_bar = optim, False
         self.steps: int | None = None
+        self._resumes = False
+        # What a run of vitpe's own adds to each checkpoint.
+        self.run_record: dict[str, Any] = {}
         self.orthogonalise_all: Orthogonalise = orthogonalise_all
         # Without the warm-up, a short run's average would be mostly its random start.
         self.ema = ModelEmaV3(model, optim.ema_decay, use_warmup=True) if optim.ema_decay else None
@@ -46,11 +50,18 @@ class OptimisedModule(LightningModule):
         return self.model if self.ema is None else self.ema.module
 
     @property
+    def in_fit(self) -> bool:
+        with suppress(RuntimeError):  # There is no Trainer.
+            return self.trainer.state.fn == "fit" and not self.trainer.state.stopped
+        return False
+
+    @property
     def is_sharded(self) -> bool:
         return isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
 
     def _find_roles(self) -> dict[str, Role]:
-        return parameter_roles(self) | {f"model.{name}": role for name, role in parameter_roles(self.model).items()}
+        own = parameter_roles(getattr(self.model, "_orig_mod", self.model))
+        return parameter_roles(self) | {f"model.{name}": role for name, role in own.items()}
 
     def configure_optimizers(self) -> Any:
         trainer, config = self.trainer, self.optim
@@ -61,8 +72,11 @@ class OptimisedModule(LightningModule):
         # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
         fused = self.device.type in ("cpu", "cuda") and trainer.precision != "16-mixed"
         roles = self._find_roles() | (self._roles if self.is_sharded else {})
+        # A callback may unfreeze weights later. A run never does, and its stored optimiser holds no frozen ones.
         parameters = [
-            (weight, roles.get(_WRAPPERS.sub("", name), roles[name])) for name, weight in self.named_parameters()
+            (weight, roles.get(_WRAPPERS.sub("", name), roles[name]))
+            for name, weight in self.named_parameters()
+            if weight.requires_grad or not (self.run_record or name.startswith("ema."))
         ]
         optimiser = create_optimiser(parameters, config, fused)
         if isinstance(optimiser, MuonAdamW):
@@ -106,14 +120,17 @@ class OptimisedModule(LightningModule):
         if self.ema is not None:
             self.ema.update(self.model, self.global_step)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._resumes = self.in_fit
+
+    def on_fit_start(self) -> None:
+        # Lightning leaves the mode as it finds it.
+        if not self.training:
+            self.train()
+        if self.ema is not None and not self._resumes:
+            self.ema.set(self.model)
+        self._resumes = False
+
     def on_train_end(self) -> None:
-        self.take_the_average()
-
-    def teardown(self, stage: str) -> None:
-        # A test may have loaded another checkpoint.
-        self.take_the_average()
-
-    def take_the_average(self) -> None:
-        """Outside a fit, `model` holds the weights that were validated."""
         if self.ema is not None:
-            self.model.load_state_dict(self.ema.module.state_dict())
+            getattr(self.model, "_orig_mod", self.model).load_state_dict(self.ema.module.state_dict())

@@ -17,13 +17,12 @@ from vitpe.training.muon import MuonAdamW
 def create_optimiser(
     parameters: Iterable[tuple[Tensor, Role]], config: OptimConfig, fused: bool = False
 ) -> torch.optim.Optimizer:
-    """For those that require a gradient. The first group is the one nearest the head, with the highest rate."""
+    """The first group is the one nearest the head, with the highest rate."""
     members = defaultdict(list)
     for parameter, role in parameters:
-        if parameter.requires_grad:
-            muon = role.hidden_matrices if config.name == "muon" else 0
-            members[config.layer_decay**role.depth, role.kind == "matrix", muon].append(parameter)
-    if not members:
+        muon = role.hidden_matrices if config.name == "muon" else 0
+        members[config.layer_decay**role.depth, role.kind == "matrix", muon].append(parameter)
+    if not any(parameter.requires_grad for own in members.values() for parameter in own):
         raise UserError("No parameter requires a gradient, so there is nothing to train.")
     groups = [
         {"params": own, "lr": config.lr * scale, "weight_decay": config.weight_decay * decays, "muon": muon}

@@ -22,7 +22,8 @@ def compare_with_start(results: Results, before: Before, fit: Fit, best: Path | 
     """Fills in `before` and `change`, and says them just before the next step, which it may replace."""
     start, end = before.row, results.native
     results.before, results.change = start, gain(results.native_outcome, before.outcome or {})
-    line = f"At {format_size(end.size)}, {end.measure} was {start.score:.1f}% before fine-tuning, and is {end.score:.1f}% after"
+    scores = f"{start.score:.1f}% before fine-tuning, and is {end.score:.1f}% after"
+    line = f"At {format_size(end.size)}, {end.measure} was {scores}"
     if results.change is not None:
         line += (
             f": {results.change} points, which is {'a clear change' if results.change.clear else 'within the noise'}"
@@ -33,6 +34,7 @@ def compare_with_start(results: Results, before: Before, fit: Fit, best: Path | 
         return
     line = f"Warning: the score fell. {line}."
     if best is not None and fit.best_step is not None and fit.best_step < fit.steps:
-        line += f" {best} holds {f'the better weights of step {fit.best_step:,}' if fit.best_step else 'the starting weights'}."
+        weights = f"the better weights of step {fit.best_step:,}" if fit.best_step else "the starting weights"
+        line += f" {best} holds {weights}."
         step = f"Next: {shlex.join(['vitpe', 'eval', str(best), str(best.parent), '--sizes', format_size(end.size)])}"
     results.recommendation = [*advice, line, step]

@@ -65,7 +65,7 @@ def next_step(
             without=data_keys,
         )
     if advice.verdict == "holds":
-        return f"Next: run vitpe.load({row.source!r}) on images of size {size}. Stock timm cannot hold its position scheme."
+        return f"Next: run vitpe.load({row.source!r}) on images of size {size}. timm cannot hold its scheme."
     job = "adapt" if model.relative is None and to_learn_from >= LEAST_IMAGES and row.size != model.size else "finetune"
     if python:
         return (

@@ -55,7 +55,7 @@ def read_values(file: File, decoding: Decoding, name: object = None) -> Image.Im
             stream.seek(0)
             start = stream.read(12)
             if deep.is_tiff(start):
-                return deep.read_tiff(stream, decoding.channels, MAX_PIXELS)
+                return deep.read_tiff(stream, decoding, MAX_PIXELS)
             if start[4:8] != b"ftyp":
                 raise ValueError("empty, or not an image in a known format") from None
             stream.seek(0)
@@ -64,18 +64,16 @@ def read_values(file: File, decoding: Decoding, name: object = None) -> Image.Im
             return photo.to_pillow()
         _check_size(image.size)
         deep_colour = deep.is_deep_colour(image)
-        if deep.hides_bands(image, decoding.channels) or (
-            deep_colour and decoding.value_range not in (None, (0, 65_535))
-        ):
-            return (
-                deep.read_png(stream)
-                if image.format == "PNG"
-                else deep.read_tiff(stream, decoding.channels, MAX_PIXELS)
-            )
+        # Pillow's top 8 bits are right for the whole range, and need no further library.
+        exact = deep_colour and decoding.value_range not in (None, (0, 65_535))
+        if image.format == "TIFF" and (exact or deep.needs_tifffile(image, decoding.channels)):
+            return deep.read_tiff(stream, decoding, MAX_PIXELS)
+        if exact:
+            return deep.read_png(stream, decoding.channels)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        if deep_colour and not image.has_transparency_data:
-            return np.asarray(image.convert("RGB")).astype(np.uint16) * 257
+        if deep_colour:
+            return deep.without_alpha(np.asarray(image).astype(np.uint16) * 257, decoding.channels)
         return np.asarray(image)[..., None] if deep.is_deep_grey(image) else image
 
 
@@ -100,15 +98,10 @@ def with_channels(pixels: np.ndarray, channels: int, name: object) -> Picture:
     return Image.fromarray(pixels) if held == 3 else Bands([Image.fromarray(pixels[..., at]) for at in range(held)])
 
 
-def white_of(values: np.ndarray) -> int:
-    """Where no range is given."""
-    return 1 if values.dtype.kind in "fb" else 255 if values.dtype.itemsize == 1 else 65_535
-
-
 def _to_8_bits(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
-    black, white = decoding.value_range or (0, white_of(values))
+    black, white = decoding.value_range or (0, deep.white_of(values))
     # Satellite images mark a pixel with no data as NaN.
     values = np.nan_to_num(values, nan=black) if values.dtype.kind == "f" else values
     if decoding.value_range is None and not 0 <= values.min() <= values.max() <= white:

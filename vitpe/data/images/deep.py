@@ -1,5 +1,6 @@
-"""Reading the true values of files that hold more than Pillow gives: many bands, floats, or colour beyond 8 bits."""
+"""The true values of files that hold more than Pillow gives: many bands, floats, or more than 8 bits."""
 
+from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
@@ -7,9 +8,20 @@ import tifffile
 from PIL import Image
 
 from vitpe.extras import import_extra
+from vitpe.preprocessing import Decoding
 
-_BITS_PER_SAMPLE, _DESCRIPTION, _SAMPLES_PER_PIXEL = 258, 270, 277
+_BITS, _COMPRESSION, _DESCRIPTION, _ORIENTATION, _SAMPLES, _PREDICTOR, _SAMPLE_FORMAT = (
+    258,
+    259,
+    270,
+    274,
+    277,
+    317,
+    339,
+)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# None, and two names for deflate. tifffile needs imagecodecs for the others.
+_BUILT_IN_COMPRESSIONS = (1, 8, 32946)
 
 
 def is_tiff(start: bytes) -> bool:
@@ -23,43 +35,61 @@ def is_deep_grey(image: Image.Image) -> bool:
 def is_deep_colour(image: Any) -> bool:
     """Of such a file, Pillow keeps only the top 8 bits. Ask before it is loaded."""
     if image.format == "TIFF":
-        return not is_deep_grey(image) and np.max(image.tag_v2.get(_BITS_PER_SAMPLE, 8)) > 8
+        return not is_deep_grey(image) and np.max(image.tag_v2.get(_BITS, 8)) > 8
     return image.format == "PNG" and not is_deep_grey(image) and ";16" in str(image.tile[0][3])
 
 
-def hides_bands(image: Any, channels: int) -> bool:
-    """Whether Pillow would take a TIFF's first plane or first three bands for the whole image."""
-    if image.format != "TIFF":
-        return False
-    as_an_array = str(image.tag_v2.get(_DESCRIPTION, "")).startswith('{"shape"')
-    samples = image.tag_v2.get(_SAMPLES_PER_PIXEL, 1)
-    return (
-        channels not in (1, 3)
-        or samples > max(len(image.getbands()), 4)
-        or (samples > 1 and len(image.getbands()) == 1)
-        or (as_an_array and image.n_frames > 1)
-    )
+def white_of(values: np.ndarray) -> int:
+    """Where no range is given."""
+    return 1 if values.dtype.kind in "fb" else 255 if values.dtype == np.uint8 else 65_535
 
 
-def read_png(file: IO[bytes]) -> np.ndarray:
+def needs_tifffile(image: Any, channels: int) -> bool:
+    """Pillow hides a TIFF's further bands, and misreads some byte orders, signs and layouts of deep ones."""
+    tags, bands = image.tag_v2, len(image.getbands())
+    samples, bits = tags.get(_SAMPLES, 1), np.max(tags.get(_BITS, 8))
+    described = str(tags.get(_DESCRIPTION, "")).startswith(('{"shape"', "ImageJ", "<?xml", "<OME"))
+    if channels not in (1, 3) or samples > max(bands, 4) or samples > bands == 1 or (described and image.n_frames > 1):
+        return True
+    built_in = tags.get(_COMPRESSION, 1) in _BUILT_IN_COMPRESSIONS and tags.get(_PREDICTOR) != 3 and bits % 8 == 0
+    return (bits > 8 or np.max(tags.get(_SAMPLE_FORMAT, 1)) > 1) and (built_in or find_spec("imagecodecs") is not None)
+
+
+def read_png(file: IO[bytes], channels: int) -> np.ndarray:
     file.seek(0)
-    return import_extra("imagecodecs", "images").png_decode(file.read())
+    return without_alpha(import_extra("imagecodecs", "images").png_decode(file.read()), channels)
 
 
-def read_tiff(file: IO[bytes], channels: int, most_pixels: int) -> np.ndarray:
-    """`[H, W, C]`, whether the bands are stored first, last or as pages."""
+def read_tiff(file: IO[bytes], decoding: Decoding, most_pixels: int) -> np.ndarray:
+    """Upright `[H, W, C]`, whether the bands are stored first, last or as pages."""
     file.seek(0)
     with tifffile.TiffFile(file) as tiff:
-        series = tiff.series[0]
-        shape = [side for side in series.shape if side > 1] if len(series.shape) > 3 else list(series.shape)
+        stack, page = tiff.series[0], tiff.pages.first
+        # Pages that nothing calls bands are slices or frames, of which the first is the image.
+        if decoding.channels in (1, 3) and stack.kind != "shaped" and "C" not in stack.axes:
+            stack = page
+        shape = [side for side in stack.shape if side > 1] if len(stack.shape) > 3 else list(stack.shape)
         if len(shape) not in (2, 3) or np.prod(shape, dtype=float) > 3 * most_pixels:
-            raise ValueError(
-                f"its shape, {series.shape}, is not that of one image within the limit of {most_pixels:,} pixels"
-            )
-        pixels = series.asarray().reshape(shape)
-    if pixels.ndim == 2:
-        return pixels[..., None]
+            raise ValueError(f"its shape, {stack.shape}, is not one image's within the limit of {most_pixels:,} pixels")
+        pixels, orientation = np.atleast_3d(stack.asarray().reshape(shape)), page.tags.valueof(_ORIENTATION, 1)
     # The count that is wanted settles it, and then the rule that an image has fewer bands than rows.
-    if series.axes[-1] == "S" or shape[2] == channels or (shape[0] != channels and shape[2] <= shape[0]):
-        return pixels
-    return np.moveaxis(pixels, 0, -1)
+    last = stack.axes[-1] == "S" or shape[-1] == decoding.channels
+    if len(shape) == 3 and not last and (shape[0] == decoding.channels or shape[0] < shape[2] or stack.axes[0] in "CS"):
+        pixels = np.moveaxis(pixels, 0, -1)
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+        ends = (0, 255) if pixels.dtype == np.uint8 else decoding.value_range or (0, white_of(pixels))
+        pixels = (sum(ends) - pixels.astype(float).clip(*ends)).astype(pixels.dtype)
+    pixels = np.flip(
+        pixels.swapaxes(0, 1) if orientation > 4 else pixels, ((), (1,), (0, 1), (0,))[(orientation - 1) % 4]
+    )
+    return without_alpha(pixels, decoding.channels) if any(page.extrasamples) else pixels
+
+
+def without_alpha(values: np.ndarray, channels: int) -> np.ndarray:
+    """A last band that a file calls opacity is that only if it is even or reaches opaque. Many are near infrared."""
+    if values.ndim < 3 or values.shape[2] not in (2, 4) or values.shape[2] == channels:
+        return values
+    colour, alpha, white = values[..., :-1], values[..., -1:], white_of(values)
+    if alpha.min() == alpha.max() > 0:
+        return colour
+    return (white + (colour - float(white)) * (alpha / white)).astype(values.dtype) if alpha.max() == white else values

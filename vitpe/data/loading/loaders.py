@@ -60,6 +60,8 @@ class TrainLoader(Loader):
         self.batches, self.seed, self._chances = batches, seed, sampling_chances(batches.split, self.config)
         self.compiled: Callable[..., Any] | None = None
         self.epoch = self.served = 0
+        # For Lightning's overfit_batches, every pass is the first again.
+        self.repeats = False
         self._resumed, self._workers = False, list[Any]()
 
     @property
@@ -96,7 +98,7 @@ class TrainLoader(Loader):
 
     def plans(self) -> Iterator[BatchPlan]:
         rank = self.placement().rank
-        return self._schedule().plans(self.served, range(rank, rank + 1), shuffle=self.epoch)
+        return self._schedule().plans(self.served, range(rank, rank + 1), shuffle=0 if self.repeats else self.epoch)
 
     def _schedule(self) -> BatchSchedule:
         stages = [Stage(self.size, 1.0, self.config.batch_size)]

@@ -1,12 +1,13 @@
 """From what any reader has listed to numbered classes and splits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from vitpe.data.images.source import ImageSource
-from vitpe.data.readers.label_columns import class_warnings
+from vitpe.data.readers.label_cells import class_warnings
+from vitpe.data.readers.label_columns import Labels
 from vitpe.data.split import UNLABELLED, DatasetSplits, Split
 from vitpe.errors import UserError, first_few
 
@@ -19,6 +20,8 @@ class Listing:
         table: Where the labels are from, unless that is the folders' names. Numbers in a table are indices.
         several: An image may have any number of labels.
         classes: Their order, where the format states one.
+        aliases: What a table calls each class, where the classes are named after their folders.
+        choice: How the labels were chosen from a table's columns.
     """
 
     name: str
@@ -28,12 +31,18 @@ class Listing:
     several: bool = False
     classes: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    choice: Labels | None = None
 
     def present(self) -> set[str]:
         return {label for own in set(self.labels or ()) for label in own}
 
     def holds_indices(self) -> bool:
         return self.table is not None and not self.classes and all(map(str.isdecimal, self.present()))
+
+    def part(self, name: str, rows: np.ndarray) -> "Listing":
+        labels = self.labels and [self.labels[row] for row in rows]
+        return replace(self, name=name, images=self.images.take(rows), labels=labels)
 
     def rename(self, names: dict[str, str]) -> None:
         self.labels = [tuple(names.get(label, label) for label in own) for own in self.labels or ()]
@@ -48,6 +57,8 @@ def assemble(train: Listing | None, val: Listing | None, notes: Sequence[str] = 
         list(labelled[0].classes or sorted(labelled[0].present(), key=int if indexed else None)) if labelled else []
     )
     if len(labelled) == 2:
+        if labelled[1].table and labelled[1].present() <= set(labelled[0].aliases):
+            labelled[1].rename(labelled[0].aliases)
         _match_training(labelled[1], classes)
     several, index = any(listing.several for listing in labelled), {name: place for place, name in enumerate(classes)}
 

@@ -76,6 +76,10 @@ def _read(config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
         splits = read_path(Path(fetch(config)), config, prefer_test)
     else:
         splits = hugging_face.read_hub(config.dataset, config, prefer_test)
+    if config.label_file not in (None, "none") and not any(
+        f"Read {config.label_file}:" in line for line in splits.notes
+    ):
+        raise UserError(f"data.label_file is {config.label_file}, but {config.dataset} took no labels from it.")
     return replace(splits, location=config.dataset)
 
 

@@ -1,23 +1,18 @@
-"""Which of a table's columns hold the labels, chosen once for the whole table, and what their cells mean."""
+"""Which of a table's columns hold the labels, chosen once for the whole table."""
 
-import ast
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.image_finder import composed, whole_number
+from vitpe.data.readers.label_cells import BOXES, holds_ticks, labels_by_cell, ticked
 from vitpe.data.readers.table_files import LabelError
 from vitpe.errors import first_few
 
 _LABEL_HEADERS = ("label", "labels", "class", "class_id", "class_name", "category", "target", "predictionstring", "cls")
-# Kaggle's ImageNet files follow the WordNet id with boxes.
-_BOXES = re.compile(r"(n\d{8})(\s+\d.*)?")
+_FLAG_HEADERS = ("is_valid", "is_val", "is_train", "is_test", "fold", "kfold")
 _FRACTION = re.compile(r"-?\d+[.,]\d+")
-_TICKS = {"1": True, "true": True, "0": False, "false": False}
-# More rows than this, with a label of its own for each, are captions or ids.
+# More rows than this, each with several words of its own, are captions.
 _MOST_CLASSES_OF_ONE = 20
 Columns = Mapping[str, Sequence[str]]
 
@@ -29,6 +24,7 @@ class Labels(NamedTuple):
     columns: list[str]
     several: bool
     headed: bool
+    passed_over: set[str]
 
 
 def is_label_header(name: str) -> bool:
@@ -62,68 +58,72 @@ def find_column(wanted: str | int, names: Sequence[str], key: str, origin: objec
 
 
 def choose_labels(
-    columns: Columns, names: Sequence[str], config: DataConfig, origin: object, folders: Sequence[str] | None = None
+    columns: Columns,
+    names: Sequence[str],
+    config: DataConfig,
+    origin: object,
+    folders: Sequence[str] | None = None,
+    training: Labels | None = None,
 ) -> Labels | None:
-    """None if the table holds no labels. `names` are all its columns, and `folders` each row's class folder."""
-    if config.label_file == "none":
+    """None if the table holds no labels.
+
+    `names` are all its columns, `folders` each row's class folder, and `training` the choice for the training split.
+    """
+    # Test images often come with every column but the labels.
+    columns = {name: cells for name, cells in columns.items() if not (training and name in training.passed_over)}
+    if config.label_file == "none" or not columns:
         return None
     if config.label_column is None:
         chosen = _choose(columns, origin, folders)
     else:
         wanted = config.label_column if isinstance(config.label_column, list) else [config.label_column]
-        # A table of test images need not have the column.
-        chosen = [find_column(each, names, "label_column", origin) for each in wanted] if columns else []
-        chosen = [name for name in chosen if name in columns]
+        chosen = [name for each in wanted if (name := find_column(each, names, "label_column", origin)) in columns]
     if not chosen:
         return None
     headed = config.label_column is not None or len(chosen) > 1 or is_label_header(chosen[0])
-    if len(chosen) > 1:
-        if unticked := [name for name in chosen if not _holds_ticks(columns[name])]:
+    if by_place := len(chosen) > 1:
+        if unticked := [name for name in chosen if not holds_ticks(columns[name])]:
             raise LabelError(f"In {origin}, a column for each class needs 0 or 1 in every row, unlike {unticked[0]}.")
-        ticks = zip(*(columns[name] for name in chosen), strict=True)
-        rows = [tuple(composed(name) for name, cell in zip(chosen, row, strict=True) if _ticked(cell)) for row in ticks]
-        return Labels(rows, chosen, any(len(row) != 1 for row in rows), headed)
-    meanings = {cell: _labels_in(cell, config.label_separator) for cell in set(columns[chosen[0]])}
-    rows = [meanings[cell] for cell in columns[chosen[0]]]
-    if not headed and any(_FRACTION.fullmatch(label) for labels in meanings.values() for label in labels):
-        raise LabelError(
-            f"In {origin}, {chosen[0]} holds fractions, which look like measurements. If they are the classes, add "
-            f"--data.label_column '{chosen[0]}'. If the file holds no labels, add --data.label_file none."
-        )
-    if not headed and len(meanings) == len(rows) > _MOST_CLASSES_OF_ONE and not all(map(str.isdecimal, meanings)):
+        rows = [ticked(chosen, row) for row in zip(*(columns[name] for name in chosen), strict=True)]
+    else:
+        meanings, by_place = labels_by_cell(set(columns[chosen[0]]), config)
+        rows = [meanings[cell] for cell in columns[chosen[0]]]
+    if not headed and not _could_be_classes(chosen[0], rows, origin, folders):
         return None
-    return Labels(rows, chosen, config.label_separator is not None or any(len(row) > 1 for row in rows), headed)
-
-
-def class_warnings(classes: Sequence[str]) -> list[str]:
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
-            return [f"Warning: '{other}' and '{name}' are read as two classes. If they are one, spell them alike."]
-    # Classes that are made of fewer words than there are classes may be lists of labels.
-    for mark in "|;, ":
-        if len({part.strip() for name in classes for part in name.split(mark)}) < len(classes):
-            joined = next(name for name in classes if mark in name)
-            return [f"Warning: '{joined}' is read as one class. If it is several, add --data.label_separator '{mark}'."]
-    return []
+    several = any(len(row) > 1 or (by_place and not row) for row in rows) or config.label_separator is not None
+    several = (several or bool(training and training.several)) if config.multi_label is None else config.multi_label
+    return Labels(rows, chosen, several, headed, {name for name in columns if name not in chosen and _has_header(name)})
 
 
 def _choose(columns: Columns, origin: object, folders: Sequence[str] | None) -> list[str]:
-    filled = [name for name, cells in columns.items() if any(cells) and not _is_saved_index(name, cells)]
-    if any(map(is_label_header, columns)):
-        headed = [name for name in filled if is_label_header(name)]
-        fitting = headed[:1] if all(same_groups(columns[headed[0]], columns[name]) for name in headed) else headed
-    else:
-        fitting = [name for name in filled if not counts_rows(columns[name])] or filled
-        if (
-            len(fitting) > 1
-            and not fitting[0].startswith("column ")
-            and all(_holds_ticks(columns[name]) for name in fitting)
-        ):
-            return fitting
+    filled = [
+        name
+        for name, cells in columns.items()
+        if any(cells)
+        and name.lower() not in _FLAG_HEADERS
+        and not (is_row_number_header(name) and len(set(cells)) == len(cells))
+    ]
+    plausible = [name for name in filled if not counts_rows(columns[name])] or filled
+    one_for_each_class = len(plausible) > 1 and all(
+        _has_header(name) and holds_ticks(columns[name]) for name in plausible
+    )
+    if not any(map(is_label_header, columns)):
         # Tiny ImageNet's file has a box in the next four columns.
-        if fitting and all(_BOXES.fullmatch(cell) for cell in columns[fitting[0]]):
-            return fitting[:1]
+        boxes = plausible and all(BOXES.fullmatch(cell) for cell in columns[plausible[0]])
+        if one_for_each_class or boxes:
+            return plausible if one_for_each_class else plausible[:1]
+        fitting = plausible
+    # A class may be called "target".
+    elif (
+        one_for_each_class
+        and len(plausible) > 2
+        and all(len(ticked(plausible, row)) == 1 for row in zip(*map(columns.__getitem__, plausible), strict=True))
+    ):
+        return plausible
+    else:
+        headed = [name for name in filled if is_label_header(name)]
+        headed = [name for name in headed if name.lower().startswith("label")] or headed
+        fitting = headed[:1] if all(same_groups(columns[headed[0]], columns[name]) for name in headed) else headed
     if len(fitting) > 1:
         if as_folders := [name for name in fitting if folders and same_groups(columns[name], folders)]:
             return as_folders[:1]
@@ -134,23 +134,18 @@ def _choose(columns: Columns, origin: object, folders: Sequence[str] | None) -> 
     return fitting
 
 
-def _is_saved_index(name: str, cells: Sequence[str]) -> bool:
-    return is_row_number_header(name) and len(set(cells)) == len(cells)
+def _has_header(name: str) -> bool:
+    return not re.match(r"column \d", name)
 
 
-def _holds_ticks(cells: Sequence[str]) -> bool:
-    return all(whole_number(cell).lower() in _TICKS for cell in set(cells))
-
-
-def _ticked(cell: str) -> bool:
-    return _TICKS[whole_number(cell).lower()]
-
-
-def _labels_in(cell: str, separator: str | None) -> tuple[str, ...]:
-    if boxed := _BOXES.fullmatch(cell):
-        return (boxed[1],) if separator is None else tuple(dict.fromkeys(re.findall(r"n\d{8}", cell)))
-    parts = cell.split(separator) if separator else [cell]
-    if cell.startswith("[") and cell.endswith("]"):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            parts = [str(part) for part in ast.literal_eval(cell)]
-    return tuple(dict.fromkeys(composed(whole_number(part.strip())) for part in parts if part.strip()))
+def _could_be_classes(name: str, rows: list[tuple[str, ...]], origin: object, folders: Sequence[str] | None) -> bool:
+    """For a column that nothing marks as the labels. Captions and running numbers differ in every row."""
+    labels = {label for row in set(rows) for label in row}
+    if any(map(_FRACTION.fullmatch, labels)):
+        raise LabelError(
+            f"In {origin}, {name} holds fractions, which look like measurements. If they are the classes, add "
+            f"--data.label_column '{name}'. If the file holds no labels, add --data.label_file none."
+        )
+    if len(set(rows)) < len(rows):
+        return True
+    return folders is None and (len(rows) <= _MOST_CLASSES_OF_ONE or not any(" " in label for label in labels))

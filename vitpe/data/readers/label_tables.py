@@ -8,17 +8,16 @@ from vitpe.data.config import DataConfig
 from vitpe.data.readers.image_finder import ImageFinder, has_extension
 from vitpe.data.readers.label_columns import (
     Columns,
+    Labels,
     choose_labels,
     counts_rows,
     find_column,
     is_label_header,
     is_row_number_header,
 )
-from vitpe.data.readers.split_names import role
+from vitpe.data.readers.split_names import is_split_column, role
 from vitpe.data.readers.table_files import LabelError, Rows, read_rows
 from vitpe.errors import first_few
-
-_SPLIT_HEADERS = ("split", "set", "subset", "partition")
 
 
 @dataclass
@@ -36,61 +35,78 @@ class LabelTable:
     labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
     splits: dict[int, str] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
-    several: bool = False
-    headed: bool = False
+    choice: Labels | None = None
     account: str = ""
 
 
-def read_table(path: Path, finder: ImageFinder, config: DataConfig, folders: Sequence[str] | None = None) -> LabelTable:
-    """`folders` has each image's class folder, which settles a choice between columns."""
+def read_table(
+    path: Path,
+    finder: ImageFinder,
+    config: DataConfig,
+    folders: Sequence[str] | None = None,
+    training: Labels | None = None,
+) -> LabelTable:
+    """`folders` has each image's class folder, and `training` is the choice of columns for the training split."""
     lines, columns = _columns(read_rows(path, finder), finder)
     file_column = _file_column(columns, finder, config, path)
     if file_column is None:
         return LabelTable(path)
-    found = [finder.find(cell) for cell in columns[file_column]]
-    # A row for another folder's 1.jpg is not this one's, if this one has a row of its own.
-    placed = {images[0] for images, in_its_folder in found if len(images) == 1 and in_its_folder}
-    table, images = LabelTable(path), {}
-    for row, (fitting, in_its_folder) in enumerate(found):
-        where = f"{path}, line {lines[row]}"
-        if len(fitting) > 1 and in_its_folder:
-            raise LabelError(
-                f"{where}: {columns[file_column][row]} could be {' or '.join(finder.paths[at] for at in fitting[:2])}. "
-                "Write its folder and extension too, or name the table after the one split that it is for."
-            )
-        if len(fitting) == 1 and (in_its_folder or fitting[0] not in placed):
-            images[row] = fitting[0]
-        else:
-            table.absent.append(f"line {lines[row]} ({columns[file_column][row]})")
-    table.named = set(images.values())
+    cells = columns[file_column]
+    images = _images_by_row(cells, lines, finder, path)
+    absent = [f"line {lines[row]} ({cell})" for row, cell in enumerate(cells) if row not in images]
+    table = LabelTable(path, set(images.values()), absent=absent)
 
-    others = {name: [cells[row] for row in images] for name, cells in columns.items() if name != file_column}
-    for name in [
-        name for name, cells in others.items() if name.lower() in _SPLIT_HEADERS and all(map(role, set(cells)))
-    ]:
-        table.splits = dict(zip(images.values(), others.pop(name), strict=True))
+    others = {name: [own[row] for row in images] for name, own in columns.items() if name != file_column}
+    for name in [name for name, own in others.items() if is_split_column(name, own)]:
+        splits = dict(zip(images.values(), others.pop(name), strict=True))
+        table.splits = splits if config.split_column else {}
     own_folders = None if folders is None else [folders[image] for image in images.values()]
-    chosen = choose_labels(others, list(columns), config, path, own_folders) if images else None
+    table.choice = chosen = (
+        choose_labels(others, list(columns), config, path, own_folders, training) if images else None
+    )
     if chosen is None:
         return table
-    table.several, table.headed = chosen.several if config.multi_label is None else config.multi_label, chosen.headed
     for (row, image), labels in zip(images.items(), chosen.rows, strict=True):
         joined = tuple(dict.fromkeys(table.labels.get(image, ()) + labels))
-        if not labels and role(table.splits.get(image, "")) == "test":
+        if not labels and image in table.splits and role(table.splits[image]) in ("test", None):
             continue
-        if not table.several and len(joined) != 1:
+        if not chosen.several and len(joined) != 1:
             problem = (
-                f"is given two labels, {joined[0]} and {joined[1]}. Keep one, or"
-                if joined
-                else "has no label. Add one, or"
+                f"is given two labels, {' and '.join(joined[:2])}. Keep one" if joined else "has no label. Add one"
             )
-            raise LabelError(f"{path}, line {lines[row]}: {finder.paths[image]} {problem} set --data.multi_label true.")
+            raise LabelError(
+                f"{path}, line {lines[row]}: {finder.paths[image]} {problem}, or set --data.multi_label true."
+            )
         table.labels[image] = joined
-    kind = "several labels for each" if table.several else "labels"
+    kind = "several labels for each" if chosen.several else "labels"
     table.account = f"Read {path}: files from {file_column}, {kind} from {first_few(chosen.columns)}."
     if table.absent:
         table.account += f" {len(table.absent):,} of its rows name no image, such as {table.absent[0]}."
     return table
+
+
+def _images_by_row(cells: Sequence[str], lines: list[int], finder: ImageFinder, path: Path) -> dict[int, int]:
+    found = [finder.find(cell) for cell in cells]
+    placed = {images[0] for images, in_its_folder in found if len(images) == 1 and in_its_folder}
+
+    def is_anothers(cell: str, image: int) -> bool:
+        """A cell's folder may be stale, but not one that is there, nor if the image has a row with its own folder."""
+        folder = Path(cell.replace("\\", "/")).parent
+        return image in placed or (
+            folder.name not in finder.paths[image].split("/") and (path.parent / folder).is_dir()
+        )
+
+    images = {}
+    for row, (fitting, in_its_folder) in enumerate(found):
+        if len(fitting) > 1 and in_its_folder:
+            either = first_few([finder.paths[at] for at in fitting], 2)
+            raise LabelError(
+                f"{path}, line {lines[row]}: {cells[row]} could be any of {either}. "
+                "Write its folder and extension too, or name the table after the one split that it is for."
+            )
+        if len(fitting) == 1 and (in_its_folder or not is_anothers(cells[row], fitting[0])):
+            images[row] = fitting[0]
+    return images
 
 
 def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list[str]]]:
@@ -101,7 +117,11 @@ def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list
         return [], {}
     header = _header([row for line, row in rows.items() if line < first], rows[first])
     start = first if header is None else next(line for line, row in rows.items() if row is header) + 1
-    kept = {line: row for line, row in rows.items() if line >= start and (finder.find(row[0])[0] or row[0][:1] != "#")}
+    kept = {
+        line: row
+        for line, row in rows.items()
+        if line >= start and (row[0][:1] != "#" or any(finder.find(cell)[0] for cell in row))
+    }
     width, names = max(map(len, kept.values())), list[str]()
     for place in range(width):
         said = header[place].lstrip("# ") if header and place < len(header) else ""
@@ -115,16 +135,14 @@ def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list
 
 def _header(above: list[list[str]], first: list[str]) -> list[str] | None:
     """Of the lines that are as wide as the data, one that names a label, or else the first."""
-    fitting = []
+    fitting, filled = [], max(sum(map(bool, first)) - 1, min(len(first), 2))
     for row in above:
-        # The row of an image that is absent. pandas heads unnamed columns with numbers, but its index with nothing.
-        if any(map(has_extension, row)) or (
-            row[0] and any(map(str.isdecimal, row[:2])) and not any(map(is_label_header, row))
-        ):
+        # Columns may be headed by numbers: by pandas where they have no name, and by the classes of a one-hot table.
+        numbered = not row[0] or (len(row) > 2 and row[1:] == list(map(str, range(len(row) - 1))))
+        is_absent_image = any(map(str.isdecimal, row[:2])) and not numbered and not any(map(is_label_header, row))
+        if is_absent_image or any(map(has_extension, row)):
             break
-        if len(row) >= len(first) and sum(map(bool, row)) >= max(sum(map(bool, first)) - 1, min(len(first), 2)) - (
-            not row[0]
-        ):
+        if len(row) >= len(first) and sum(map(bool, row)) + (not row[0]) >= filled:
             fitting.append(row)
     return next((row for row in fitting if any(map(is_label_header, row))), fitting[0] if fitting else None)
 

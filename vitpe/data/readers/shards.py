@@ -1,9 +1,9 @@
 """What formats of many large files share: which files are meant, and which split each is of."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from vitpe.data.config import DataConfig
 from vitpe.data.readers.assemble import Listing
 from vitpe.data.readers.label_columns import Labels
 from vitpe.data.readers.split_names import split_word
@@ -11,6 +11,7 @@ from vitpe.data.readers.table_files import LabelError
 from vitpe.errors import UserError, first_few
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+)?(-[0-9a-f]{8,})?$")
 _MOST_SHARDS = 1_000_000
 
 
@@ -33,17 +34,28 @@ def by_split(files: list[Path], origin: Path) -> dict[str, list[Path]]:
     for file in files:
         parts = file.relative_to(origin).parts if file != origin and file.is_relative_to(origin) else [file.name]
         groups.setdefault(next(filter(None, map(split_word, reversed(parts))), "all"), []).append(file)
-    for name, own in groups.items():
+    for name, own in list(groups.items()):
         if len(homes := sorted({str(file.parent) for file in own})) > 1 and len({file.name for file in own}) < len(own):
             raise UserError(
                 f"{origin} holds '{name}' more than once, in {first_few(homes)}. Give one of those folders."
             )
+        # Beside test-0000, test_hard-0000 is a split of its own.
+        stems = {file: _SHARD_NUMBER.sub("", file.stem) for file in own}
+        plain = min(stems.values(), key=len)
+        for file, stem in stems.items():
+            if stem != plain and stem.startswith(plain) and split_word(plain):
+                groups[name].remove(file)
+                groups.setdefault(stem, []).append(file)
     return groups
 
 
-def give_labels(listing: Listing, labels: Labels, config: DataConfig) -> None:
-    listing.labels = labels.rows
-    listing.several = labels.several if config.multi_label is None else config.multi_label
+def not_used(names: Iterable[str], chosen: tuple[str | None, ...], origin: object) -> list[str]:
+    unused = [name for name in names if name not in chosen]
+    return [f"Not used, in {origin}: {first_few(unused)}."] if unused else []
+
+
+def give_labels(listing: Listing, labels: Labels) -> None:
+    listing.labels, listing.several, listing.choice = labels.rows, labels.several, labels
     if not listing.several and (odd := [at for at, own in enumerate(labels.rows) if len(own) != 1]):
         raise LabelError(
             f"{len(odd):,} images, such as {listing.images.name(odd[0])}, have no label or several. "

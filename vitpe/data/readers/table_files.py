@@ -41,7 +41,10 @@ def read_rows(path: Path, finder: ImageFinder) -> Rows:
         return len({found[0] for cell in cells if (found := finder.find(cell)[0])})
 
     try:
-        cut = max([*(partial(_delimited, mark) for mark in "\t;,|"), *_AT_SPACES], key=images_set_apart)
+        cut = max(
+            [*(partial(_delimited, mark) for mark in "\t;,|"), *_AT_SPACES, partial(_delimited, " ")],
+            key=images_set_apart,
+        )
         rows = ((number, [cell.strip() for cell in row]) for number, row in cut(lines))
         return {number: row for number, row in rows if any(row)}
     except csv.Error as error:

@@ -21,7 +21,7 @@ from vitpe.data.images.tar_members import TarMembers
 from vitpe.data.readers.assemble import Listing, assemble
 from vitpe.data.readers.image_finder import has_extension
 from vitpe.data.readers.label_columns import choose_labels
-from vitpe.data.readers.shards import by_split, give_labels
+from vitpe.data.readers.shards import by_split, give_labels, not_used
 from vitpe.data.readers.split_names import choose_roles
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
@@ -36,14 +36,13 @@ Sample = tuple[str, dict[str, list[int]], dict[str, str]]
 
 def read_shards(files: list[Path], origin: Path, config: DataConfig, prefer_test: bool) -> DatasetSplits:
     groups = by_split(files, origin)
-    train, val = (
-        None if name is None else _listing(name, groups[name], origin, config)
-        for name in choose_roles(groups, prefer_test)
-    )
-    return assemble(train, val)
+    chosen = choose_roles(groups, prefer_test)
+    train = _listing(chosen[0], groups[chosen[0]], origin, config, None) if chosen[0] else None
+    val = _listing(chosen[1], groups[chosen[1]], origin, config, train) if chosen[1] else None
+    return assemble(train, val, not_used(groups, chosen, origin))
 
 
-def _listing(name: str, shards: list[Path], origin: Path, config: DataConfig) -> Listing:
+def _listing(name: str, shards: list[Path], origin: Path, config: DataConfig, training: Listing | None) -> Listing:
     places, keys, fields = [], list[bytes](), dict[str, list[str]]()
     with progress_bar() as bar:
         task = bar.add_task(f"Indexing {name}", total=len(shards), detail="shards")
@@ -62,9 +61,9 @@ def _listing(name: str, shards: list[Path], origin: Path, config: DataConfig) ->
         Listing(name, members, table=origin),
         {field: cells + [""] * (len(keys) - len(cells)) for field, cells in fields.items()},
     )
-    labels = choose_labels(columns, list(columns), config, origin)
+    labels = choose_labels(columns, list(columns), config, origin, training=training.choice if training else None)
     if labels is not None and set(labels.rows) != {("-1",)}:
-        give_labels(listing, labels, config)
+        give_labels(listing, labels)
         listing.notes.append(f"Read {origin}: labels from each sample's {first_few(labels.columns)}.")
     return listing
 
@@ -107,8 +106,12 @@ def _scan(shard: Path) -> list[Sample]:
                 if ending in images:
                     raise UserError(f"{shard} holds {member.name} twice. Each sample needs a name of its own.")
                 images[ending] = [member.offset_data, member.size]
-            elif ending.lower() in _TEXTS and member.size <= _LONGEST_TEXT and (content := members.extractfile(member)):
-                fields |= _fields(ending.lower(), content.read(), f"{shard}/{member.name}")
+            elif (
+                (kind := ending.rpartition(".")[2].lower()) in _TEXTS
+                and member.size <= _LONGEST_TEXT
+                and (content := members.extractfile(member))
+            ):
+                fields |= _fields(kind, content.read(), f"{shard}/{member.name}")
         # tarfile takes a cut or a damaged header for the end, which is otherwise marked by zeros.
         members.fileobj.seek(members.offset)
         if members.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
