@@ -122,8 +122,8 @@ def test_neither_a_hot_pixel_nor_a_fourth_band_hides_12_bits(cli):
     ):
         Path(folder).mkdir()
         write(f"{folder}/a.png")
-        assert "--data.value_range '[0,4095]'" in cli("check", folder).out
-    assert "--data.channels 4" in cli("check", "bands").out
+        assert "--data.value_range '[0,4095]'" in cli.attempt("check", folder).out
+    assert "--data.channels 4" in cli.attempt("check", "bands").out
 
 
 def test_a_phones_photo_is_read_upright_or_the_extra_is_named(monkeypatch):

@@ -133,7 +133,7 @@ def test_a_run_learns_several_labels_and_everything_after_it_knows(cli, train, t
         "--data.classes",
         "[red,blue]",
     )
-    assert "At 16, mAP was" in cli("finetune", "run", "--new_head", "true", *brief, "--out", "tuned").out
+    assert "mAP at 16" in cli("finetune", "run", "--new_head", "true", *brief, "--out", "tuned").out
     assert read_results("tuned")["before"]["map"] > 70
 
 

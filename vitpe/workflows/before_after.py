@@ -22,12 +22,10 @@ def compare_with_start(results: Results, before: Before, fit: Fit, best: Path | 
     """Fills in `before` and `change`, and says them just before the next step, which it may replace."""
     start, end = before.row, results.native
     results.before, results.change = start, gain(results.native_outcome, before.outcome or {})
-    scores = f"{start.score:.1f}% before fine-tuning, and is {end.score:.1f}% after"
-    line = f"At {format_size(end.size)}, {end.measure} was {scores}"
+    measure = "mAP" if end.map is not None else "Top-1"
+    line = f"{measure} at {format_size(end.size)}: {start.score:.1f}% before fine-tuning, {end.score:.1f}% after"
     if results.change is not None:
-        line += (
-            f": {results.change} points, which is {'a clear change' if results.change.clear else 'within the noise'}"
-        )
+        line += f". That is {results.change} points, {'a clear change' if results.change.clear else 'within the noise'}"
     *advice, step = results.recommendation
     if end.score >= start.score:
         results.recommendation = [*advice, f"{line}.", step]

@@ -92,7 +92,7 @@ def choose_labels(
         return None
     several = any(len(row) > 1 or (by_place and not row) for row in rows) or config.label_separator is not None
     several = (several or bool(training and training.several)) if config.multi_label is None else config.multi_label
-    return Labels(rows, chosen, several, headed, {name for name in columns if name not in chosen and _has_header(name)})
+    return Labels(rows, chosen, several, headed, {name for name in names if name not in chosen and _has_header(name)})
 
 
 def _choose(columns: Columns, origin: object, folders: Sequence[str] | None) -> list[str]:

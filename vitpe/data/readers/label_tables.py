@@ -111,8 +111,11 @@ def _images_by_row(cells: Sequence[str], lines: list[int], finder: ImageFinder, 
 
 def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list[str]]]:
     """Each data row's line, and the cells by column. A header stands above the first line that names an image."""
+    top = next(iter(rows), 0)
     named = (line for line, row in rows.items() if line and any(finder.find(cell)[0] for cell in row if cell))
-    first = next(named, None)
+    first = next(
+        (line for line in named if line != top or not _is_numbered(rows[top]) or finder.find(rows[top][0])[0]), None
+    )
     if first is None:
         return [], {}
     header = _header([row for line, row in rows.items() if line < first], rows[first])
@@ -133,12 +136,16 @@ def _columns(rows: Rows, finder: ImageFinder) -> tuple[list[int], dict[str, list
     }
 
 
+def _is_numbered(row: list[str]) -> bool:
+    """Columns may be headed by numbers: by pandas where they have no name, and by the classes of a one-hot table."""
+    return len(row) > 2 and row[1:] == list(map(str, range(len(row) - 1)))
+
+
 def _header(above: list[list[str]], first: list[str]) -> list[str] | None:
     """Of the lines that are as wide as the data, one that names a label, or else the first."""
     fitting, filled = [], max(sum(map(bool, first)) - 1, min(len(first), 2))
     for row in above:
-        # Columns may be headed by numbers: by pandas where they have no name, and by the classes of a one-hot table.
-        numbered = not row[0] or (len(row) > 2 and row[1:] == list(map(str, range(len(row) - 1))))
+        numbered = not row[0] or _is_numbered(row)
         is_absent_image = any(map(str.isdecimal, row[:2])) and not numbered and not any(map(is_label_header, row))
         if is_absent_image or any(map(has_extension, row)):
             break
