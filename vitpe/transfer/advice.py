@@ -130,7 +130,7 @@ def _against_native(row: Row, judge: Judge) -> str:
     if verdict == "loses":
         return f"{line}; adapt or finetune can narrow the gap."
     needed = judge.images_needed(row)
-    more = f"about {needed:,} would" if needed else "the loss is too near that for more to be likely to"
+    more = f"about {needed:,} would" if needed else "so near the line, more would hardly help"
     return f"{line}. {row.n:,} images are too few to tell whether it loses more than {TOLERANCE:g}; {more}."
 
 
