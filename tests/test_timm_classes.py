@@ -1,5 +1,7 @@
 """timm's Eva and NaFlexVit, with timm as the oracle."""
 
+from argparse import Namespace
+
 import pytest
 import timm
 import torch
@@ -41,6 +43,16 @@ def stock_and_ours(name, **args):
 
 def opened(folder, **args):
     return timm.create_model(f"local-dir:{folder}", pretrained=True, **args).eval()
+
+
+@pytest.mark.parametrize(("name", "args"), ARCHITECTURES)
+def test_a_checkpoint_of_timms_training_script_gives_the_same_outputs(name, args):
+    stock, images = tiny_timm(name, num_classes=3, **args), torch.randn(2, 3, 16, 16)
+    said = Namespace(model=name, img_size=16, model_kwargs=TINY | args)
+    torch.save({"arch": name, "args": said, "state_dict": stock.state_dict()}, "last.pth.tar")
+    model = vitpe.load("last.pth.tar")
+    assert model.size == (16, 16)
+    assert_same_outputs(model(images), stock(images))
 
 
 def create(name, **keys):

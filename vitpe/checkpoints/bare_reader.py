@@ -3,29 +3,38 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from timm.models import get_pretrained_cfg
 from timm.models.vision_transformer import checkpoint_filter_fn
 from torch import Tensor
 
-from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
+from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.heads import Head, linear_heads, usual_head, with_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
 from vitpe.checkpoints.timm_arguments import TimmArguments, read_timm_arguments
 from vitpe.checkpoints.timm_reader import registered_preprocessing
-from vitpe.checkpoints.weight_sets import WeightSet, choice_note, find_sets, no_such_set, stored_tensors, usual_set
+from vitpe.checkpoints.weight_sets import (
+    KERNELS,
+    WeightSet,
+    choice_note,
+    find_sets,
+    no_such_set,
+    stored_tensors,
+    usual_set,
+)
 from vitpe.console import note
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few
-from vitpe.model.backbone import create_backbone
+from vitpe.model.adapters import VisionTransformerAdapter
+from vitpe.model.backbone import adapter_for, create_backbone
 from vitpe.model.config import Architecture
 from vitpe.model.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_grid, format_size, parse_size
 
 _KERNEL = "patch_embed.proj.weight"
-_AS_A_FOLDER = " For a NaFlexVit or an Eva, give its timm name or folder."
 _TORCHVISION = {
     r"^class_token": "cls_token",
     r"^conv_proj": "patch_embed.proj",
@@ -43,16 +52,23 @@ _TORCHVISION = {
 _CHUNKS = {r"^blocks\.\d+\.(\d+)\.": r"blocks.\1."}
 
 
+class _Layout(NamedTuple):
+    """A file's tensors under vitpe's keys, and a spec that lacks only what the tensors do not say."""
+
+    state: dict[str, Tensor]
+    spec: ModelSpec
+    patch: Size
+    notes: list[str]
+
+
 def read_bare(content: Any, path: Path, architecture: Architecture, without_blocks: bool) -> Source:
     sets = find_sets(content)
-    if not any({_KERNEL, "conv_proj.weight"} & set(one.state) for one in sets):
+    if not any(set(KERNELS) & set(one.state) for one in sets):
         keys = [stored.key for stored in stored_tensors(content)]
-        raise UserError(f"{path} holds no ViT: its keys are {first_few(keys) or 'not tensors'}.{_AS_A_FOLDER}")
+        raise UserError(f"{path} holds no ViT: its keys are {first_few(keys) or 'not tensors'}.")
     weights, head, notes = _choose(sets, architecture.weights, path)
     kept = with_head(weights, head)
     state = rename(kept, _TORCHVISION if "conv_proj.weight" in kept else _CHUNKS)
-    if "pos_embed" not in state:
-        raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.{_AS_A_FOLDER}")
 
     stored = read_timm_arguments(content)
     name = architecture.name or stored.name
@@ -60,48 +76,72 @@ def read_bare(content: Any, path: Path, architecture: Architecture, without_bloc
         raise UserError(f"{path} does not name its architecture. Add --model.name, such as vit_base_patch16_224.")
     if stored.name and stored.name.partition(".")[0] != name.partition(".")[0]:
         notes.append(f"It was trained as {stored.name}, and is read as {name}, since --model.name says so.")
-    args = stored.model_args | architecture.args
-    # The file decides the patch. In a fine-tune, model.args.patch_size is the new one.
-    channels = args.pop("in_chans", 3)
-    if not any(".backbone." in key for key in state):
-        channels = state[_KERNEL].shape[1]
-        args["patch_size"] = as_timm_arg(parse_size(state[_KERNEL].shape[2:]))
-    if "fc_norm.weight" in state:
-        args.setdefault("global_pool", "avg")
-    probe = create_backbone(name, args, (224, 224), 0, weight_init="skip", in_chans=channels)
-    prefix = 1 if "register_tokens" in state else 0 if probe.no_embed_class else probe.num_prefix_tokens
-    stride, cells = probe.patch_embed.feat_ratio(as_scalar=False), state["pos_embed"].shape[-2] - prefix
-    stated_grid = architecture.grid or _grid_with(cells, stored.table_size(name), stride)
-    grid, grid_notes = table_grid(cells, stated_grid, path, "--model.grid")
-    table_size = (grid[0] * stride[0], grid[1] * stride[1])
-    size = stored.image_size(name) or table_size
-    if size[0] % stride[0] or size[1] % stride[1]:
+    layout = _layout(state, name, architecture, stored, path)
+    size = stored.image_size(name) or layout.spec.size
+    if size[0] % layout.patch[0] or size[1] % layout.patch[1]:
         notes.append(f"Its size, {format_size(size)}, is no multiple of its patch, so its grid's size is used.")
-        size = table_size
+        size = layout.spec.size
 
-    method = "timm" if stored.given else _method(kept, content, name)
-    preprocessing, preprocessing_note = _preprocessing(stored, method, name, channels)
+    from_timm = stored.given or adapter_for(name) is not VisionTransformerAdapter
+    method = layout.spec.method if from_timm else _method(kept, content, name)
+    preprocessing, preprocessing_note = _preprocessing(stored, method, name, layout.spec.preprocessing.channels)
     classes, descriptions = name_outputs(len(state.get("head.weight", ())))
-    spec = ModelSpec(
-        name.partition(".")[0],
-        size,
-        args,
-        grid=grid,
-        method=method,
-        preprocessing=preprocessing,
-        classes=classes,
-        descriptions=descriptions,
+    spec = replace(
+        layout.spec, size=size, method=method, preprocessing=preprocessing, classes=classes, descriptions=descriptions
     )
-    # With the probe on the file's grid, timm's filter converts DeiT III's and DINOv2's keys and resamples nothing.
-    probe.set_input_size(table_size)
-    spare = {key: value for key, value in state.items() if key == "mask_token" or "pre_logits" in key}
-    converted = checkpoint_filter_fn(state, probe, adapt_layer_scale=True)
-    source = assemble_from_timm_keys(spec, blocks_on_meta(converted | spare, without_blocks), path)
+    source = assemble(spec, blocks_on_meta(layout.state, without_blocks), path)
     used = {id(tensor) for tensor in kept.values()}
     source.dropped += [weights.label(one) for one in stored_tensors(content) if id(one.tensor) not in used]
-    source.notes += [*notes, *grid_notes, preprocessing_note]
+    source.notes += [*notes, *layout.notes, preprocessing_note]
     source.model.provenance = replace(source.model.provenance, weights=weights.role if len(sets) > 1 else None)
     return source
+
+
+def _layout(
+    state: dict[str, Tensor], name: str, architecture: Architecture, stored: TimmArguments, path: Path
+) -> _Layout:
+    adapter, args = adapter_for(name), stored.model_args | architecture.args
+    channels: Any = args.pop("in_chans", 3)
+    # The file decides the patch. In a fine-tune, model.args.patch_size is the new one.
+    if _KERNEL in state and not any(".backbone." in key for key in state):
+        channels, args["patch_size"] = state[_KERNEL].shape[1], as_timm_arg(parse_size(state[_KERNEL].shape[2:]))
+    plain = adapter is VisionTransformerAdapter
+    if plain and "fc_norm.weight" in state:
+        args.setdefault("global_pool", "avg")
+    probe = create_backbone(name, args, (224, 224), 0, weight_init="skip", in_chans=channels)
+    found, notes, grid = adapter.layout_of(probe), list[str](), None
+    if "pos_embed" in state:
+        prefix = 1 if "register_tokens" in state else 0 if probe.no_embed_class else probe.num_prefix_tokens
+        cells = state["pos_embed"].shape[-2] - prefix
+        stated = architecture.grid or _grid_with(cells, stored.table_size(name), found.patch)
+        grid, notes = table_grid(cells, stated, path, "--model.grid")
+    elif "embeds.pos_embed" in state:
+        grid = parse_size(state["embeds.pos_embed"].shape[1:3])
+    elif "embeds.pos_embed_y" in state:
+        grid = (state["embeds.pos_embed_y"].shape[1], state["embeds.pos_embed_x"].shape[1])
+    elif stored.has_no_table:
+        found = found._replace(position="none")
+    elif found.position != "none":
+        raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.")
+    if grid is None:
+        size = parse_size(get_pretrained_cfg(name).input_size[1:])
+        notes.append(
+            f"It has no table to tell its size by. Unless it stores one, that is {format_size(size)}, as in timm."
+        )
+    else:
+        size = (grid[0] * found.patch[0], grid[1] * found.patch[1])
+    if plain:
+        # With the probe on the file's grid, timm's filter converts DeiT III's and DINOv2's keys and resamples nothing.
+        probe.set_input_size(size)
+        spare = {key: value for key, value in state.items() if key == "mask_token" or "pre_logits" in key}
+        state = checkpoint_filter_fn(state, probe, adapt_layer_scale=True) | spare
+    tensors = dict(state)
+    ours = {f"position.{key}": value for key, value in adapter.table_from_stock(tensors).items()}
+    scheme: dict[str, Any] = {"position": found.position, "combine": found.combine, "method": found.method}
+    spec = ModelSpec(
+        name.partition(".")[0], size, args, grid=grid, preprocessing=Preprocessing().with_channels(channels), **scheme
+    )
+    return _Layout(ours | {f"backbone.{key}": value for key, value in tensors.items()}, spec, found.patch, notes)
 
 
 def unwrap(content: Any) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vitpe.checkpoints.renaming import shared_start
-from vitpe.checkpoints.weight_sets import Stored, WeightSet, words_of
+from vitpe.checkpoints.weight_sets import KERNELS, Stored, WeightSet, words_of
 from vitpe.errors import UserError, first_few
 
 _OWN = ("head", "heads.head")
@@ -29,8 +29,9 @@ class Head(NamedTuple):
 
 def linear_heads(weights: WeightSet) -> list[Head]:
     """The layers that could read the ViT's features."""
-    table = weights.state.get("pos_embed", weights.state.get("encoder.pos_embedding"))
-    width = None if table is None else table.shape[-1]
+    state = weights.state
+    table = state.get("pos_embed", state.get("encoder.pos_embedding"))
+    width = next((len(state[key]) for key in KERNELS if key in state), None) if table is None else table.shape[-1]
     return [layer for layer in _layers(weights) if layer.weight.ndim == 2 and layer.weight.shape[1] == width]
 
 

@@ -17,7 +17,7 @@ from vitpe.sizes import Size, parse_size
 # These are read from the tensors, or make no difference to a trained model.
 _IGNORED = (
     *("img_size", "num_classes", "in_chans", "pos_embed", "dynamic_img_size", "dynamic_img_pad", "weight_init"),
-    *("fix_init", "pretrained_cfg_overlay", "pretrained_strict", *TRAINING_ARGS),
+    *("fix_init", "pretrained_cfg_overlay", "pretrained_strict", "pos_embed_grid_size", *TRAINING_ARGS),
 )
 
 
@@ -36,6 +36,10 @@ class TimmArguments:
     def model_args(self) -> dict[str, Plain]:
         pool = {"global_pool": self.given["gp"]} if self.given.get("gp") else {}
         return plain(pool | {key: value for key, value in self._model_kwargs.items() if key not in _IGNORED})
+
+    @property
+    def has_no_table(self) -> bool:
+        return self._model_kwargs.get("pos_embed") in ("none", "")
 
     def table_size(self, name: str) -> Size | None:
         """The image size for which the table was made."""

@@ -12,7 +12,8 @@ from vitpe.checkpoints.renaming import shared_start
 from vitpe.errors import UserError
 
 # The ends of keys that show where a ViT is. The second group is for a file that holds only a table.
-_ANCHORS = (("patch_embed.proj.weight", "conv_proj.weight"), ("pos_embed", "encoder.pos_embedding"))
+KERNELS = ("patch_embed.proj.weight", "conv_proj.weight", "embeds.proj.weight")
+_ANCHORS = (KERNELS, ("pos_embed", "encoder.pos_embedding"))
 # The entries in which scripts keep the model, the likeliest first.
 _USUAL_ENTRIES = ("model.", "state_dict.", "model_state_dict.", "module.", "net.")
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
