@@ -11,6 +11,8 @@ from lightning import Trainer
 from PIL import Image
 
 import vitpe
+from vitpe.data.loading.views import View, read_view
+from vitpe.data.split import Split
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
@@ -114,6 +116,15 @@ def weights(folder, name="last.ckpt"):
 
 def column(folder, name):
     return [float(row[name]) for row in read_csv(Path(folder, "metrics.csv")) if row[name]]
+
+
+def assert_same_pixels(folder, processor):
+    image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
+    image.save("a.png")
+    spec = vitpe.load(folder).spec
+    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(spec.size, spec.preprocessing))
+    expected = processor(image, return_tensors="pt").pixel_values
+    assert (spec.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
 
 
 def assert_same_outputs(ours, theirs, tolerance=1e-4):

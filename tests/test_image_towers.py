@@ -8,14 +8,11 @@ import timm
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
-from PIL import Image
 from safetensors.torch import load_file
 
 import vitpe
-from tests.builders import assert_same_outputs, shake
+from tests.builders import assert_same_outputs, assert_same_pixels, shake
 from vitpe.checkpoints.source import read_source
-from vitpe.data.loading.views import View, read_view
-from vitpe.data.split import Split
 from vitpe.errors import UserError
 
 SMALL = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -91,12 +88,7 @@ def test_pixels_match_the_image_processor(kind, processor, joint):
         alone = Path("folder/preprocessor_config.json")
         Path("folder/processor_config.json").write_text(f'{{"image_processor": {alone.read_text()}}}')
         alone.unlink()
-    image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
-    image.save("a.png")
-    spec = vitpe.load("folder").spec
-    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(spec.size, spec.preprocessing))
-    expected = processor()(image, return_tensors="pt").pixel_values
-    assert (spec.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
+    assert_same_pixels("folder", processor())
 
 
 def test_a_size_that_is_no_multiple_of_the_patch_is_rounded_down(capsys):

@@ -10,15 +10,21 @@ import torch
 import torchvision
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
-from PIL import Image
 from safetensors.torch import save_file
 
 import vitpe
-from tests.builders import NAME, TINY, assert_same_outputs, read_checkpoint, save_timm, shake, tiny_timm
+from tests.builders import (
+    NAME,
+    TINY,
+    assert_same_outputs,
+    assert_same_pixels,
+    read_checkpoint,
+    save_timm,
+    shake,
+    tiny_timm,
+)
 from vitpe.checkpoints import files
 from vitpe.checkpoints.source import read_source
-from vitpe.data.loading.views import View, read_view
-from vitpe.data.split import Split
 from vitpe.errors import UserError
 
 TIMM_FAMILIES = [
@@ -116,12 +122,7 @@ def test_a_transformers_id_is_fetched_with_its_shards_and_class_names(monkeypatc
 def test_pixels_match_the_image_processor(kind, processor):
     HF_MODELS[kind]().save_pretrained("folder")
     processor().save_pretrained("folder")
-    image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
-    image.save("a.png")
-    spec = vitpe.load("folder").spec
-    pixels = read_view(Split.of_files("a", "", ["a.png"]), View(spec.size, spec.preprocessing))
-    expected = processor()(image, return_tensors="pt").pixel_values
-    assert (spec.preprocessing.normalise(pixels) - expected).abs().mean() < 0.01
+    assert_same_pixels("folder", processor())
 
 
 def test_a_torchvision_state_dict_matches_torchvision():

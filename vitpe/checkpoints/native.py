@@ -48,25 +48,16 @@ def read_native(
     content: dict[str, Any], path: Path, without_blocks: bool = False, weights: str | None = None
 ) -> Source:
     check_format(content[KEY], FORMAT, path)
-    held = [
-        name
-        for name, start in _STATE_PREFIX.items()
-        if any(key.startswith(start) for key in uncompiled(content["state_dict"]))
-    ]
+    stored = uncompiled(content["state_dict"])
+    held = [name for name, start in _STATE_PREFIX.items() if any(key.startswith(start) for key in stored)]
     if weights is not None and weights not in held:
         raise no_such_set(weights, held, path)
     description = content[KEY] | ({"weights": weights} if weights else {})
     prefix = _STATE_PREFIX[description["weights"]]
-    state = {
-        key.removeprefix(prefix): value
-        for key, value in uncompiled(content["state_dict"]).items()
-        if key.startswith(prefix)
-    }
+    state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description)
-    source.dropped += [
-        key for key in uncompiled(content["state_dict"]) if not key.startswith(tuple(_STATE_PREFIX.values()))
-    ]
+    source.dropped += [key for key in stored if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     source.before_outcome = description.get("before_outcome")

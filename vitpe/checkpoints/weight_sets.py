@@ -10,13 +10,13 @@ from torch import Tensor
 
 from vitpe.checkpoints.renaming import shared_start
 from vitpe.errors import UserError
+from vitpe.model.wrappers import unwrapped_name
 
 # The ends of keys that show where a ViT is. The second group is for a file that holds only a table.
 KERNELS = ("patch_embed.proj.weight", "conv_proj.weight", "embeds.proj.weight")
 _ANCHORS = (KERNELS, ("pos_embed", "encoder.pos_embedding"))
 # The entries in which scripts keep the model, the likeliest first.
 _USUAL_ENTRIES = ("model.", "state_dict.", "model_state_dict.", "module.", "net.")
-_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _ROLE_WORDS = {"teacher": {"teacher"}, "student": {"student"}, "ema": {"ema", "swa", "averaged", "momentum"}}
 
 
@@ -68,7 +68,7 @@ def stored_tensors(content: Any, entry: str = "", parents: tuple[int, ...] = ())
     if isinstance(content, dict | list | tuple) and id(content) not in parents:
         for key, value in content.items() if isinstance(content, dict) else enumerate(content):
             if isinstance(value, Tensor):
-                yield Stored(entry, _WRAPPERS.sub("", str(key)), value)
+                yield Stored(entry, unwrapped_name(str(key)), value)
             else:
                 yield from stored_tensors(value, f"{entry}{key}.", (*parents, id(content)))
 

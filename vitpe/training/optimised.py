@@ -1,6 +1,5 @@
 """The half of a LightningModule that updates the weights: optimiser, schedule, clipping and moving average."""
 
-import re
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +14,10 @@ from torch import nn
 from vitpe.errors import UserError
 from vitpe.hardware import half_dtype
 from vitpe.model.roles import Role, parameter_roles
+from vitpe.model.wrappers import unwrapped_name
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import MuonAdamW, Orthogonalise, orthogonalise_all
 from vitpe.training.optimiser import create_optimiser, create_schedule
-
-_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
 
 class OptimisedModule(LightningModule):
@@ -74,7 +72,7 @@ class OptimisedModule(LightningModule):
         roles = self._find_roles() | (self._roles if self.is_sharded else {})
         # A callback may unfreeze weights later. A run never does, and its stored optimiser holds no frozen ones.
         parameters = [
-            (weight, roles.get(_WRAPPERS.sub("", name), roles[name]))
+            (weight, roles.get(unwrapped_name(name), roles[name]))
             for name, weight in self.named_parameters()
             if weight.requires_grad or not (self.run_record or name.startswith("ema."))
         ]

@@ -9,7 +9,7 @@ from vitpe.data.readers.image_folder import ImageFolder
 from vitpe.data.readers.label_tables import LabelTable, read_table
 from vitpe.data.readers.layout import find_split_folders
 from vitpe.data.readers.listing import list_folder, list_images
-from vitpe.data.readers.split_names import choose_roles, role
+from vitpe.data.readers.split_names import choose_roles, not_used, role
 from vitpe.data.readers.table_search import is_usual
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few
@@ -25,7 +25,7 @@ def read_folder(root: Path, config: DataConfig, prefer_test: bool = False) -> Da
     folders = {name: _list(place, root, config) for name, place in filter(None, (train, val))}
     first = train and _read_split(train[0], folders, None)
     second = val and _read_split(val[0], folders, first)
-    return assemble(first, second, [f"Not used, in {base}: {first_few(unused)}."] if unused else [])
+    return assemble(first, second, not_used(unused, (), base))
 
 
 def read_table_of_files(path: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:

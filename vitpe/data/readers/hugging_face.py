@@ -11,8 +11,8 @@ from vitpe.data.config import DataConfig
 from vitpe.data.images.arrow_rows import ArrowRows
 from vitpe.data.readers.assemble import Listing, assemble
 from vitpe.data.readers.label_columns import choose_labels, find_column, is_label_header
-from vitpe.data.readers.shards import by_split, give_labels, not_used
-from vitpe.data.readers.split_names import choose_roles, is_split_column, role
+from vitpe.data.readers.shards import by_split, give_labels
+from vitpe.data.readers.split_names import choose_roles, is_split_column, not_used, role
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few, first_line

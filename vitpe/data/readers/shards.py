@@ -1,7 +1,6 @@
 """What formats of many large files share: which files are meant, and which split each is of."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from vitpe.data.readers.assemble import Listing
@@ -47,11 +46,6 @@ def by_split(files: list[Path], origin: Path) -> dict[str, list[Path]]:
                 groups[name].remove(file)
                 groups.setdefault(stem, []).append(file)
     return groups
-
-
-def not_used(names: Iterable[str], chosen: tuple[str | None, ...], origin: object) -> list[str]:
-    unused = [name for name in names if name not in chosen]
-    return [f"Not used, in {origin}: {first_few(unused)}."] if unused else []
 
 
 def give_labels(listing: Listing, labels: Labels) -> None:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from vitpe.errors import first_few
+
 TRAIN_WORDS = ("train", "training")
 TEST_WORDS = ("test", "testing")
 # In order of preference.
@@ -32,3 +34,8 @@ def choose_roles(names: Iterable[str], prefer_test: bool) -> tuple[str | None, s
         (by_role[each] for each in (("test", "val") if prefer_test else ("val", "test")) if each in by_role), None
     )
     return by_role.get("train", by_role.get(None)), scored
+
+
+def not_used(names: Iterable[str], chosen: tuple[str | None, ...], origin: object) -> list[str]:
+    unused = [name for name in names if name not in chosen]
+    return [f"Not used, in {origin}: {first_few(unused)}."] if unused else []

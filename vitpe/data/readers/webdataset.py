@@ -21,8 +21,8 @@ from vitpe.data.images.tar_members import TarMembers
 from vitpe.data.readers.assemble import Listing, assemble
 from vitpe.data.readers.image_finder import has_extension
 from vitpe.data.readers.label_columns import choose_labels
-from vitpe.data.readers.shards import by_split, give_labels, not_used
-from vitpe.data.readers.split_names import choose_roles
+from vitpe.data.readers.shards import by_split, give_labels
+from vitpe.data.readers.split_names import choose_roles, not_used
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few, first_line
