@@ -101,6 +101,10 @@ def read_results(folder):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+def read_adaptation(folder):
+    return json.loads(Path(folder, "config.json").read_text())["vitpe"]["adapted"]
+
+
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

@@ -8,8 +8,8 @@ import pytest
 import vitpe
 
 PACKAGE = Path(vitpe.__file__).parent
-LAYERS = ["cli", "workflows", "config", "report", "training", "transfer", "checkpoints", "analysis", "data", "model"]
-LAYERS += ["position"]
+LAYERS = ["cli", "workflows", "config", "report", "adaptation", "training", "transfer", "checkpoints", "analysis"]
+LAYERS += ["data", "model", "position"]
 
 
 def imported_by(layer):

@@ -1,7 +1,7 @@
 """What can be known without a GPU about a training step on one."""
 
 import re
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,14 +12,21 @@ from torchvision.transforms.v2 import functional as TF
 
 from tests.builders import column, tiny_vit, weights, write_stripes
 from tests.pretend_gpu import HARDWARE, META, Watch, watch_training
+from vitpe.adaptation.course import Course, Timetable
+from vitpe.adaptation.distiller import Distiller
+from vitpe.adaptation.lessons import Lessons, activations
+from vitpe.adaptation.student import Capacity, make_student
+from vitpe.adaptation.teacher import Teacher
 from vitpe.config.files import SHIPPED, read_config
+from vitpe.data.config import DataConfig
+from vitpe.data.split import Split
 from vitpe.model.roles import with_roles
 from vitpe.training import compiling
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import orthogonalise_all
 from vitpe.training.optimiser import create_optimiser
-from vitpe.transfer import distil
-from vitpe.transfer.teacher import TeacherTargets, activations
+from vitpe.transfer.auto import by_rule
+from vitpe.transfer.methods import apply_move
 
 GPU_RECIPES = sorted(path.name for path in SHIPPED.glob("*.yaml") if "for one GPU" in path.read_text())
 SMALL = ("--model.args.embed_dim", 32, "--model.args.depth", 2, "--model.args.num_heads", 2)
@@ -79,22 +86,22 @@ def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, recipe,
     assert [fault for fault in watch.faults if fault[0] in quiet or fault[1] == "mixes devices"] == []
 
 
-def test_a_step_of_adapt_stays_on_the_device_and_never_waits(monkeypatch):
-    model, pixels = tiny_vit(), torch.randint(256, (32, 3, 16, 16), dtype=torch.uint8)
+@pytest.mark.parametrize("size", [8, 32])
+def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size):
+    model, dense = tiny_vit(), size > 16
+    start = apply_move(model, by_rule(model, (size, size)))
+    student, groups = make_student(start, Capacity(1, 4), seed=0)
+    teacher = Teacher(model, start, Split.of_files("none", "", ["a"]), DataConfig(), HARDWARE, dense, flip=True)
+    pixels = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)
     with torch.no_grad():
-        targets = TeacherTargets(torch.arange(32), pixels[..., ::2, ::2], pixels, *activations(model, pixels / 255))
-    model.spec = replace(model.spec, size=(8, 8))
-    watch, batches = Watch(), distil._batches
-
-    def counted(*arguments):
-        for watch.step, chosen in enumerate(batches(*arguments), start=1):
-            yield chosen
-
-    monkeypatch.setattr(distil, "_batches", counted)
-    with watch:
-        distil.distil(model.to(META), targets, distil.Budget(6), HARDWARE, same_view=True, flip=True, seed=0)
-    assert watch.step == 7
-    assert [fault for fault in watch.faults if fault[0]] == []
+        lessons = Lessons(*(part.to(META) for part in (pixels, *activations(model, pixels, dense))))
+    course = Course(teacher, start, Timetable(8, [20], None, 5), lessons)
+    module = Distiller(student, groups, SimpleNamespace(dense=dense)).to(META)
+    module.take_scales_from(lessons)
+    with Watch() as watch:
+        for step in range(4):
+            module.training_step(course.batch(step), step).backward()
+    assert watch.operators > 500 and watch.faults == []
 
 
 def use_backend(monkeypatch, backend):

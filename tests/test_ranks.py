@@ -12,7 +12,16 @@ from pathlib import Path
 import pytest
 from torch.testing import assert_close
 
-from tests.builders import NO_AUGMENTATION, TINY_FLAGS, column, read_checkpoint, read_results, weights, write_tree
+from tests.builders import (
+    NO_AUGMENTATION,
+    TINY_FLAGS,
+    column,
+    read_adaptation,
+    read_checkpoint,
+    read_results,
+    weights,
+    write_tree,
+)
 
 VITPE = [sys.executable, "-m", "vitpe"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
@@ -109,3 +118,17 @@ def test_five_validation_images_of_which_one_is_right_score_a_fifth():
     flags = ["--data.dataset", "set", "--data.batch_size", 2, "--trainer.max_epochs", 2, "--optim.lr", 0.01]
     finish(start(*VITPE, "train", *TINY_FLAGS, *flags, "--trainer.devices", 2, "--out", "two"))
     assert (column("two", "val_top1")[-1], scores("two")[0]["top1"], scores("two")[0]["n"]) == (20, 20, 5)
+
+
+def test_two_ranks_adapt_and_a_stop_leaves_a_model_to_go_on_from(cli, trained):
+    job = start(*VITPE, "adapt", trained, "--compute", 0.4, "--steps", 150, "--devices", 2, "--out", "two")
+    while job.poll() is None and not Path("two/adaptation/last.ckpt").exists():
+        time.sleep(0.005)
+    os.killpg(job.pid, signal.SIGINT)
+    assert finish(job, 130).count("To go on") == 1
+    assert 0 < read_adaptation("two")["steps"] < 150
+    assert "on 2 device(s), and now" in cli.refusal("adapt", "--resume", "two")
+    finish(start(*VITPE, "adapt", "--resume", "two", "--devices", 2))
+    record = read_adaptation("two")
+    assert (record["steps"], record["kept"], record["hardware"]) == (150, "adapted", "CPU x 2, float32")
+    assert record["final"]["images"] == 60

@@ -15,7 +15,7 @@ COMMANDS = {
     "train": "Train a ViT from a config, or resume a run",
     "finetune": "Start from weights, with a new size, data set or head",
     "eval": "Score models across sizes and resampling methods",
-    "adapt": "Move a model to a new size with unlabelled images",
+    "adapt": "Move a model to a new size, or to a budget, with unlabelled images",
     "export": "Write a folder that stock timm opens",
     "predict": "Classify images",
     "inspect": "Show what a position table has learned",

@@ -1,5 +1,6 @@
 """What the commands' parsers share."""
 
+import re
 import shutil
 import sys
 from argparse import SUPPRESS
@@ -120,7 +121,9 @@ class CommandParser:
             for prefix, kind in self._sections.items():
                 if f'Parser key "{prefix}' in str(error):
                     raise UserError(explain(error, kind, prefix)) from error
-            raise UserError(f"{first_line(error).rstrip('.')}. {self._parser.prog} --help shows an example.") from error
+            key = re.match(r'Parser key "(\w+)"', str(error))
+            problem = f"--{key[1]} cannot be that" if key else first_line(error).rstrip(".")
+            raise UserError(f"{problem}. {self._parser.prog} --help shows an example.") from error
 
 
 def _said(settings: Settings) -> Settings:

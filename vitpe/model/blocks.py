@@ -21,8 +21,8 @@ def is_standard(block: nn.Module) -> bool:
 
 
 def can_be_bypassed(block: Any) -> bool:
-    """Whether nothing is lost by not calling it: a user's hook, or a wrapper such as FSDP's or LoRA's."""
-    if not is_standard(block) or type(block.attn.qkv) is not nn.Linear:
+    """Whether nothing is lost by not calling it: a user's hook, or a wrapper such as FSDP's."""
+    if not is_standard(block):
         return False
     return not any(part._forward_hooks or part._forward_pre_hooks for part in (block, block.attn, block.attn.qkv))
 
@@ -83,7 +83,9 @@ def run_written_out(
 
 
 def can_run_prefix_only(block: Block) -> bool:
-    return can_be_bypassed(block) and isinstance(block.attn.k_norm, nn.Identity) and not block.attn.attn_drop.p
+    """It reads the matrix itself, so it would miss a wrapper such as LoRA's."""
+    plain = can_be_bypassed(block) and type(block.attn.qkv) is nn.Linear
+    return plain and isinstance(block.attn.k_norm, nn.Identity) and not block.attn.attn_drop.p
 
 
 def run_prefix_only(block: Block, tokens: Tensor, count: int) -> Tensor:

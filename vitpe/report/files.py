@@ -85,5 +85,6 @@ def _csv_row(row: Row, results: SweepResults) -> dict[str, Any]:
         "partial": results.partial,
         "balanced_top1": row.balanced_top1,
         "map": row.map,
+        "patch_agreement": row.patch_agreement,
     }
     return cells

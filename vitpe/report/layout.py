@@ -36,6 +36,15 @@ def is_unbalanced(results: SweepResults) -> bool:
     return any(abs(row.balanced_top1 - row.score) > 0.05 for row in results.rows if row.balanced_top1 is not None)
 
 
+def shows_patches(results: SweepResults) -> bool:
+    """A model whose features are scored is run above its size for its patch features."""
+    native = results.native
+    return any(
+        row.patch_agreement is not None and row.tokens > native.tokens and row.scored_by != "head"
+        for row in results.rows
+    )
+
+
 def scope(results: SweepResults) -> str:
     count = results.native.n
     images = f"{count:,} images" if count == results.images else f"{count:,} of {results.images:,} images"

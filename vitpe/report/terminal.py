@@ -27,6 +27,9 @@ def results_text(results: SweepResults) -> str:
             table.add_row(
                 "  balanced", *(f"{rows[size].balanced_top1 or 0:.1f}" if size in rows else "-" for size in sizes)
             )
+        if layout.shows_patches(results):
+            found = (rows[size].patch_agreement if size in rows else None for size in sizes)
+            table.add_row("  patches", *("-" if value is None else f"{value:.1f}" for value in found))
     table.add_section()
     table.add_row("tokens", *(f"{cost[size].tokens:,}" for size in sizes))
     table.add_row("GFLOPs", *(f"{cost[size].gflops:.3g}" for size in sizes))
@@ -43,6 +46,8 @@ def results_text(results: SweepResults) -> str:
         )
     if layout.is_unbalanced(results):
         lines.append("The classes differ in size. Balanced accuracy is the mean of their own accuracies.")
+    if layout.shows_patches(results):
+        lines.append("'patches' is 100 times the mean cosine between a region's patch features and the native size's.")
     if dear := sorted({row.method for row in results.rows if _costs_native(row)}):
         lines.append(f"With {' or '.join(dear)}, every size costs the native size's compute.")
     for name, rows in series.items():

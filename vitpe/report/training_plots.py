@@ -30,21 +30,21 @@ def training_plots(fit: Fit) -> list[Plot]:
         name: words for name, words in (("val_balanced_top1", "balanced"), ("val_map", "mAP")) if name in fit.curves
     }
     plots = [
-        _lines(
+        curves_plot(
             fit.curves,
             {"train_loss": "training", "val_loss": "validation"},
             "Loss",
             "Cross-entropy",
             "A validation loss that turns upward is overfitting; smoothing and mixing keep the training loss high.",
         ),
-        _lines(
+        curves_plot(
             fit.curves,
             {"val_top1": "at its own size"} | top1,
             "Validation accuracy",
             "Top-1 (%)",
             "A line that still climbs steeply at the end asks for a longer run.",
         ),
-        *(_lines(fit.curves, {name: ""}, *words) for name, words in _TABLE.items() if name in fit.curves),
+        *(curves_plot(fit.curves, {name: ""}, *words) for name, words in _TABLE.items() if name in fit.curves),
     ]
     if fit.table_maps:
         maps = small_multiples({f"step {step:,}": cosines for step, cosines in fit.table_maps.items()}, limit=1)
@@ -53,7 +53,7 @@ def training_plots(fit: Fit) -> list[Plot]:
     return plots
 
 
-def _lines(curves: Curves, labels: dict[str, str], title: str, up: str, caption: str) -> Plot:
+def curves_plot(curves: Curves, labels: dict[str, str], title: str, up: str, caption: str) -> Plot:
     figure, axes = new_chart("Step", up)
     for name, label in labels.items():
         steps, values = curves.get(name, ([], []))

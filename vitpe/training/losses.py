@@ -34,12 +34,16 @@ class Losses:
         return self.by_step
 
 
+class Diverged(UserError):
+    """Training left the finite numbers."""
+
+
 def not_finite(what: str, step: int) -> UserError:
     cause = (
         "Before any update, that means damaged weights or an overflow in fp16: try trainer.precision 32-true."
         if step == 1
         else "The rate is probably too high: lower optim.lr or raise optim.warmup. Under fp16, try bf16-mixed."
     )
-    error = UserError(f"{what} stopped being finite at step {step:,}, and no checkpoint was saved since. {cause}")
+    error = Diverged(f"{what} stopped being finite at step {step:,}, and no checkpoint was saved since. {cause}")
     error.on_every_rank = True
     return error

@@ -11,15 +11,16 @@ from vitpe.atomic import cannot_write, write_atomically
 from vitpe.errors import UserError
 
 FILE = "metrics.csv"
-COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second", "val_loss", "val_top1", "val_top5")
+_TRAINING_COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second")
+CLASSIFIER_COLUMNS = ("val_loss", "val_top1", "val_top5")
 # For each column, the steps at which it has a value, and the values.
 Curves = dict[str, tuple[list[int], list[float]]]
 
 
 class MetricsFile(Logger):
-    def __init__(self, folder: Path, more_columns: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path, columns: Sequence[str] = CLASSIFIER_COLUMNS) -> None:
         super().__init__()
-        self.path, self.columns = folder / FILE, (*COLUMNS, *more_columns)
+        self.path, self.columns = folder / FILE, (*_TRAINING_COLUMNS, *columns)
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
@@ -21,7 +21,7 @@ from vitpe.training.classifier import Classifier
 from vitpe.training.compiling import compile_run
 from vitpe.training.config import TrainerConfig
 from vitpe.training.exact_resume import FollowSchedule
-from vitpe.training.metrics_file import Curves, MetricsFile
+from vitpe.training.metrics_file import CLASSIFIER_COLUMNS, Curves, MetricsFile
 from vitpe.training.monitor import Monitor
 from vitpe.training.run_data import RunData
 from vitpe.training.saving import SaveCheckpoints
@@ -65,24 +65,16 @@ def fit(
     compiled = compile_run(module, data.train_loader, config, hardware.device)
     other_sizes = [f"val_top1_{format_size(loader.size)}" for loader in data.val_loaders[1:]]
     measure = "val_map" if data.multi_label else "val_top1" if data.config.balance == "none" else "val_balanced_top1"
-    metrics = MetricsFile(
-        out, [*[measure] * (measure != "val_top1"), *other_sizes, *(table_log.COLUMNS if module.model.position else ())]
-    )
+    further = [
+        *[measure] * (measure != "val_top1"),
+        *other_sizes,
+        *(table_log.COLUMNS if module.model.position else ()),
+    ]
+    metrics = MetricsFile(out, [*CLASSIFIER_COLUMNS, *further])
     monitor = Monitor(config, data.schedule, [metrics, *_other_loggers(config, out)], compiled)
     saver = SaveCheckpoints(out, config.checkpoint_minutes, measure, getattr(start, measure.removeprefix("val_"), None))
-    settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
-    # The monitor writes the logs, with each loss averaged over the steps since the last row.
-    settings |= {"max_epochs": -1, "max_steps": data.schedule.steps, "enable_progress_bar": False, "logger": False}
-    trainer = Trainer(
-        **settings | _placement(hardware),
-        callbacks=[FollowSchedule(data.train_loader), monitor, saver],
-        plugins=[saver.io, cluster() if ranks.count() > 1 else LightningEnvironment()],
-        reload_dataloaders_every_n_epochs=1,
-        default_root_dir=out,
-        enable_model_summary=False,
-    )
-    resumes = ranks.on_first((out / LAST).exists)
-    trainer.fit(module, data, ckpt_path=out / LAST if resumes else None, weights_only=True)
+    callbacks = [FollowSchedule(data.train_loader), monitor]
+    trainer = run_trainer(module, data, config, hardware, callbacks, saver, data.schedule.steps)
     # Lightning calls no hook for a run that had finished already.
     module.on_train_end()
     finished = trainer.global_step == data.schedule.steps
@@ -94,6 +86,33 @@ def fit(
         monitor.table_maps,
         saver.best_step,
     )
+
+
+def run_trainer(
+    module: LightningModule,
+    data: LightningDataModule,
+    config: TrainerConfig,
+    hardware: Hardware,
+    callbacks: list[Callback],
+    saver: SaveCheckpoints,
+    steps: int,
+) -> Trainer:
+    """Fit, from the last checkpoint in the saver's folder if there is one. With `steps` -1, a callback ends it."""
+    settings = {key: value for key, value in asdict(config).items() if key not in _OURS}
+    # A `Progress` writes the logs, with each loss averaged over the steps since the last row.
+    settings |= {"max_epochs": -1, "max_steps": steps, "enable_progress_bar": False, "logger": False}
+    trainer = Trainer(
+        **settings | _placement(hardware),
+        callbacks=[*callbacks, saver],
+        plugins=[saver.io, cluster() if ranks.count() > 1 else LightningEnvironment()],
+        reload_dataloaders_every_n_epochs=1,
+        default_root_dir=saver.folder,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+    )
+    last = saver.folder / LAST
+    trainer.fit(module, data, ckpt_path=last if ranks.on_first(last.exists) else None, weights_only=True)
+    return trainer
 
 
 def _placement(hardware: Hardware) -> dict[str, Any]:

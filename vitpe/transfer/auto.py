@@ -12,7 +12,8 @@ from vitpe.hardware import Hardware
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
-from vitpe.transfer.inference import infer
+from vitpe.transfer.dense import is_for_patches, patch_agreement
+from vitpe.transfer.inference import Seen, infer_with_patches
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
@@ -39,25 +40,27 @@ def calibration_count(model: ViT, size: Size) -> int:
 class Calibration:
     """Images, and what the model makes of them at its own size."""
 
-    def __init__(self, model: ViT, split: Split, hardware: Hardware, native_outputs: Tensor | None = None) -> None:
-        self.model, self.split, self.hardware = model, split, hardware
-        self._native_outputs = native_outputs
+    def __init__(self, model: ViT, split: Split, hardware: Hardware, native: Seen | None = None) -> None:
+        self.model, self.split, self.hardware, self._native = model, split, hardware, native
 
     def choose(self, size: Size) -> Move:
         """Climb from the rule, one coordinate at a time. Plain `timm` stays unless it is clearly beaten."""
-        model, spec = self.model, self.model.spec
+        model, spec, grid = self.model, self.model.spec, self.model.grid_at(self.model.size)
         if size == spec.size:
             return plan_move(model, size, spec.method)
-        if self._native_outputs is None:
-            self._native_outputs = infer(model, self._images(spec.size), self.hardware)
+        if self._native is None:
+            self._native = infer_with_patches(model, self._images(spec.size), self.hardware, grid)
         # The split may be in order of class, so a smaller sample is spread over all of it.
-        total = len(self._native_outputs)
+        total = len(self._native.outputs)
         chosen_images = torch.linspace(0, total - 1, min(calibration_count(model, size), total)).round().long()
-        images, native = self._images(size)[chosen_images], self._native_outputs[chosen_images]
+        images, native = self._images(size)[chosen_images], Seen(*(part[chosen_images] for part in self._native))
 
         @cache
         def closeness(move: Move) -> Tensor:
-            return similarity(infer(apply_move(model, move), images, self.hardware), native, bool(spec.classes))
+            seen = infer_with_patches(apply_move(model, move), images, self.hardware, grid)
+            if is_for_patches(model, size):
+                return patch_agreement(seen.patches, native.patches)
+            return similarity(seen.outputs, native.outputs, bool(spec.classes))
 
         def score(choice: Choice) -> float:
             return closeness(_move(model, size, choice)).mean().item()

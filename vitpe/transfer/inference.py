@@ -1,6 +1,7 @@
 """Running a model on uint8 images."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,10 @@ from torch import Tensor
 from vitpe.data.transforms.resize import resize_batch
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import ViT
+from vitpe.sizes import Size
+from vitpe.transfer.dense import as_map, on_grid, shared_grid
+
+Found = TypeVar("Found")
 
 
 def images_per_pass(model: ViT, hardware: Hardware) -> int:
@@ -16,17 +21,41 @@ def images_per_pass(model: ViT, hardware: Hardware) -> int:
     return max(activations // (model.tokens_at(model.spec.size) * model.width), 1)
 
 
-@torch.no_grad()
+class Seen(NamedTuple):
+    """`patches` are the last layer's patch features, as `[N, D, H, W]`."""
+
+    outputs: Tensor
+    patches: Tensor
+
+
 def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Float32 outputs on the device, for NCHW uint8 images. Images of another size are rescaled to the model's."""
-    outputs = []
+    return torch.cat([output.float() for output in _in_passes(model, images, hardware, run or model)])
+
+
+def infer_with_patches(model: ViT, images: Tensor, hardware: Hardware, most: Size, pooled: bool = False) -> Seen:
+    """As `infer`, with the patch features on a grid no finer than `most`. With `pooled`, the head is left out."""
+    grid = model.grid_at(model.spec.size)
+
+    def run(chunk: Tensor) -> Seen:
+        tokens = model.forward_features(chunk)
+        with torch.autocast(chunk.device.type, enabled=False):
+            patches = on_grid(as_map(model, tokens, grid), shared_grid(grid, most))
+        return Seen(model.forward_head(tokens, pre_logits=pooled).float(), patches)
+
+    return Seen(*map(torch.cat, zip(*_in_passes(model, images, hardware, run), strict=True)))
+
+
+@torch.no_grad()
+def _in_passes(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor], Found]) -> list[Found]:
+    found = []
     for chunk in images.split(images_per_pass(model, hardware)):
         chunk = to_device(chunk, hardware.device)
         if chunk.shape[-2:] != model.spec.size:
             chunk = resize_batch(chunk, model.spec.size, "bicubic").clamp_(0, 255)
         with hardware.autocast():
-            outputs.append((run or model)(model.spec.preprocessing.normalise(chunk)).float())
-    return torch.cat(outputs)
+            found.append(run(model.spec.preprocessing.normalise(chunk)))
+    return found
 
 
 def pooled_features(model: ViT) -> Callable[[Tensor], Tensor]:

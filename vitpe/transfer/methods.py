@@ -34,16 +34,19 @@ class Move:
 
     def settings(self, moved: ViT) -> dict[str, Any]:
         """What results record, and `vitpe export` takes back."""
-        if self.patch is not None:
-            return {"patch": list(self.patch)}
-        span = self.span or moved.grid_at(self.size)
-        return {"span": list(span), "temperature": self.temperature, "method": self.kernel}
+        sampling = {"span": list(self.span or moved.grid_at(self.size)), "temperature": self.temperature}
+        settings = {} if self._changes_only_the_patch else sampling | {"method": self.kernel}
+        return settings if self.patch is None else settings | {"patch": list(self.patch)}
 
     def __str__(self) -> str:
-        if self.patch is not None:
-            return f"patch {format_size(self.patch)}"
-        sampling = f"span {format_grid(self.span)}" if self.span else f"'{self.kernel}' interpolation"
-        return sampling if self.temperature == 1 else f"{sampling}, temperature {self.temperature:g}"
+        words = [] if self.patch is None else [f"patch {format_size(self.patch)}"]
+        if not self._changes_only_the_patch:
+            words.append(f"span {format_grid(self.span)}" if self.span else f"'{self.kernel}' interpolation")
+        return ", ".join(words + [f"temperature {self.temperature:g}"] * (self.temperature != 1))
+
+    @property
+    def _changes_only_the_patch(self) -> bool:
+        return self.patch is not None and self.span is None and self.temperature == 1
 
 
 def plan_move(model: ViT, size: Size, method: str) -> Move:
@@ -83,6 +86,14 @@ def sampled_move(model: ViT, size: Size, span: Size, temperature: float, kernel:
     return Move(
         size, kernel or model.spec.method, None if span == grid or model.position is None else span, temperature
     )
+
+
+def with_patch(move: Move, model: ViT, patch: Size) -> Move:
+    """The move to the same grid, cut from an image of as many more or fewer pixels as that patch has."""
+    if patch == model.patch:
+        return move
+    rows, columns = model.grid_at(move.size)
+    return replace(move, size=(rows * patch[0], columns * patch[1]), patch=patch)
 
 
 def apply_move(model: ViT, move: Move) -> ViT:

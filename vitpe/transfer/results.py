@@ -39,6 +39,8 @@ class Row:
         scored_by: The model's own head, k nearest neighbours, or, with no labels, agreement alone.
         agreement: Percent of images given the native model's class. With no head, 100 times the mean cosine
             between this row's features and the native model's.
+        patch_agreement: 100 times the mean cosine between its patch features and the native model's, region by
+            region. None where the two are shown different parts of an image.
         versus_native: Against the native model: the first source's, or its own if their outputs mean other things.
         versus_reference: Against the first source's native model, wherever the two can be compared.
         versus_baseline: Against the first row at this size that does not cost the native compute.
@@ -70,6 +72,7 @@ class Row:
     map: float | None = None
     map_interval: tuple[float, float] | None = None
     versus_reference: Difference | None = None
+    patch_agreement: float | None = None
 
     @property
     def score(self) -> float:

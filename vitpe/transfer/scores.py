@@ -124,6 +124,17 @@ def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
     return F.cosine_similarity(outputs - shared, native - shared)
 
 
+def expected_loss(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Per image, the accuracy that is likely lost, from no labels. For features, it is one less their cosine.
+
+    Where two models differ, one of their two classes is taken to be right, at the odds that the native model gives.
+    """
+    if not are_logits:
+        return 1 - F.cosine_similarity(outputs, native)
+    margins = native.amax(1) - native.gather(1, outputs.argmax(1, keepdim=True))[:, 0]
+    return (margins / 2).tanh()
+
+
 def neighbour_votes(features: Tensor, bank: Tensor, bank_labels: Tensor, classes: int) -> Tensor:
     """Log votes per class from the nearest rows of a normalised bank, weighted by cosine as in DINO."""
     nearest = (F.normalize(features) @ bank.T).topk(min(NEIGHBOURS, len(bank)))
@@ -140,15 +151,16 @@ def wilson_interval(percent: float, count: int) -> tuple[float, float]:
     return max(100 * (centre - half) / (1 + spread), 0.0), min(100 * (centre + half) / (1 + spread), 100.0)
 
 
-def paired_difference(values: np.ndarray, baseline: np.ndarray) -> Difference:
+def paired_difference(values: np.ndarray, baseline: np.ndarray, padded: bool = False) -> Difference:
     """From per-image scores between 0 and 1.
 
-    Hits get Bonett and Price's adjustment, one more image won by each side, so that few images never look certain.
+    Hits, and scores that are `padded`, get Bonett and Price's adjustment: one more image won by each side, so that
+    few images never look certain.
     """
     gains = values.astype(np.float64) - baseline
-    padded = np.append(gains, [1, -1]) if values.dtype == bool else gains
-    half = _Z95 * padded.std() / math.sqrt(len(padded))
-    points, low, high = (float(100 * share) for share in (gains.mean(), padded.mean() - half, padded.mean() + half))
+    sample = np.append(gains, [1, -1]) if padded or values.dtype == bool else gains
+    half = _Z95 * sample.std() / math.sqrt(len(sample))
+    points, low, high = (float(100 * share) for share in (gains.mean(), sample.mean() - half, sample.mean() + half))
     if values.dtype != bool:
         return Difference(points, low, high)
     return Difference(points, low, high, int((gains > 0).sum()), int((gains < 0).sum()))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -21,7 +22,8 @@ from vitpe.hardware import Hardware, to_device
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.inference import infer, pooled_features
+from vitpe.transfer.dense import patch_agreement, shows_the_same
+from vitpe.transfer.inference import Seen, infer_with_patches
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
@@ -70,9 +72,21 @@ class _Pass:
     tally: Tally = field(default_factory=Tally)
     bank: Tensor | None = None
 
-    def run(self, images: Tensor, hardware: Hardware) -> Tensor:
-        skips_head = self.model.spec.classes and not self.subject.classifies
-        return infer(self.model, images, hardware, pooled_features(self.model) if skips_head else None)
+    def run(self, images: Tensor, hardware: Hardware) -> Seen:
+        native = (self.native or self).model
+        skips_head = bool(self.model.spec.classes) and not self.subject.classifies
+        return infer_with_patches(self.model, images, hardware, native.grid_at(native.size), skips_head)
+
+    @cached_property
+    def has_the_native_regions(self) -> bool:
+        """Whether its patch features describe the regions that the native ones do, in the same space."""
+        native = self.native or self
+        crops = {(each.view.preprocessing.crop_pct, each.view.preprocessing.crop_mode) for each in (self, native)}
+        return (
+            len(crops) == 1
+            and shows_the_same(native.model, self.view.size)
+            and _share_features(self.model, native.model)
+        )
 
 
 class Sweep:
@@ -169,7 +183,7 @@ class Sweep:
         columns: list[list[Tensor]] = [[] for _ in range(1 + len(passes))]
         for batch, images in self._batches(passes, bank, "Indexing"):
             firsts.append(int(batch.indices[0]))
-            features = (item.run(own, self.hardware).cpu() for item, own in zip(passes, images, strict=True))
+            features = (item.run(own, self.hardware).outputs.cpu() for item, own in zip(passes, images, strict=True))
             for column, part in zip(columns, (batch.labels, *features), strict=True):
                 column.append(part)
         labels, *banks = _from_all_ranks(firsts, columns)
@@ -180,11 +194,11 @@ class Sweep:
             item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))
 
     def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None, indices: Tensor) -> None:
-        outputs: dict[_Pass, Tensor] = {}
+        natives: dict[_Pass, Seen] = {}
         for item, own in zip(passes, images, strict=True):
             self.hardware.synchronize()
             start = time.perf_counter()
-            output = item.run(own, self.hardware)
+            output, patches = item.run(own, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
             if not output.isfinite().all():
@@ -196,8 +210,12 @@ class Sweep:
                 present = list(item.subject.outputs)
                 output, unmasked = torch.full_like(output, -torch.inf), output
                 output[:, present] = unmasked[:, present]
-            outputs[item] = output
-            scores = self._image_scores(item, output, outputs[item.native or item], labels) | {"index": indices}
+            if item.native in (None, item):
+                natives[item] = Seen(output, patches)
+            native = natives[item.native or item]
+            scores = self._image_scores(item, output, native.outputs, labels) | {"index": indices}
+            if item.has_the_native_regions:
+                scores["patches"] = patch_agreement(patches, native.patches)
             item.tally.seconds.append(seconds)
             item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
 
@@ -243,6 +261,7 @@ class Sweep:
             balanced_top1=tally.balanced_top1(),
             map=precision.points if precision else None,
             map_interval=(max(precision.low, 0), min(precision.high, 100)) if precision else None,
+            patch_agreement=tally.mean("patches"),
         )
 
 
@@ -255,13 +274,15 @@ def _from_all_ranks(firsts: list[int], columns: list[list[Any]]) -> list[list[An
 def _comparable(subject: Subject, other: Subject) -> bool:
     if subject.classifies or other.classifies:
         return subject.classifies == other.classifies and subject.model.spec.classes == other.model.spec.classes
-    # Features share a space only if one model came from the other, and then their matrices are nearly equal.
+    return subject.model.spec.projection == other.model.spec.projection and _share_features(subject.model, other.model)
+
+
+def _share_features(model: ViT, other: ViT) -> bool:
+    """Features share a space only if one model came from the other, and then their matrices are nearly equal."""
     ours, theirs = (
-        [weight for weight in each.model.adapter.blocks.parameters() if weight.ndim == 2][-1]
-        for each in (subject, other)
+        [weight for weight in each.adapter.blocks.parameters() if weight.ndim == 2][-1] for each in (model, other)
     )
-    alike = ours.shape == theirs.shape and subject.model.spec.projection == other.model.spec.projection
-    return alike and F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item() > 0.5
+    return ours.shape == theirs.shape and F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item() > 0.5
 
 
 def _difference(item: _Pass, other: _Pass) -> Difference | None:

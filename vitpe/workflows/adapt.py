@@ -1,84 +1,242 @@
 """`vitpe.adapt`: a new size without labels."""
 
 import os
+import signal
+import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from vitpe import ranks
+from vitpe.adaptation.goal import Goal
+from vitpe.adaptation.job import Job
+from vitpe.adaptation.record import Adaptation, Plan
+from vitpe.adaptation.search import affordable
 from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_folder
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
+from vitpe.data.class_map import head_outputs
+from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import choose_splits, read_images
-from vitpe.errors import UserError, require_range
-from vitpe.folders import free_folder
-from vitpe.hardware import choose_hardware
+from vitpe.data.split import DatasetSplits
+from vitpe.errors import Stopped, UserError
+from vitpe.folders import holding
+from vitpe.hardware import Hardware, choose_hardware
+from vitpe.launch import launch
 from vitpe.model.vit import ViT
+from vitpe.report.adaptation import PAGE, write_adaptation_page
 from vitpe.settings import Settings, plain
-from vitpe.sizes import SizeLike, format_size, parse_size
-from vitpe.transfer.adapt import adapt_model
-from vitpe.transfer.distil import Budget
+from vitpe.sizes import SizeLike, format_size, parse_size, patch_grid
+from vitpe.workflows import adapt_folder
+from vitpe.workflows.adapt_folder import FOLDER, Request
 from vitpe.workflows.isolation import isolated
-from vitpe.workflows.sources import ModelLike, data_settings, open_source
+from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
+
+# Of a data set with one split, what a search keeps for its closing score.
+_UNSEEN_SHARE = 0.2
 
 
-@isolated()
+class Adapted(NamedTuple):
+    """`stop` is what interrupted the job, if anything did."""
+
+    model: ViT
+    record: Adaptation
+    stop: BaseException | None
+
+
 def adapt(
-    model: ModelLike,
+    model: ModelLike | None = None,
     data: Any = None,
     *,
-    size: SizeLike,
+    size: SizeLike | None = None,
+    within: float | None = None,
+    compute: float | None = None,
+    patch: SizeLike | None = None,
     minutes: float | None = None,
     steps: int | None = None,
     flip: bool = True,
     out: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
     native_size: SizeLike | None = None,
     architecture: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
+    devices: int | None = None,
+    num_nodes: int = 1,
 ) -> ViT:
-    """A copy of a model that has learned, without labels, to see at `size` what it sees at its native size.
+    """A copy of a model that has learned, without labels, to see at another size what it sees at its native size.
 
     It is on the CPU and in eval mode. Its `provenance.history["adapted"]` says how well it agrees with the first.
+    After Ctrl-C it is the best model so far, and `finished` there is False.
 
     Args:
         model: A model, which is left as it was, or a SOURCE.
         data: As for `evaluate`. Its training split is learned from, or its only split.
         size: 96, "96x128" or (96, 128).
-        minutes: The most time to take. By default 9.4, unless `steps` is given.
+        within: In place of a size, search for the cheapest model that loses no more than this many points.
+        compute: In place of a size, search for the best model at this share of the native compute, such as 0.33.
+        patch: With `size`, a new patch size.
+        minutes: The time to take. By default at most 9.4, unless `steps` is given.
         steps: Training steps. Unlike a time budget, this repeats exactly.
         flip: Mirror images at random. Turn it off for text, digits and the like.
         out: A folder to export the result to.
-        native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
+        resume: The `out` of an interrupted job, which goes on unchanged. If that was given a model, give it again.
+        native_size: As for `evaluate`, like `architecture`, `device`, `precision`, `devices` and `num_nodes`.
     """
-    require_range("--minutes", minutes, 0.01)
-    require_range("--steps", steps, 1)
-    if minutes is None and steps is None:
-        minutes = ADAPT_MINUTES
-    budget = Budget(steps, None if minutes is None else time.monotonic() + 60 * minutes)
-    new_size = parse_size(size)
-    folder = None if out is None else free_folder(out, FILES)
-    hardware, said = choose_hardware(device, precision), data_settings(data)
+    adapted = run_adapt(**locals())
+    if isinstance(adapted.stop, Stopped) and adapted.stop.status != 128 + signal.SIGINT:
+        raise SystemExit(adapted.stop.status)
+    return adapted.model
 
-    loaded = open_source(model, architecture, said, native_size)
-    require_exportable(loaded.model)
-    loaded.model.grid_at(new_size)
-    if new_size == loaded.model.spec.size:
-        raise UserError(f"{format_size(new_size)} is the model's own size already. Give another --size.")
-    config = resolve_data([loaded.model.provenance], said)
-    splits = read_images(config)
-    if config.holdout:
+
+@isolated()
+def run_adapt(
+    model: ModelLike | None = None,
+    *,
+    resume: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    devices: int | None = None,
+    num_nodes: int = 1,
+    **asked: Any,
+) -> Adapted:
+    """Takes `adapt`'s arguments."""
+    started = time.monotonic()
+    asked = {key: value for key, value in asked.items() if value is not None and (key != "flip" or not value)}
+    if resume is None:
+        out, plan = asked.pop("out", None), None
+        request = _request(model, **asked)
+    elif asked:
+        raise UserError(f"--resume goes on with a job unchanged, so it takes no {next(iter(asked))}. Leave that out.")
+    else:
+        out = resume
+        request, plan = adapt_folder.read_job(Path(resume).expanduser())
+    if model is None and request.source is None:
+        raise UserError(f"That job began from a model in memory. Go on with: vitpe.adapt(model, resume={str(out)!r})")
+    hardware = choose_hardware(device, precision)
+    hardware = hardware if devices is None else launch(hardware, devices, num_nodes)
+    folder = None if out is None else Path(out).expanduser()
+    if folder is not None and plan is None:
+        ranks.on_first(lambda: adapt_folder.require_free(folder))
+
+    goal = request.goal
+    minutes = goal.minutes or (None if goal.steps else ADAPT_MINUTES)
+    job = _job(request.source if model is None else model, request, hardware, minutes and started + 60 * minutes)
+    return _run(job, request, plan, folder)
+
+
+def _request(
+    model: ModelLike | None,
+    data: Any = None,
+    size: SizeLike | None = None,
+    patch: SizeLike | None = None,
+    native_size: SizeLike | None = None,
+    architecture: Settings | None = None,
+    **goal: Any,
+) -> Request:
+    if model is None:
+        raise UserError("Name the SOURCE to adapt, or an interrupted job's folder with --resume.")
+    goal |= {key: parse_size(value) for key, value in (("size", size), ("patch", patch)) if value is not None}
+    wanted, said, source = Goal(**goal), data_settings(data), None
+    if isinstance(model, str | os.PathLike):
+        source = str(path.resolve()) if (path := Path(model).expanduser()).exists() else os.fspath(model)
+    native = None if native_size is None else format_size(parse_size(native_size))
+    return Request(source, architecture, native, said, replace(wanted, batch_size=said.get("batch_size")))
+
+
+def _job(model: Any, request: Request, hardware: Hardware, deadline: float | None) -> Job:
+    """Also completes the request, with the data's whole settings."""
+    source = ranks.first_then_rest(partial(open_source, model, request.architecture, request.data, request.native_size))
+    teacher, goal = source.model, request.goal
+    _check_goal(teacher, goal)
+    config = resolve_data([teacher.provenance], request.data)
+    splits, unseen, outputs = read_images(config), None, None
+    request.data = plain(asdict(replace(config, dataset=splits.location)))
+    if goal.searches:
+        splits = _with_unseen_images(splits, config)
+        unseen, outputs = splits.val, _outputs_for_labels(splits, teacher)
+        for line in overlap_warning(source, splits, config):
+            note(line)
+    elif config.holdout:
         splits = choose_splits(splits, config, need_both=True)
     split = splits.train or splits.val
     assert split is not None
-    hardware = hardware.suited_to(loaded.model)
-    note(f"{loaded.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
+    split, hardware = split.balanced_subset(config.limit_train, config.seed), hardware.suited_to(teacher)
 
-    split = split.balanced_subset(config.limit_train, config.seed)
-    adapted, record = adapt_model(loaded.model.to(hardware.device), split, new_size, budget, config, hardware, flip)
-    made = adapted.provenance
-    adapted.provenance = replace(made, name=f"{made.name}, adapted", history={"adapted": plain(asdict(record))})
-    adapted.cpu().requires_grad_().zero_grad()
-    if folder is not None:
-        write_timm_folder(adapted, folder)
-    return adapted
+    setting = adapt_folder.setting_of(teacher, split, ranks.count())
+    if request.setting not in ("", setting):
+        raise UserError(
+            f"The job began with {request.setting}, and now has {setting}, so it cannot go on unchanged. "
+            "Restore that, or start again with another --out."
+        )
+    request.setting = setting
+    note(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
+    return Job(teacher.to(hardware.device), split, unseen, outputs, goal, config, hardware, deadline)
+
+
+def _check_goal(model: ViT, goal: Goal) -> None:
+    require_exportable(model)
+    if goal.size is None:
+        affordable(model, goal.compute)
+        return
+    if goal.patch not in (None, model.patch) and not model.adapter.has_plain_patches:
+        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
+    patch_grid(goal.size, goal.patch or model.patch)
+    if goal.size == model.size and goal.patch in (None, model.patch):
+        raise UserError(f"{format_size(goal.size)} is the model's own size already. Give another --size.")
+
+
+def _with_unseen_images(splits: DatasetSplits, config: DataConfig) -> DatasetSplits:
+    if not (config.holdout or (splits.train and splits.val)):
+        config = replace(config, holdout=_UNSEEN_SHARE)
+    return choose_splits(splits, config, need_both=True)
+
+
+def _outputs_for_labels(splits: DatasetSplits, model: ViT) -> list[int] | None:
+    """None if the closing score cannot use labels."""
+    if not (splits.val and splits.val.labelled and model.classes) or splits.multi_label:
+        return None
+    try:
+        outputs, assumed = head_outputs(splits, model.classes, model.spec.descriptions)
+    except UserError:
+        outputs, assumed = None, ["The data's classes are not the model's, so its labels are not used."]
+    for line in assumed:
+        note(line)
+    return outputs
+
+
+def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Adapted:
+    taken = () if plan else FILES
+    exam, plan = job.hold_out(plan)
+    with ExitStack() as stack:
+        home = out or Path(ranks.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.enter_context(holding(home, taken))
+
+        def store(plan: Plan) -> None:
+            ranks.on_first(lambda: adapt_folder.store_job(home, request, plan))
+
+        model, record = job.run(exam, plan, home / FOLDER, store)
+        try:
+            job.close(model, plan, record)
+        except KeyboardInterrupt as stop:
+            job.stop, record.finished = stop, False
+        made, kept = model.provenance, {key: value for key, value in asdict(record).items() if key != "curves"}
+        model.provenance = replace(made, name=f"{made.name}, adapted", history={"adapted": plain(kept)})
+        model.cpu().requires_grad_().zero_grad()
+        if out is not None:
+            ranks.on_first(lambda: _write(model, record, made.name, out))
+    if job.stop is not None:
+        how = f"To go on: {adapt_folder.resume_command(out)}" if out else "Only a job with an out can be resumed."
+        note(f"Stopped at step {record.steps:,}, with the best model so far. {how}")
+    return Adapted(model, record, job.stop)
+
+
+def _write(model: ViT, record: Adaptation, source: str, out: Path) -> None:
+    write_timm_folder(model, out)
+    write_adaptation_page(out / FOLDER / PAGE, record, source)
+    if record.finished:
+        adapt_folder.forget_job(out)

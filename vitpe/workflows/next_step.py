@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from vitpe.adaptation.goal import LEAST_IMAGES
 from vitpe.data.config import PREPROCESSING_KEYS
 from vitpe.folders import short_name, unused_folder
 from vitpe.model.vit import ViT
 from vitpe.settings import Settings, flattened
 from vitpe.sizes import format_size
-from vitpe.transfer.adapt import LEAST_IMAGES
 from vitpe.transfer.advice import Advice, export_flags
 from vitpe.transfer.results import SweepResults
 

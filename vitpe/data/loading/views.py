@@ -102,19 +102,19 @@ def unshared(batch: ViewBatch) -> ViewBatch:
 
 def read_batches(
     batches: ViewBatches,
-    title: str,
+    title: str | None,
     workers: int | None,
     device: torch.device,
     unreadable: list[str] | None = None,
     numbers: range | None = None,
 ) -> Iterator[ViewBatch]:
-    """The batches that hold an image, under a progress bar. Bad files are named, and added to `unreadable`.
+    """The batches that hold an image, under a bar with that title. Bad files are named, and added to `unreadable`.
 
     With `numbers`, only those batches are read, and it is no error if they hold nothing.
     """
     found, wanted = False, range(len(batches)) if numbers is None else numbers
     with progress_bar() as bar:
-        task = bar.add_task(title, total=len(batches.order), detail="images")
+        task = bar.add_task(title or "", total=len(batches.order), detail="images", visible=title is not None)
         for batch in batch_loader(
             batches, workers, device, len(wanted), [batches.indices(number) for number in wanted]
         ):

@@ -1,0 +1,77 @@
+"""The LightningModule that teaches a student."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning import LightningModule
+from torch import Tensor
+
+from vitpe.adaptation.exam import Exam, percent
+from vitpe.adaptation.lessons import Lessons, activations
+from vitpe.model.vit import ViT
+from vitpe.transfer.dense import on_grid
+
+_WARMUP = 0.05
+_SOFTENING = 2.0
+_FEATURE_WEIGHT = 4.0
+_TOKEN_WEIGHT = 20.0
+
+
+class Distiller(LightningModule):
+    """Matches the teacher's logits, if it has any, its features, and its patch tokens.
+
+    A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
+
+    Attributes:
+        done: The share of the budget that is spent, which sets the rate. A callback keeps it.
+    """
+
+    centre: Tensor
+    spread: Tensor
+    feature_variance: Tensor
+
+    def __init__(self, student: ViT, groups: list[dict[str, Any]], exam: Exam) -> None:
+        super().__init__()
+        self.student, self.groups, self.exam, self.done = student, groups, exam, 0.0
+        self.strict_loading = False
+
+    def take_scales_from(self, sample: Lessons) -> None:
+        # A few channels are huge in every token, and would be all that a cosine sees.
+        spread, centre = torch.std_mean(sample.tokens.float(), dim=(0, 2, 3), keepdim=True, correction=0)
+        self.register_buffer("centre", centre)
+        self.register_buffer("spread", spread.clamp_min(1e-3))
+        self.register_buffer("feature_variance", sample.features.var(0, correction=0).mean().clamp_min(1e-8))
+
+    def training_step(self, batch: Lessons, batch_idx: int) -> Tensor:
+        own = activations(self.student, batch.pictures, self.exam.dense)
+        grid = (batch.tokens.shape[2], batch.tokens.shape[3])
+        found, wanted = (
+            ((on_grid(tokens, grid) - self.centre) / self.spread).unflatten(1, (-1, self.student.width))
+            for tokens in (own.tokens, batch.tokens)
+        )
+        loss = _TOKEN_WEIGHT * (1 - F.cosine_similarity(found, wanted, dim=2).mean())
+        loss = loss + _FEATURE_WEIGHT * F.mse_loss(own.features, batch.features) / self.feature_variance
+        if self.student.classes:
+            ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, batch.outputs))
+            loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        marks = self.exam.mark(self.student)
+        scores = {"val_agreement": percent(marks.agreement), "val_closeness": percent(marks.closeness)}
+        self.log_dict(scores, batch_size=1, sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self._peaks = [group["lr"] for group in self.groups]
+        # Only with a fused optimiser does the scaler of fp16 leave its check for overflow on the device.
+        return torch.optim.Adam(self.groups, betas=(0.9, 0.99), fused=self.device.type in ("cpu", "cuda"))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        for group, peak in zip(self.trainer.optimizers[0].param_groups, self._peaks, strict=True):
+            group["lr"] = peak * max(min(self.done / _WARMUP, 1 - self.done), 0)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The frozen weights are the source's, and would make each save a hundred times as large."""
+        frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key not in frozen}

@@ -1,0 +1,160 @@
+"""Moving a model to a new size with unlabelled images, within a budget, and never for the worse."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vitpe import ranks
+from vitpe.adaptation.exam import LEAST_HELD, Exam, percent, set_exam
+from vitpe.adaptation.goal import LEAST_IMAGES, Goal
+from vitpe.adaptation.record import Adaptation, Plan
+from vitpe.adaptation.school import School
+from vitpe.adaptation.search import search
+from vitpe.adaptation.verdict import final_score
+from vitpe.console import note
+from vitpe.data.config import DataConfig
+from vitpe.data.depth import require_decodable
+from vitpe.data.split import Split
+from vitpe.errors import Stopped, UserError
+from vitpe.hardware import Hardware
+from vitpe.model.cost import forward_flops
+from vitpe.model.vit import ViT
+from vitpe.sizes import Size, format_size, patch_grid
+from vitpe.training.losses import Diverged
+from vitpe.transfer.dense import is_for_patches
+from vitpe.transfer.methods import apply_move, plan_move, with_patch
+
+# Of the images and of the time. A search rests on its held-out images, so it gets more.
+_HELD_SHARES, _SEARCH_SHARES, _MOST_HELD = (0.1, 0.03), (0.2, 0.05), 512
+_SCORING_SHARE, _LEAST_SCORED, _MOST_SCORED = 0.15, 100, 10_000
+
+
+@dataclass
+class Job:
+    """`teacher` is on the device, and is the job's own to change.
+
+    Attributes:
+        unseen: For a search's closing score. `outputs` has the model's output for each of their classes, if known.
+        deadline: On `time.monotonic`'s clock.
+        stop: What interrupted the job, once it has run.
+    """
+
+    teacher: ViT
+    split: Split
+    unseen: Split | None
+    outputs: list[int] | None
+    goal: Goal
+    config: DataConfig
+    hardware: Hardware
+    deadline: float | None
+    stop: BaseException | None = None
+
+    def __post_init__(self) -> None:
+        self.split, self.unseen = self._shuffled(self.split), self.unseen and self._shuffled(self.unseen)
+        require_decodable(self.split, self.teacher.preprocessing)
+        readable = self.split.readable(np.arange(len(self.split)), [], self.teacher.preprocessing.decoding)
+        if (count := sum(1 for _ in zip(range(LEAST_IMAGES), readable, strict=False))) < LEAST_IMAGES:
+            raise UserError(
+                f"'{self.split.name}' has {count} readable images, and adapting needs {LEAST_IMAGES} or more"
+                f"{', beside those kept for the closing score' * self.goal.searches}; a few hundred work well. "
+                "With fewer, use: vitpe export SOURCE --method auto"
+            )
+
+    def hold_out(self, plan: Plan | None) -> tuple[Exam, Plan]:
+        """The held-out images, and what to start from. A resume brings its `plan`."""
+        goal, teacher, left = self.goal, self.teacher, self.deadline and self.deadline - time.monotonic()
+        of_images, of_time = _SEARCH_SHARES if goal.searches else _HELD_SHARES
+        most = plan.held if plan else min(max(round(of_images * len(self.split)), LEAST_HELD), _MOST_HELD)
+        # A step budget repeats exactly, so the clock may decide nothing about it.
+        seconds = None if plan or left is None else of_time * left
+        dense = goal.size is not None and is_for_patches(teacher, self._at_the_own_patch(goal.size))
+        exam = set_exam(teacher, self.split.take(np.arange(most)), self.hardware, self.config.workers, dense, seconds)
+        return exam, plan or ranks.on_first(lambda: self._plan(exam, left))
+
+    def run(self, exam: Exam, plan: Plan, folder: Path, store: Callable[[Plan], None]) -> tuple[ViT, Adaptation]:
+        """If it is interrupted, this gives the best model so far."""
+        teacher, start = self.teacher, apply_move(self.teacher, plan.move)
+        split = self.split.take(np.arange(plan.held, len(self.split)))
+        school = School(start, split, exam, self.goal, self.config, folder)
+        compute = forward_flops(start, start.size) / forward_flops(teacher, teacher.size)
+        closing = exam.seconds_per_image * (2 * len(exam) * compute + plan.scored * (1 + compute))
+        note(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
+        try:
+            store(plan)
+            school.run(plan, self.deadline and self.deadline - closing, store)
+        except (KeyboardInterrupt, SystemExit, Stopped) as stop:
+            self.stop = stop
+        except Diverged:
+            note("Warning: training left the finite numbers, and was ended. Under fp16, try --precision 32-true.")
+        teacher.to(self.hardware.device)
+
+        best, closeness, agreement = start, plan.closeness, dict(plan.agreement)
+        trained = [(model, exam.mark(model)) for model in school.saved_models()]
+        if trained:
+            found = ranks.on_first(lambda: [percent(marks.closeness) for _, marks in trained])
+            model, marks = trained[found.index(max(found))]
+            best, agreement["adapted"] = model if max(found) > closeness else start, percent(marks.agreement)
+        agreement.setdefault("adapted", agreement["auto"])
+        rounds = plan.timetable.round_of(max(school.steps - 1, 0))[0] + 1 if plan.timetable else 0
+        lessons = rounds * sum(plan.timetable.lessons) if plan.timetable else 0
+        record = Adaptation(
+            native_size=teacher.size,
+            size=start.size,
+            images=min(lessons, len(split)),
+            held_out=len(exam),
+            steps=school.steps,
+            auto=plan.move.settings(start),
+            agreement=agreement,
+            kept="auto" if best is start else "adapted",
+            patch=start.patch,
+            compute=compute,
+            measure="patch features" if exam.dense else "class" if teacher.classes else "features",
+            lessons=lessons,
+            learned=str(school.capacity),
+            hardware=school.precision,
+            finished=self.stop is None,
+            within=self.goal.within,
+            candidates=plan.candidates,
+            curves=ranks.on_first(school.metrics.curves),
+        )
+        return best, record
+
+    def close(self, model: ViT, plan: Plan, record: Adaptation) -> None:
+        """Add a search's closing score."""
+        if self.unseen is not None and self.stop is None:
+            images = self.unseen.take(np.arange(plan.scored))
+            exam = set_exam(self.teacher, images, self.hardware, self.config.workers, dense=False)
+            record.final = final_score(exam, model, self.outputs, self.goal.within)
+
+    def _plan(self, exam: Exam, seconds: float | None) -> Plan:
+        goal, teacher = self.goal, self.teacher
+        if goal.size is None:
+            move, candidates = search(exam, goal.within, goal.compute)
+        else:
+            move = exam.calibration().choose(self._at_the_own_patch(goal.size))
+            move, candidates = with_patch(move, teacher, goal.patch or teacher.patch), []
+        start = apply_move(teacher, move)
+        rows, columns = start.grid_at(start.size)
+        plain = plan_move(teacher, (rows * teacher.patch[0], columns * teacher.patch[1]), "timm")
+        marks = {
+            "timm": exam.mark(apply_move(teacher, with_patch(plain, teacher, start.patch))),
+            "auto": exam.mark(start),
+        }
+        scored = len(self.unseen or ())
+        if self.config.limit_val is None:
+            in_time = math.inf if seconds is None else _SCORING_SHARE * seconds / (1.5 * exam.seconds_per_image)
+            scored = int(min(scored, max(in_time, _LEAST_SCORED), _MOST_SCORED))
+        agreement = {name: percent(own.agreement) for name, own in marks.items()}
+        return Plan(move, exam.asked, scored, agreement, percent(marks["auto"].closeness), candidates)
+
+    def _at_the_own_patch(self, size: Size) -> Size:
+        """The size that gives the same grid without a change of patch."""
+        rows, columns = patch_grid(size, self.goal.patch or self.teacher.patch)
+        return rows * self.teacher.patch[0], columns * self.teacher.patch[1]
+
+    def _shuffled(self, split: Split) -> Split:
+        return split.take(np.random.default_rng(self.config.seed).permutation(len(split)))

@@ -1,0 +1,54 @@
+"""The score of a searched model, on images that neither the search nor the training used."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal
+
+import numpy as np
+
+from vitpe.adaptation.exam import Exam, percent
+from vitpe.model.vit import ViT
+from vitpe.transfer.advice import RISK, Verdict
+from vitpe.transfer.results import Difference
+from vitpe.transfer.scores import evidence, paired_difference
+
+Measure = Literal["top-1", "estimated top-1", "feature cosine"]
+
+
+@dataclass
+class FinalScore:
+    """Points are in percent.
+
+    Attributes:
+        native: The native model's top-1, like the adapted model's `top1`. None without labels.
+        change: What the adapted model gains over the native one, by the `measure`.
+        verdict: Whether it stays within the points that were asked for, if any were.
+    """
+
+    split: str
+    images: int
+    measure: Measure
+    native: float | None
+    top1: float | None
+    agreement: float
+    change: Difference
+    verdict: Verdict | None
+
+
+def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float | None) -> FinalScore:
+    """`outputs` has the model's output for each class of the data, if its labels can be used."""
+    marks, native, top1 = exam.mark(model), None, None
+    measure: Measure = "estimated top-1" if model.classes else "feature cosine"
+    if outputs is None:
+        # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
+        change = paired_difference(np.zeros(len(exam)), marks.loss.double().cpu().numpy(), padded=bool(model.classes))
+    else:
+        truth = np.array(outputs)[exam.split.labels]
+        ours, theirs = (logits.argmax(1).cpu().numpy() == truth for logits in (marks.outputs, exam.native.outputs))
+        measure, change = "top-1", paired_difference(ours, theirs)
+        top1, native = 100 * float(ours.mean()), 100 * float(theirs.mean())
+    verdict: Verdict | None = None
+    if within is not None:
+        found, bar = evidence(change, len(exam), -within), NormalDist().inv_cdf(1 - RISK / 2)
+        verdict = "holds" if found > bar else "loses" if found < -bar else "unclear"
+    return FinalScore(exam.split.name, len(exam), measure, native, top1, percent(marks.agreement), change, verdict)

@@ -1,0 +1,91 @@
+"""The folder in which an unfinished `adapt` keeps what it needs to go on."""
+
+import json
+import shlex
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from jsonargparse import ArgumentError, ArgumentParser
+
+from vitpe.adaptation.goal import Goal
+from vitpe.adaptation.record import Plan
+from vitpe.atomic import write_atomically
+from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.native import BEST, LAST
+from vitpe.checkpoints.timm_writer import FILES
+from vitpe.data.split import Split
+from vitpe.errors import UserError, check_format, first_line
+from vitpe.folders import free_folder
+from vitpe.model.vit import ViT
+from vitpe.settings import Settings, plain
+
+FORMAT = 1
+# Not the export's own folder, where a last.ckpt would be taken for the model.
+FOLDER = "adaptation"
+_PLAN = "plan.json"
+_IMAGES_CHECKED = 1_000
+
+
+@dataclass
+class Request:
+    """A job as it was asked for.
+
+    Attributes:
+        source: None for a model in memory.
+        setting: What must not have changed when the job resumes, in words.
+    """
+
+    source: str | None
+    architecture: Settings | None
+    native_size: str | None
+    data: Settings
+    goal: Goal
+    setting: str = ""
+
+
+def setting_of(model: ViT, split: Split, devices: int) -> str:
+    weights = images = 0
+    for weight in model.parameters():
+        weights = zlib.crc32(weight.detach().cpu().contiguous().numpy().data, weights)
+    for index in np.unique(np.linspace(0, len(split) - 1, _IMAGES_CHECKED).astype(int)).tolist():
+        images = zlib.crc32(split.images.identity(index), images)
+    return f"weights {weights:08x} and {len(split):,} images ({images:08x}) on {devices} device(s)"
+
+
+def resume_command(out: Path) -> str:
+    return f"vitpe adapt --resume {shlex.quote(str(out))}"
+
+
+def require_free(out: Path) -> None:
+    if (out / FOLDER / _PLAN).exists():
+        raise UserError(f"{out} holds an unfinished job. Choose another --out, or go on with it: {resume_command(out)}")
+    free_folder(out, FILES)
+
+
+def store_job(out: Path, request: Request, plan: Plan) -> None:
+    content = plain({"format": FORMAT, "request": asdict(request), "plan": asdict(plan)})
+    write_atomically(out / FOLDER / _PLAN, json.dumps(content, indent=2) + "\n")
+
+
+def read_job(out: Path) -> tuple[Request, Plan]:
+    path = out / FOLDER / _PLAN
+    if not path.is_file():
+        why = "That job has finished." if (out / FOLDER).is_dir() else "Give the --out of an interrupted vitpe adapt."
+        raise UserError(f"{out} holds nothing to resume. {why}")
+    check_format(content := read_json(path), FORMAT, path)
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--request", type=Request)
+    parser.add_argument("--plan", type=Plan)
+    try:
+        found = parser.instantiate(parser.parse_object({key: content.get(key) for key in ("request", "plan")}))
+    except ArgumentError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}. Start again with another --out.") from error
+    return found.request, found.plan
+
+
+def forget_job(out: Path) -> None:
+    """The curves and the report stay."""
+    for name in (_PLAN, LAST, BEST):
+        (out / FOLDER / name).unlink(missing_ok=True)
