@@ -101,4 +101,6 @@ def test_int8_is_used_only_unasked_and_unharmed_and_is_named(trained, monkeypatc
     model = vitpe.adapt(trained, size=8, steps=20, precision=precision)
     record = model.provenance.history["adapted"]
     assert ("int8" in record["hardware"], record["kept"]) == (used, "adapted")
+    # The teacher's share is reckoned from the cost of the plain models, so each view is shown more than once.
+    assert record["lessons"] < 20 * 16 / 2
     assert type(model.backbone.blocks[0].attn.qkv) is nn.Linear

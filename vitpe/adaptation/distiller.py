@@ -1,24 +1,26 @@
 """The LightningModule that teaches a student."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning import LightningModule
 from torch import Tensor
 
 from vitpe.adaptation.exam import Exam, percent
 from vitpe.adaptation.lessons import Lessons, activations
 from vitpe.model.vit import ViT
+from vitpe.training.optimised import ClippedModule
 from vitpe.transfer.dense import on_grid
 
 _WARMUP = 0.05
+_IMAGES_AT_THE_PLAIN_RATE, _MOST_RATE_FACTOR = 12, 2
 _SOFTENING = 2.0
 _FEATURE_WEIGHT = 4.0
 _TOKEN_WEIGHT = 20.0
 
 
-class Distiller(LightningModule):
+class Distiller(ClippedModule):
     """Matches the teacher's logits, if it has any, its features, and its patch tokens.
 
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
@@ -36,7 +38,9 @@ class Distiller(LightningModule):
         self.student, self.groups, self.exam, self.done = student, groups, exam, 0.0
         self.strict_loading = False
 
-    def take_scales_from(self, sample: Lessons) -> None:
+    def prepare(self, sample: Lessons, images_per_step: int) -> None:
+        factor = min(math.sqrt(images_per_step / _IMAGES_AT_THE_PLAIN_RATE), _MOST_RATE_FACTOR)
+        self._peaks = [factor * group["lr"] for group in self.groups]
         # A few channels are huge in every token, and would be all that a cosine sees.
         spread, centre = torch.std_mean(sample.tokens.float(), dim=(0, 2, 3), keepdim=True, correction=0)
         self.register_buffer("centre", centre)
@@ -63,9 +67,7 @@ class Distiller(LightningModule):
         self.log_dict(scores, batch_size=1, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self._peaks = [group["lr"] for group in self.groups]
-        # Only with a fused optimiser does the scaler of fp16 leave its check for overflow on the device.
-        return torch.optim.Adam(self.groups, betas=(0.9, 0.99), fused=self.device.type in ("cpu", "cuda"))
+        return torch.optim.Adam(self.groups, betas=(0.9, 0.99), fused=self.can_fuse or None)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         for group, peak in zip(self.trainer.optimizers[0].param_groups, self._peaks, strict=True):

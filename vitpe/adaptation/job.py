@@ -21,7 +21,7 @@ from vitpe.data.depth import require_decodable
 from vitpe.data.split import Split
 from vitpe.errors import Stopped, UserError
 from vitpe.hardware import Hardware
-from vitpe.model.cost import forward_flops
+from vitpe.model.cost import forward_flops, relative_cost
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size, patch_grid
 from vitpe.training.losses import Diverged
@@ -29,7 +29,9 @@ from vitpe.transfer.dense import is_for_patches
 from vitpe.transfer.methods import apply_move, plan_move, with_patch
 
 # Of the images and of the time. A search rests on its held-out images, so it gets more.
-_HELD_SHARES, _SEARCH_SHARES, _MOST_HELD = (0.1, 0.03), (0.2, 0.05), 512
+_HELD_SHARES, _SEARCH_SHARES, _MOST_HELD = (0.1, 0.1), (0.2, 0.2), 512
+# How often each held-out image is run at the new size, and what a searched size is taken to cost.
+_SITTINGS, _SEARCHED_COMPUTE = 5, 0.5
 _SCORING_SHARE, _LEAST_SCORED, _MOST_SCORED = 0.15, 100, 10_000
 
 
@@ -69,9 +71,10 @@ class Job:
         goal, teacher, left = self.goal, self.teacher, self.deadline and self.deadline - time.monotonic()
         of_images, of_time = _SEARCH_SHARES if goal.searches else _HELD_SHARES
         most = plan.held if plan else min(max(round(of_images * len(self.split)), LEAST_HELD), _MOST_HELD)
-        # A step budget repeats exactly, so the clock may decide nothing about it.
-        seconds = None if plan or left is None else of_time * left
-        dense = goal.size is not None and is_for_patches(teacher, self._at_the_own_patch(goal.size))
+        size = goal.size and self._at_the_own_patch(goal.size)
+        dense = size is not None and is_for_patches(teacher, size)
+        compute = forward_flops(teacher, size) / forward_flops(teacher, teacher.size) if size else _SEARCHED_COMPUTE
+        seconds = None if plan or left is None else of_time * left / (1 + _SITTINGS * compute)
         exam = set_exam(teacher, self.split.take(np.arange(most)), self.hardware, self.config.workers, dense, seconds)
         return exam, plan or ranks.on_first(lambda: self._plan(exam, left))
 
@@ -80,7 +83,7 @@ class Job:
         teacher, start = self.teacher, apply_move(self.teacher, plan.move)
         split = self.split.take(np.arange(plan.held, len(self.split)))
         school = School(start, split, exam, self.goal, self.config, folder)
-        compute = forward_flops(start, start.size) / forward_flops(teacher, teacher.size)
+        compute = relative_cost(start, teacher)
         closing = exam.seconds_per_image * (2 * len(exam) * compute + plan.scored * (1 + compute))
         note(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
         try:

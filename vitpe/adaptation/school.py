@@ -27,7 +27,7 @@ from vitpe.training.metrics_file import MetricsFile
 from vitpe.training.saving import SaveCheckpoints
 from vitpe.training.trainer import run_trainer
 
-_TRAINER = TrainerConfig(gradient_clip_val=None, checkpoint_minutes=1)
+_TRAINER = TrainerConfig(checkpoint_minutes=1)
 _INT8_IMAGES = 8
 _SAMPLE = 64
 
@@ -63,7 +63,8 @@ class School:
         progress = SpendBudget(_TRAINER, [self.metrics], plan.budget)
         if last and last["callbacks"][progress.state_key]["done"] >= 1:
             return
-        self.module.take_scales_from(course.lessons_at(self.steps).take(slice(_SAMPLE)))
+        images_per_step = course.timetable.batch_size * ranks.count()
+        self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step)
         note(
             f"Learning from {sum(course.timetable.lessons):,} views at a time, in batches of "
             f"{course.timetable.batch_size}: the table, tokens, norms, biases, patch layer and {self.capacity}."
@@ -78,9 +79,7 @@ class School:
     def _course(self, plan: Plan, deadline: float | None) -> Course:
         lessons = None
         if plan.timetable is None:
-            lessons, plan.timetable, plan.budget = first_round(
-                self.teacher, self.start, self.goal, deadline, len(self.exam)
-            )
+            lessons, plan.timetable, plan.budget = first_round(self.teacher, self.start, self.exam, self.goal, deadline)
         return Course(self.teacher, self.start, plan.timetable, lessons)
 
     def saved_models(self) -> Iterator[ViT]:

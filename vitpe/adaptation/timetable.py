@@ -8,16 +8,17 @@ import torch
 from vitpe import ranks
 from vitpe.adaptation.budget import Budget
 from vitpe.adaptation.course import Timetable
+from vitpe.adaptation.exam import Exam
 from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.lessons import Lessons
 from vitpe.adaptation.teacher import Teacher
-from vitpe.model.cost import forward_flops
+from vitpe.model.cost import relative_cost
 from vitpe.model.vit import ViT
 
 _TEACHERS_SHARE = 0.35
 _FORWARDS_PER_STEP = 2.4
 # Where no length is asked for, a small model need not take the whole default time.
-_DEFAULT_PASSES = 100
+_DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 100, 2_000
 _ALWAYS_READ = 512
 _MOST_CHECKS, _CHECKS_SHARE = 8, 0.03
 # The tokens that a batch aims at, and its fewest and most images. A CPU gains nothing from more.
@@ -30,15 +31,15 @@ def batch_size_for(student: ViT, device: torch.device) -> int:
 
 
 def first_round(
-    teacher: Teacher, student: ViT, goal: Goal, deadline: float | None, held: int
+    teacher: Teacher, student: ViT, exam: Exam, goal: Goal, deadline: float | None
 ) -> tuple[Lessons, Timetable, Budget]:
     """Have the teacher read for its share of the budget, and lay out the rest from how far it came."""
     batch, images = goal.batch_size or batch_size_for(student, teacher.hardware.device), len(teacher.split)
     steps = goal.steps
     if goal.steps is None and goal.minutes is None:
-        steps = max(ranks.gather(math.ceil(_DEFAULT_PASSES * images / batch)))
+        steps = max(_LEAST_DEFAULT_STEPS, *ranks.gather(math.ceil(_DEFAULT_PASSES * images / batch)))
     # What showing a lesson once costs, as a share of making it.
-    cost = _FORWARDS_PER_STEP * forward_flops(student, student.size) / forward_flops(teacher.model, teacher.model.size)
+    cost = _FORWARDS_PER_STEP * relative_cost(student, exam.teacher)
     showings = max((1 / _TEACHERS_SHARE - 1) / cost, 1)
     wanted = max(math.ceil(steps * batch / showings), min(steps * batch, images, _ALWAYS_READ)) if steps else 2**62
 
@@ -53,6 +54,6 @@ def first_round(
     seconds = None if deadline is None else min(ranks.gather(deadline - now))
     by_the_clock = math.inf if seconds is None else seconds / (batch * cost * max(now - started, 1e-6) / taken)
     expected = min(ranks.gather(min(steps or math.inf, by_the_clock)))
-    checks = min(max(int(_CHECKS_SHARE * expected * batch * _FORWARDS_PER_STEP / held), 1), _MOST_CHECKS)
+    checks = min(max(int(_CHECKS_SHARE * expected * batch * _FORWARDS_PER_STEP / len(exam)), 1), _MOST_CHECKS)
     per_round = math.ceil(max(counts) * showings / batch) if any(ranks.gather(out_of_memory)) else None
     return lessons, Timetable(batch, counts, per_round, max(math.ceil(expected / checks), 1)), Budget(steps, seconds)

@@ -16,3 +16,8 @@ def forward_flops(model: ViT, size: Size) -> int:
     attention = 2 * tokens * tokens * model.width * len(adapter.blocks)
     embedding = (tokens - adapter.prefix) * adapter.patch_kernel_size
     return 2 * (embedding + tokens * per_token + attention + model.width * model.spec.outputs)
+
+
+def relative_cost(model: ViT, other: ViT) -> float:
+    """Each at its own size."""
+    return forward_flops(model, model.size) / forward_flops(other, other.size)

@@ -20,7 +20,28 @@ from vitpe.training.muon import MuonAdamW, Orthogonalise, orthogonalise_all
 from vitpe.training.optimiser import create_optimiser, create_schedule
 
 
-class OptimisedModule(LightningModule):
+class ClippedModule(LightningModule):
+    @property
+    def can_fuse(self) -> bool:
+        """Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped."""
+        return self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        # Lightning's own clipping refuses FSDP, and a fused optimiser even under bf16, which has no scaler.
+        if not gradient_clip_val:
+            return
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if gradient_clip_algorithm == "value":
+            nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif over_all_shards := getattr(self.trainer.model, "clip_grad_norm_", None):
+            over_all_shards(gradient_clip_val)
+        else:
+            nn.utils.clip_grad_norm_(parameters, gradient_clip_val)
+
+
+class OptimisedModule(ClippedModule):
     """Any parameter that a subclass adds beside `model` learns at the head's rate."""
 
     def __init__(self, model: nn.Module, optim: OptimConfig) -> None:
@@ -67,8 +88,6 @@ class OptimisedModule(LightningModule):
             raise UserError("muon and ema_decay need whole weights on each device. Use DDP, or adamw with no average.")
         # Lightning's finder of rates writes to the hyper-parameters.
         config = replace(config, lr=self.hparams.get("lr") or config.lr)
-        # Under fp16, a fused optimiser unscales the gradients itself, which is after they have been clipped.
-        fused = self.device.type in ("cpu", "cuda") and trainer.precision != "16-mixed"
         roles = self._find_roles() | (self._roles if self.is_sharded else {})
         # A callback may unfreeze weights later. A run never does, and its stored optimiser holds no frozen ones.
         parameters = [
@@ -76,7 +95,7 @@ class OptimisedModule(LightningModule):
             for name, weight in self.named_parameters()
             if weight.requires_grad or not (self.run_record or name.startswith("ema."))
         ]
-        optimiser = create_optimiser(parameters, config, fused)
+        optimiser = create_optimiser(parameters, config, self.can_fuse)
         if isinstance(optimiser, MuonAdamW):
             optimiser.orthogonalise_all, optimiser.dtype = self.orthogonalise_all, self._muon_dtype()
 
@@ -98,20 +117,6 @@ class OptimisedModule(LightningModule):
         if self.device.type == "cuda":
             return half_dtype(self.device)
         return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
-
-    def configure_gradient_clipping(
-        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
-    ) -> None:
-        # Lightning's own clipping refuses FSDP, and a fused optimiser even under bf16, which has no scaler.
-        if not gradient_clip_val:
-            return
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-        elif over_all_shards := getattr(self.trainer.model, "clip_grad_norm_", None):
-            over_all_shards(gradient_clip_val)
-        else:
-            nn.utils.clip_grad_norm_(parameters, gradient_clip_val)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)

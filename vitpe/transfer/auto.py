@@ -19,6 +19,8 @@ from vitpe.transfer.scores import similarity
 
 CALIBRATION_IMAGES = 64
 _LEAST_IMAGES, _FLOPS_PER_CANDIDATE = 16, 1e12
+# Each image has many regions, so a few are enough.
+_IMAGES_FOR_PATCHES = 8
 # A choice is two counts of quarters: of the way from the stretch to the crop, and of the entropy-matching temperature.
 Choice = tuple[int, int]
 _STRETCH, _CROP = 0, 4
@@ -34,6 +36,8 @@ def by_rule(model: ViT, size: Size) -> Move:
 
 def calibration_count(model: ViT, size: Size) -> int:
     """Fewer images where each is dear, since every candidate runs them all."""
+    if is_for_patches(model, size):
+        return _IMAGES_FOR_PATCHES
     return min(max(int(_FLOPS_PER_CANDIDATE / forward_flops(model, size)), _LEAST_IMAGES), CALIBRATION_IMAGES)
 
 
