@@ -144,8 +144,10 @@ def test_more_images_train_more_of_the_weights(trained, monkeypatch):
         changes = (ours.mlp.fc1.weight - theirs.mlp.fc1.weight for ours, theirs in zip(new, old, strict=True))
         return [int(torch.linalg.matrix_rank(change, atol=1e-5)) for change in changes]
 
-    assert changed_ranks() == [16, 0]
+    assert changed_ranks() == [0, 0]
     capacity_for = school.capacity_for
+    monkeypatch.setattr(school, "capacity_for", lambda model, images: capacity_for(model, 5_000))
+    assert changed_ranks() == [16, 0]
     monkeypatch.setattr(school, "capacity_for", lambda model, images: capacity_for(model, 10**6))
     assert min(changed_ranks()) > 16
 

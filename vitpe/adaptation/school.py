@@ -67,7 +67,7 @@ class School:
         self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step)
         note(
             f"Learning from {sum(course.timetable.lessons):,} views at a time, in batches of "
-            f"{course.timetable.batch_size}: the table, tokens, norms, biases, patch layer and {self.capacity}."
+            f"{course.timetable.batch_size}: {self.capacity}."
         )
         saver = SaveCheckpoints(self.folder, _TRAINER.checkpoint_minutes, "val_closeness", plan.closeness)
         callbacks = [ResumeAtStep(course.timetable.epoch_of), progress]

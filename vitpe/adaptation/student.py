@@ -15,6 +15,7 @@ from vitpe.model.vit import ViT
 _VECTOR_RATE, _LOW_RANK_RATE = 1e-3, 1e-3
 # Embeddings and matrices differ in scale by a factor of ten between models, so their rates are shares of their own.
 _TABLE_RATE, _MATRIX_RATE = 0.017, 0.005
+_RANK, _IMAGES_FOR_EARLY_BLOCKS, _IMAGES_FOR_ALL = 16, 1_500, 20_000
 
 
 class Capacity(NamedTuple):
@@ -24,16 +25,19 @@ class Capacity(NamedTuple):
     rank: int | None
 
     def __str__(self) -> str:
+        vectors = "the table, tokens, norms and biases"
         how = "whole" if self.rank is None else f"at rank {self.rank}"
-        return f"the matrices of {self.blocks} block{'s' * (self.blocks != 1)}, {how}"
+        return (
+            f"{vectors}, the patch layer, and the matrices of {self.blocks} block(s) {how}" if self.blocks else vectors
+        )
 
 
 def capacity_for(model: ViT, images: int) -> Capacity:
-    """The later blocks know classes, and would learn a few hundred images by heart."""
+    """Matrices learn a few hundred images by heart, and those of the later blocks, which know classes, soonest."""
     depth = len(model.adapter.blocks)
-    if images < 2_000:
-        return Capacity(math.ceil(0.4 * depth), 16)
-    return Capacity(depth, 16 if images < 20_000 else None)
+    if images < _IMAGES_FOR_EARLY_BLOCKS:
+        return Capacity(0, _RANK)
+    return Capacity(math.ceil(0.4 * depth), _RANK) if images < _IMAGES_FOR_ALL else Capacity(depth, None)
 
 
 class LowRank(nn.Module):
@@ -63,7 +67,7 @@ def make_student(start: ViT, capacity: Capacity, seed: int) -> tuple[ViT, list[d
     student, groups = start.sharing_weights().eval().requires_grad_(False), []
     blocks = student.adapter.blocks[: capacity.blocks]
     layers = [(block, name) for block in blocks for name, part in block.named_modules() if _is_linear(part)]
-    matrices = {student.adapter.patch_layer.proj.weight}
+    matrices = {student.adapter.patch_layer.proj.weight} if capacity.blocks else set()
     matrices |= {block.get_submodule(name).weight for block, name in layers if capacity.rank is None}
     for name, role in parameter_roles(student).items():
         shared = student.get_parameter(name)

@@ -1,8 +1,7 @@
 """The endless sequence of lessons: each image whole, and then each again and again in fresh views."""
 
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -41,19 +40,19 @@ class Teacher:
         self.grid = shared_grid(model.grid_at(native), (2 * rows + 2, 2 * columns + 2))
         self.chunk = min(max(images_per_pass(model, hardware), _LEAST_CHUNK), _MOST_CHUNK)
 
-    def teach(self, first: int, count: int, deadline: float | None = None) -> tuple[Lessons | None, int]:
+    def teach(self, first: int, count: int, is_late: Callable[[int], bool] | None = None) -> tuple[Lessons | None, int]:
         """Up to `count` lessons from number `first`, within the memory and the time, and how many numbers they took.
 
         Unreadable images give none.
         """
         parts, taken, room = [], 0, self.config.memory_gb * 2**30
         with progress_bar() as bar:
-            task = bar.add_task("Reading at the native size", total=None if deadline else count, detail="views")
+            task = bar.add_task("Reading at the native size", total=None if is_late else count, detail="views")
             for lessons, numbers in self._chunks(first, count):
                 parts += [lessons] if lessons else []
                 taken, room = taken + numbers, room - sum(part.nbytes for part in lessons or ())
                 bar.update(task, completed=taken)
-                if parts and (room < 0 or (deadline is not None and time.monotonic() > deadline)):
+                if parts and (room < 0 or (is_late and is_late(taken))):
                     break
         return (Lessons(*map(torch.cat, zip(*parts, strict=True))) if parts else None), taken
 

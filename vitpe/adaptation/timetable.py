@@ -15,7 +15,8 @@ from vitpe.adaptation.teacher import Teacher
 from vitpe.model.cost import relative_cost
 from vitpe.model.vit import ViT
 
-_TEACHERS_SHARE = 0.35
+# The teacher's most of the budget. A fresh view of a known image teaches less than a new image does.
+_SHARE_FOR_IMAGES, _SHARE_FOR_VIEWS = 0.35, 0.15
 _FORWARDS_PER_STEP = 2.4
 # Where no length is asked for, a small model need not take the whole default time.
 _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 100, 2_000
@@ -40,20 +41,31 @@ def first_round(
         steps = max(_LEAST_DEFAULT_STEPS, *ranks.gather(math.ceil(_DEFAULT_PASSES * images / batch)))
     # What showing a lesson once costs, as a share of making it.
     cost = _FORWARDS_PER_STEP * relative_cost(student, exam.teacher)
-    showings = max((1 / _TEACHERS_SHARE - 1) / cost, 1)
-    wanted = max(math.ceil(steps * batch / showings), min(steps * batch, images, _ALWAYS_READ)) if steps else 2**62
+    of_image, of_view = (max((1 / share - 1) / cost, 1) for share in (_SHARE_FOR_IMAGES, _SHARE_FOR_VIEWS))
+    wanted = 2**62
+    if steps:
+        whole = min(images, max(steps * batch / of_image, min(steps * batch, _ALWAYS_READ)))
+        wanted = math.ceil(max(whole, steps * batch / of_view))
+
+    def showings(lessons: int) -> float:
+        return of_image if lessons < images else of_view
+
+    def is_late(lessons: int) -> bool:
+        return (
+            deadline is not None and (time.monotonic() - started) * (1 + showings(lessons) * cost) > deadline - started
+        )
 
     started = time.monotonic()
-    stop = None if deadline is None else started + (deadline - started) / (1 + showings * cost)
-    lessons, taken = teacher.teach(0, wanted, stop)
+    lessons, taken = teacher.teach(0, wanted, is_late if deadline else None)
     now = time.monotonic()
     if not all(ranks.gather(lessons is not None)) or lessons is None:
         raise teacher.split.nothing_readable()
-    counts, out_of_memory = ranks.gather(taken), taken < wanted and (stop is None or now < stop)
+    counts, out_of_memory = ranks.gather(taken), taken < wanted and not is_late(taken)
 
     seconds = None if deadline is None else min(ranks.gather(deadline - now))
     by_the_clock = math.inf if seconds is None else seconds / (batch * cost * max(now - started, 1e-6) / taken)
     expected = min(ranks.gather(min(steps or math.inf, by_the_clock)))
     checks = min(max(int(_CHECKS_SHARE * expected * batch * _FORWARDS_PER_STEP / len(exam)), 1), _MOST_CHECKS)
-    per_round = math.ceil(max(counts) * showings / batch) if any(ranks.gather(out_of_memory)) else None
+    round_steps = max(ranks.gather(math.ceil(taken * showings(taken) / batch)))
+    per_round = round_steps if any(ranks.gather(out_of_memory)) else None
     return lessons, Timetable(batch, counts, per_round, max(math.ceil(expected / checks), 1)), Budget(steps, seconds)

@@ -121,8 +121,8 @@ class CommandParser:
             for prefix, kind in self._sections.items():
                 if f'Parser key "{prefix}' in str(error):
                     raise UserError(explain(error, kind, prefix)) from error
-            key = re.match(r'Parser key "(\w+)"', str(error))
-            problem = f"--{key[1]} cannot be that" if key else first_line(error).rstrip(".")
+            flag = re.match(r'Parser key "(\w+)"', str(error))
+            problem = f"--{flag[1]} cannot be that" if flag else first_line(error).rstrip(".")
             raise UserError(f"{problem}. {self._parser.prog} --help shows an example.") from error
 
 
