@@ -76,7 +76,7 @@ def main() -> None:
 
     table = markdown(results)
     (options.out / "table.md").write_text(table)
-    (options.out / "plot.svg").write_bytes(as_svg(plots.against_size(results).figure))
+    (options.out / "plot.svg").write_bytes(as_svg(plots.sweep_plots(results)[0].figure))
     print(table)
 
 

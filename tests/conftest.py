@@ -3,6 +3,7 @@ import io
 import os
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from vitpe.cli.main import main
 # Before the library is imported, so that its copies of the tests' files are not left in the user's cache.
 _DATASETS_CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()))
+os.environ["XDG_CACHE_HOME"] = _DATASETS_CACHE.name
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vitpe.checkpoints.source import load
     from vitpe.checkpoints.tables import load_table
     from vitpe.data.datamodule import ImageDataModule
     from vitpe.data.named_datamodules import CIFAR10DataModule, CIFAR100DataModule, ImageNetDataModule
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from vitpe.workflows.create import create_model
     from vitpe.workflows.evaluate import evaluate
     from vitpe.workflows.export import export, to_timm
+    from vitpe.workflows.load import load
     from vitpe.workflows.train import finetune, train
 
 __all__ = [
@@ -41,7 +41,6 @@ __all__ = [
 
 # Imported on first use, so that `vitpe --help` does not wait for torch.
 _HOMES = {
-    "checkpoints.source": ["load"],
     "checkpoints.tables": ["load_table"],
     "data.datamodule": ["ImageDataModule"],
     "data.named_datamodules": ["CIFAR10DataModule", "CIFAR100DataModule", "ImageNetDataModule"],
@@ -52,6 +51,7 @@ _HOMES = {
     "workflows.create": ["create_model"],
     "workflows.evaluate": ["evaluate"],
     "workflows.export": ["export", "to_timm"],
+    "workflows.load": ["load"],
     "workflows.train": ["finetune", "train"],
 }
 

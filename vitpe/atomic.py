@@ -1,10 +1,12 @@
 """Writing a file so that a kill or a full disk leaves the previous one whole."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from tempfile import TemporaryDirectory
+from typing import BinaryIO, TextIO
 
 from vitpe.errors import UserError
 
@@ -31,5 +33,33 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+@contextmanager
+def writing_text(path: Path) -> Iterator[TextIO]:
+    with writing_atomically(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="", write_through=True)
+        try:
+            yield text
+        finally:
+            text.detach()
+
+
 def cannot_write(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot write {path}: {error.strerror}. What was saved before is whole. Make room, and go on.")
+
+
+@contextmanager
+def staging(folder: Path, last: str) -> Iterator[Path]:
+    """A place for files that go into `folder` together, `last` last, and only if nothing fails."""
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
+            yield Path(stage)
+            for path in sorted(Path(stage).iterdir(), key=lambda path: path.name == last):
+                path.replace(folder / path.name)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()

@@ -1,4 +1,4 @@
-"""The settings of a transformers image processor, as a size and a preprocessing."""
+"""The settings of a transformers image processor, to and from a size and a preprocessing."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +35,26 @@ def read_image_processor(
         else defaults.crop_mode,
         interpolation=_PILLOW_KERNELS[settings["resample"]] if "resample" in settings else defaults.interpolation,
     )
+
+
+def image_processor_settings(size: Size, preprocessing: Preprocessing) -> dict[str, Any]:
+    """BiT's processor is the plainest one that can resize either way and then crop."""
+    height, width = (int(side / preprocessing.crop_pct) for side in size)
+    squashes = preprocessing.crop_mode == "squash"
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "do_convert_rgb": preprocessing.channels == 3,
+        "do_resize": True,
+        "size": {"height": height, "width": width} if squashes else {"shortest_edge": max(height, width)},
+        "resample": _PILLOW_KERNELS.index(preprocessing.interpolation),
+        "do_center_crop": True,
+        "crop_size": {"height": size[0], "width": size[1]},
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
+    }
 
 
 def _settings(home: Path | str, reads_text_too: bool) -> dict[str, Any] | None:

@@ -1,15 +1,18 @@
 """vitpe's own checkpoint: Lightning's, with a description of the model under one more key."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.scores import scores_of_a_run
 from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
 from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
+from vitpe.private_paths import with_paths
 
 FORMAT = 1
 KEY = "vitpe"
@@ -36,6 +39,7 @@ def uncompiled(state: dict[str, Any]) -> dict[str, Any]:
 
 def stored_provenance(description: dict[str, Any]) -> Provenance:
     """From a checkpoint's or an export's entry."""
+    description = with_paths(description)
     recipe = description["recipe"]
     if recipe:
         # Format 1 passed over such a column, so following it would score a run on images that it was trained on.
@@ -57,6 +61,9 @@ def read_native(
     state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description)
+    if description["recipe"] and description["weights"] == content[KEY]["weights"] and not without_blocks:
+        scores = scores_of_a_run(Path(path).parent, content.get("global_step"), source.model)
+        source.model.provenance = replace(source.model.provenance, scores=scores)
     source.dropped += [key for key in stored if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")

@@ -17,36 +17,10 @@ from vitpe.checkpoints.files import find_file, read_json, read_weights_file
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers
-from vitpe.console import note
 from vitpe.errors import UserError, did_you_mean
-from vitpe.model.config import Architecture, Plain
-from vitpe.model.vit import ViT
-from vitpe.sizes import SizeLike, format_grid, parse_size
+from vitpe.model.config import Architecture
 
 _FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar")
-
-
-def load(
-    source: str | os.PathLike[str],
-    *,
-    name: str | None = None,
-    args: dict[str, Plain] | None = None,
-    grid: SizeLike | None = None,
-    weights: str | None = None,
-) -> ViT:
-    """Open a model, on the CPU and in eval mode. It takes normalised NCHW images at any multiple of its patch.
-
-    Args:
-        source: A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder.
-        name: The timm architecture, for a file of weights that does not describe itself.
-        args: timm's arguments for that architecture.
-        grid: The grid of that file's table, if it is not square.
-        weights: Which of a file's sets of weights to take, such as "last", "ema", "teacher" or "student".
-    """
-    stated_grid = None if grid is None else format_grid(parse_size(grid))
-    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights))
-    note(loaded.report())
-    return loaded.model
 
 
 class Folder(NamedTuple):

@@ -16,6 +16,7 @@ from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.scores import own_score
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
@@ -92,7 +93,8 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."
         )
     if ours:
-        source.model.provenance = native.stored_provenance(ours)
+        scores = () if state else own_score(source.model, ours.get("score"))
+        source.model.provenance = replace(native.stored_provenance(ours), scores=scores)
     return source
 
 

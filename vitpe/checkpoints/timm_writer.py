@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+import timm
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
@@ -13,6 +14,7 @@ from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
 from vitpe.model.vit import ViT, set_norm_eps
+from vitpe.private_paths import with_tokens
 
 FILES = ("config.json", "model.safetensors")
 
@@ -34,14 +36,16 @@ def write_timm_folder(model: ViT, out: Path) -> None:
     """Write what `timm.create_model("local-dir:...", pretrained=True)` opens."""
     spec, made = model.spec, model.provenance
     stock = bake(model).cpu()
+    origin = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
     config: dict[str, Any] = {
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
         "num_features": model.width,
         "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _own_args(model),
         "pretrained_cfg": model.pretrained_cfg,
-        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights, "recipe": made.recipe}
-        | ({} if made.recipe else {"data": made.data})
+        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights}
+        | with_tokens(origin)
+        | {"score": made.scores[0].words if made.scores else None}
         | {"value_range": spec.preprocessing.value_range, "multi_label": spec.multi_label}
         | made.history,
     }
@@ -53,11 +57,26 @@ def write_timm_folder(model: ViT, out: Path) -> None:
     write_atomically(out / FILES[0], json.dumps(config, indent=2) + "\n")
 
 
+def run_in_timm(folder: Path, images: Tensor) -> Tensor:
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
+
+
+def timm_example(model: ViT, folder: str) -> str:
+    locator, mode = f"local-dir:{folder}", "L" if model.channels == 1 else "RGB"
+    return f"""import timm
+from PIL import Image
+
+model = timm.create_model({locator!r}, pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+outputs = model(transform(Image.open("image.jpg").convert({mode!r}))[None])
+"""
+
+
 def require_exportable(model: ViT) -> None:
     if model.relative is not None:
         raise UserError(
             f"This model applies '{model.spec.relative}' in attention, and timm's own model has no place for "
-            "that, so it would give other outputs there. Use it through vitpe.load, or train with model.relative none."
+            "that, so it would give other outputs there. Export it with --format onnx, or use it through vitpe.load."
         )
 
 

@@ -37,6 +37,6 @@ def run(arguments: list[str]) -> None:
     folder = options.setdefault("out", unused_folder(f"reports/{short_name(sources[0])}"))
     results = evaluate(sources, architecture=options.pop("model", None), devices=options.pop("devices", 1), **options)
     show(f"\n{results}")
-    show(f"\nWrote results.json, results.csv and report.html to {folder}.")
+    show(f"\nWrote report.html, results.json and the CSV files to {folder}.")
     if results.partial:
         raise KeyboardInterrupt

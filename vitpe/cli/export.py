@@ -1,9 +1,10 @@
-"""Write a folder that stock timm opens, with the table baked in for one size.
+"""Write a model for stock timm, ONNX or transformers, with the table baked in for one size.
 
 examples:
   vitpe export runs/quickstart --out exported --size 48
   python -c 'import timm; timm.create_model("local-dir:exported", pretrained=True)'
   vitpe export google/vit-base-patch16-224 --out vit96 --size 96 --method auto
+  vitpe export runs/quickstart --out served --format onnx
 """
 
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
@@ -15,11 +16,13 @@ def run(arguments: list[str]) -> None:
     parser = CommandParser("export", "SOURCE --out FOLDER", __doc__)
     parser.add("source", SOURCE_HELP)
     parser.add("--out", "The folder to write. With --table-only, a .safetensors file will do.", required=True)
+    parser.add("--format", "timm, onnx or transformers. By default, timm.")
     parser.add("--size", f"{SIZE_HELP} By default, the source's own.")
     parser.add("--method", f"{METHOD_HELP.replace(', patch or rescale', ' or patch')} By default, the source's own.")
     parser.add("--span", "As vitpe eval reports it for auto: the grid to which the table goes before it is cropped.")
     parser.add("--temperature", "As vitpe eval reports it for auto: a factor on the attention logits.", type=float)
     parser.add("--calibration", CALIBRATION_HELP)
+    parser.add("--score_on", "A labelled data set on which to score the exported model, for its card.")
     parser.add("--table_only", "Write only the table and its grid, for vitpe.load_table.", action="store_true")
     parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add_model_options()
@@ -32,6 +35,11 @@ def run(arguments: list[str]) -> None:
     path, distance = written.path, written.difference
     if distance is None:
         show(f"Wrote {path}. Load it with: vitpe.load_table(timm_model, {str(path)!r})")
-    else:
-        show(f"Wrote {path}. Stock timm's outputs differ from vitpe's by {distance:.0e} of the largest. Open it with:")
-        show(f"  timm.create_model({f'local-dir:{path}'!r}, pretrained=True)")
+        return
+    runner, opening = {
+        "timm": ("Stock timm's", f"timm.create_model({f'local-dir:{path}'!r}, pretrained=True)"),
+        "onnx": ("onnxruntime's", f"onnxruntime.InferenceSession({str(path / 'model.onnx')!r})"),
+        "transformers": ("transformers'", f"transformers.pipeline('image-classification', model={str(path)!r})"),
+    }[options.get("format", "timm")]
+    show(f"Wrote {path}. {runner} outputs differ from vitpe's by {distance:.0e} of the largest. Open it with:")
+    show(f"  {opening}")

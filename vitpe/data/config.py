@@ -5,6 +5,7 @@ from typing import Literal
 
 from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
+from vitpe.private_paths import DEFAULT_ROOT
 
 LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label", "split_column")
 # What describes one data set, and so is forgotten when the user names another.
@@ -73,7 +74,7 @@ class DataConfig(PreprocessingConfig):
     """
 
     dataset: str | None = None
-    root: str = "~/.cache/vitpe"
+    root: str = DEFAULT_ROOT
     classes: int | list[str] | str | None = None
     holdout: float = 0.0
     limit_train: int | None = None

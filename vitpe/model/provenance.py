@@ -3,6 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from vitpe.sizes import Size
+
+
+@dataclass(frozen=True)
+class Score:
+    """A measured score in words. `of` is the checksum of the model that earned it, when moved to `size` by `method`."""
+
+    of: int
+    size: Size
+    method: str
+    words: str
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -15,6 +27,7 @@ class Provenance:
         data: The `data` settings that it was last trained with, so that it is not scored on those images.
         weights: Which of that run's weights it holds, "last" or "ema".
         history: What was done to it since, which an export records.
+        scores: What is known of it, for an export's card.
     """
 
     name: str = "model"
@@ -23,3 +36,4 @@ class Provenance:
     data: dict[str, Any] | None = None
     weights: str | None = None
     history: dict[str, Any] = field(default_factory=dict)
+    scores: tuple[Score, ...] = ()

@@ -1,6 +1,7 @@
 """A timm ViT whose position table is a function of the grid."""
 
 import copy
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -204,6 +205,13 @@ class ViT(nn.Module):
         if kept is not None:
             tokens = blocks.keep_tokens(tokens, kept, self.adapter.prefix, axis=1)
         return self.adapter.before_blocks(tokens)
+
+    def checksum(self) -> int:
+        """Of all that its answers depend on: the weights, the size and the preprocessing."""
+        total = zlib.crc32(repr((self.size, self.preprocessing)).encode())
+        for weight in self.state_dict().values():
+            total = zlib.crc32(weight.detach().float().cpu().contiguous().numpy().data, total)
+        return total
 
     def sharing_weights(self) -> Self:
         """A copy that costs no memory. Replace its parameters; changing one in place changes this model too."""

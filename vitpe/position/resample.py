@@ -5,6 +5,7 @@ Unlike bicubic `F.interpolate`, a matrix product has a deterministic backward pa
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -70,6 +71,8 @@ def resample_axis(cells: Tensor, axis: int, new: int, method: str, change: int =
     cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
     if method == "crop":
         return cells.narrow(axis, (old - new) // 2, new)
+    if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+        return _along(cells, axis, _constant_axis_matrix(int(old), int(new), method, cells.device))
     # In torch 2.9, is_exporting() is also true under torch.compile. The flag behind it is not.
     compiling = torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
     # torch.func cannot differentiate a custom operator.
@@ -81,7 +84,9 @@ def resample_axis(cells: Tensor, axis: int, new: int, method: str, change: int =
 
 def _along(cells: Tensor, axis: int, matrix: Tensor) -> Tensor:
     with _no_autocast(cells):
-        return (cells.movedim(axis, -1) @ matrix.to(cells.dtype).T).movedim(-1, axis)
+        # torch's older ONNX exporter writes a negative axis as it is.
+        last = cells.ndim - 1
+        return (cells.movedim(axis, last) @ matrix.to(cells.dtype).T).movedim(last, axis)
 
 
 def check_method(method: str) -> None:
@@ -111,6 +116,13 @@ def _cached_axis_matrix(old: int, new: int, method: str, device: torch.device) -
     # A tensor made during validation would otherwise be unusable in a later backward pass.
     with torch.inference_mode(False):
         return _axis_matrix(old, new, method, device)
+
+
+def _constant_axis_matrix(old: int, new: int, method: str, device: torch.device) -> Tensor:
+    """ONNX lacks some of the kernels. An exporter traces only its own thread, so another hands it plain numbers."""
+    with ThreadPoolExecutor(1) as untraced:
+        numbers = untraced.submit(lambda: _axis_matrix(old, new, method, torch.device("cpu")).tolist()).result()
+    return torch.tensor(numbers, device=device)
 
 
 @torch.library.custom_op("vitpe::resample_axis", mutates_args=())

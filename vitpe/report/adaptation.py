@@ -39,6 +39,16 @@ def agreement_words(record: Adaptation) -> str:
     )
 
 
+def score_words(record: Adaptation) -> str:
+    if (final := record.final) and final.top1 is not None:
+        where = f"on {final.images:,} images of '{final.split}'"
+        return f"{final.top1:.1f}% top-1 accuracy {where}, where its source has {final.native:.1f}%"
+    return (
+        f"{record.agreement[record.kept]:.1f} for agreement with its source, on the {record.held_out} held-out images "
+        f"that chose its weights. That is {_AGREEMENT[record.measure].rstrip(',')}, and no accuracy"
+    )
+
+
 def verdict(record: Adaptation) -> list[str]:
     shape = f"size {format_size(record.size)} with patch {format_size(record.patch)}"
     lines = [f"The model takes {shape}, for {record.compute:.0%} of the native compute."]

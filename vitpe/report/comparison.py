@@ -8,9 +8,10 @@ from typing import Any
 
 from vitpe.atomic import write_atomically
 from vitpe.console import format_duration, show
+from vitpe.errors import first_few
 from vitpe.report.files import write_csv
 from vitpe.report.layout import by_area
-from vitpe.report.page import Plot, add_legend, new_chart, write_page
+from vitpe.report.page import Plot, add_legend, new_chart, scale_in_percent, write_page
 from vitpe.report.plots import label_sizes, legend_label, line_styles
 from vitpe.sizes import Size, format_size
 from vitpe.transfer.comparison import FORMAT, Comparison, Spread, Variant
@@ -22,7 +23,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     write_atomically(folder / FILES[0], json.dumps({"format": FORMAT} | asdict(comparison), indent=2) + "\n")
     write_csv(folder / FILES[1], [_csv_row(variant, row) for variant in comparison.variants for row in variant.rows])
     values = {"heading": _heading(comparison), "cells": _cells(comparison), "plots": [_plot(comparison)]}
-    write_page(folder / FILES[2], "comparison", comparison=comparison, **values)
+    write_page(folder / FILES[2], "comparison", comparison=comparison, verdict=_verdict(comparison), **values)
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -31,6 +32,30 @@ def print_comparison(comparison: Comparison) -> None:
     show(f"\n{_heading(comparison)}\n")
     for name, *rest in cells:
         show(name.ljust(widths[0]) + "".join(cell.rjust(2 + wide) for cell, wide in zip(rest, widths[1:], strict=True)))
+    show("\n".join(["", *_verdict(comparison)]))
+
+
+def _verdict(comparison: Comparison) -> list[str]:
+    """The leader at each size, and whether its seeds set it apart."""
+    lines, series = [], _series(comparison)
+    for size in _sizes(comparison):
+        (name, first), *rest = sorted(
+            ((name, by[size]) for name, _, by in series if size in by), key=lambda each: -each[1].mean
+        )
+        close = [other for other, row in rest if max(row.top1) >= min(first.top1)]
+        if len(first.top1) == 1:
+            how = ", on one seed, which cannot tell a gain from chance"
+        else:
+            how = (
+                f", but its seeds overlap those of {first_few(close)}"
+                if close
+                else ", and its worst seed beats all others"
+            )
+        lines.append(
+            f"At {format_size(size)}, {name} "
+            + (f"leads with {first.mean:.1f}%{how}." if rest else f"scores {first.mean:.1f}%.")
+        )
+    return lines
 
 
 def _heading(comparison: Comparison) -> str:
@@ -81,6 +106,7 @@ def _plot(comparison: Comparison) -> Plot:
         lows, highs = ([extreme(row.top1) for row in rows] for extreme in (min, max))
         axes.fill_between(places, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
     label_sizes(axes, sizes)
+    scale_in_percent(axes)
     add_legend(figure)
     caption = "Each band runs from the worst seed to the best; where two overlap, the seeds do not tell them apart."
     return Plot("Accuracy against size", figure, caption)

@@ -1,52 +1,76 @@
-"""results.json, results.csv and report.html."""
+"""The files of a sweep."""
 
 import csv
-import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from vitpe.atomic import write_atomically
+from vitpe.atomic import write_atomically, writing_text
+from vitpe.console import printable
 from vitpe.preprocessing import Preprocessing
 from vitpe.report import layout, plots
+from vitpe.report.mistakes import Mistakes, class_rows, image_rows
 from vitpe.report.page import Plot, render
+from vitpe.report.pictures import CloseLook
 from vitpe.sizes import format_size
 from vitpe.transfer.results import FORMAT, Row, SweepResults
 
-FILES = ("results.json", "results.csv", "report.html")
+FILES = ("results.json", "results.csv", "report.html", "predictions.csv", "per_class.csv")
 
 
-def write_results(results: SweepResults, folder: Path, training_plots: Sequence[Plot] = ()) -> None:
-    as_json, as_csv, page = (folder / name for name in FILES)
+def write_results(
+    results: SweepResults, folder: Path, training_plots: Sequence[Plot] = (), close: CloseLook | None = None
+) -> None:
+    as_json, as_csv, page, by_image, by_class = (folder / name for name in FILES)
     write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
-    write_atomically(page, sweep_page(results, training_plots))
+    if close and close.answers:
+        write_csv(by_image, image_rows(close.answers, results))
+        if close.answers.labels is not None:
+            write_csv(by_class, class_rows(close.answers, results))
+    write_atomically(page, sweep_page(results, training_plots, close))
     # Written last, so that a folder that has it has the rest.
     write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
 
 
-def sweep_page(results: SweepResults, training_plots: Sequence[Plot]) -> str:
+def sweep_page(results: SweepResults, training_plots: Sequence[Plot], close: CloseLook | None) -> str:
     return render(
         "sweep",
         results=results,
         layout=layout,
         format_size=format_size,
         preprocessing={row.source: Preprocessing(**row.preprocessing) for row in results.rows},
-        plots=[plots.against_size(results), plots.against_compute(results)],
+        plots=plots.sweep_plots(results),
         training_plots=training_plots,
+        close=close,
+        mistakes=mistakes_of(results, close),
+        short=lambda file: printable(file.removeprefix(close.folder if close else "").lstrip("/\\, ")),
     )
 
 
-def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0])
-    writer.writeheader()
-    for row in rows:
-        writer.writerow(
-            {name: round(cell, 6) if isinstance(cell, float) else spreadsheet_safe(cell) for name, cell in row.items()}
-        )
-    write_atomically(path, text.getvalue())
+def mistakes_of(results: SweepResults, close: CloseLook | None) -> Mistakes | None:
+    return Mistakes(close.answers, results) if close and close.answers and close.answers.labels is not None else None
+
+
+def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with writing_text(path) as file:
+        add = csv_writer(file)
+        for row in rows:
+            add(row)
+
+
+def csv_writer(file: TextIO) -> Callable[[dict[str, Any]], None]:
+    """Takes one row at a time. The first gives the header."""
+    writer, started = csv.writer(file), False
+
+    def add(row: dict[str, Any]) -> None:
+        nonlocal started
+        if not started:
+            started = writer.writerow(row)
+        writer.writerow(round(cell, 6) if isinstance(cell, float) else spreadsheet_safe(cell) for cell in row.values())
+
+    return add
 
 
 def spreadsheet_safe(value: Any) -> Any:

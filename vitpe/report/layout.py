@@ -3,7 +3,25 @@
 from collections.abc import Iterable
 
 from vitpe.sizes import Size, format_grid
-from vitpe.transfer.results import Difference, Row, SweepResults
+from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
+
+_STRETCHES = "Stretches the position table to the new grid of patches"
+METHODS = {
+    "timm": f"{_STRETCHES}, as the timm library does (bicubic, antialiased).",
+    "bicubic": f"{_STRETCHES}, as transformers does (bicubic).",
+    "dino": f"{_STRETCHES}, as DINO's code does (bicubic, slightly offset).",
+    "torchvision": f"{_STRETCHES}, as torchvision does (bicubic, corner to corner).",
+    "big_vision": f"{_STRETCHES}, as Google's big_vision does (bilinear, corner to corner).",
+    "bilinear_aa": f"{_STRETCHES} (bilinear, antialiased).",
+    "bilinear": f"{_STRETCHES} (bilinear).",
+    "nearest": f"{_STRETCHES}, by repeating or dropping its rows.",
+    "crop": "Keeps the centre of the position table, and drops the rest.",
+    "auto": "Chooses a point between stretching and cropping the table (the span), and how sharp attention is (the "
+    "temperature). It needs no labels and no training.",
+    "patch": "Resizes the patches and keeps their number, so it costs the native compute at every size.",
+    "rescale": "Resizes each image back to the native size, so it costs the native compute at every size. It shows "
+    "what the pixels still hold.",
+}
 
 
 def series(results: SweepResults) -> dict[str, dict[Size, Row]]:
@@ -13,6 +31,28 @@ def series(results: SweepResults) -> dict[str, dict[Size, Row]]:
     for row in results.rows:
         grouped.setdefault(f"{row.source}, {row.method}" if several else row.method, {})[row.size] = row
     return grouped
+
+
+def sources(results: SweepResults) -> list[str]:
+    return list(dict.fromkeys(row.source for row in results.rows))
+
+
+def best_by_size(results: SweepResults, source: str | None = None) -> dict[Size, Row]:
+    """The best row at each size, of those that save or spend what the size does. By default, the first source's."""
+    own = [
+        row
+        for row in results.rows
+        if row.source == (source or results.native.source) and row.method not in NATIVE_COST_METHODS
+    ]
+    return {
+        size: max((row for row in own if row.size == size), key=lambda row: row.score)
+        for size in by_area(row.size for row in own)
+    }
+
+
+def methods(results: SweepResults) -> dict[str, str]:
+    """Those of the sweep, each with what it does."""
+    return {row.method: METHODS[row.method] for row in results.rows}
 
 
 def sizes(results: SweepResults) -> list[Size]:
@@ -43,6 +83,11 @@ def shows_patches(results: SweepResults) -> bool:
         row.patch_agreement is not None and row.tokens > native.tokens and row.scored_by != "head"
         for row in results.rows
     )
+
+
+def shows_top5(results: SweepResults) -> bool:
+    """Among five classes or fewer, every answer is in the first five."""
+    return results.native.top5 is not None and (results.classes is None or results.classes > 5)
 
 
 def scope(results: SweepResults) -> str:

@@ -13,6 +13,7 @@ from vitpe.atomic import write_atomically
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
+_LEAST_POINTS = 5
 
 
 class Plot(NamedTuple):
@@ -36,6 +37,20 @@ def new_chart(across: str, up: str, height: float = 3.4) -> tuple[Figure, Axes]:
     return figure, axes
 
 
+def widened(low: float, high: float, least: float) -> tuple[float, float]:
+    """A range at least that wide. Left to itself, matplotlib magnifies rounding into a pattern."""
+    extra = max(least - (high - low), 0) / 2
+    return low - extra, high + extra
+
+
+def scale_in_percent(axes: Axes) -> None:
+    """Once all is drawn. A marker at either end is still drawn whole."""
+    low, high = widened(*axes.get_ylim(), _LEAST_POINTS)
+    axes.set_ylim(max(min(low, 100 - _LEAST_POINTS), min(axes.dataLim.y0, 0)), min(max(high, _LEAST_POINTS), 100))
+    for line in axes.lines:
+        line.set(clip_on=False, in_layout=False)
+
+
 def add_legend(figure: Figure) -> None:
     """Below the plot, in as many columns as fit. Labels are users' text, so none is read as mathematics."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -51,8 +66,19 @@ def as_svg(figure: Figure) -> bytes:
 
 
 def render(template: str, **values: Any) -> str:
-    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    return templates.get_template(f"{template}.html.jinja").render(**values)
+    return render_text(f"{template}.html", **values)
+
+
+def render_text(name: str, **values: Any) -> str:
+    """Values are escaped only for HTML."""
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=name.endswith(".html"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template(f"{name}.jinja").render(**values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -10,25 +10,47 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from vitpe.console import printable
 from vitpe.report import layout
-from vitpe.report.page import COLOURS, Plot, add_legend, new_chart
+from vitpe.report.page import COLOURS, Plot, add_legend, new_chart, scale_in_percent
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.results import SweepResults
+from vitpe.transfer.results import NATIVE_COST_METHODS, Row, SweepResults
+
+Series = dict[str, dict[Size, Row]]
 
 
-def against_size(results: SweepResults) -> Plot:
-    figure, axes = _draw(results, "Image size (pixels)", by_size=True)
+def sweep_plots(results: SweepResults) -> list[Plot]:
+    """Several sources are set side by side at their best, and then each has a plot for its methods."""
+    sources = layout.sources(results)
+    by_method: dict[str, Series] = {source: {} for source in sources}
+    for row in results.rows:
+        by_method[row.source].setdefault(row.method, {})[row.size] = row
+    if len(sources) == 1:
+        return [
+            _against_size(results, by_method[sources[0]], "Against size"),
+            _against_compute(results, by_method[sources[0]], "Against compute"),
+        ]
+    best = {source: found for source in sources if (found := layout.best_by_size(results, source))} or layout.series(
+        results
+    )
+    return [
+        _against_size(results, best, "Each source by its best method, against size"),
+        _against_compute(results, best, "The same, against compute"),
+        *(_against_size(results, own, f"The methods of {source}") for source, own in by_method.items() if len(own) > 1),
+    ]
+
+
+def _against_size(results: SweepResults, series: Series, title: str) -> Plot:
+    figure, axes = _draw(results, series, "Image size (pixels)", by_size=True)
     label_sizes(axes, layout.sizes(results))
-    return Plot("Against size", figure, "A flat line holds its score across sizes; vertical bars are 95% intervals.")
+    return Plot(title, figure, "A flat line holds its score across sizes; vertical bars are 95% intervals.")
 
 
-def against_compute(results: SweepResults) -> Plot:
-    figure, axes = _draw(results, "GFLOPs per image", by_size=False)
+def _against_compute(results: SweepResults, series: Series, title: str) -> Plot:
+    figure, axes = _draw(results, series, "GFLOPs per image", by_size=False)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_locator(NullLocator())
-    caption = "Higher and further left is better; rescale and patch pay the native compute at every size."
-    return Plot("Against compute", figure, caption)
+    return Plot(title, figure, "Higher and further left is better. GFLOPs are billions of operations.")
 
 
 def label_sizes(axes: Axes, sizes: list[Size]) -> None:
@@ -46,16 +68,19 @@ def legend_label(name: str) -> str:
     return " " + printable(name if len(name) <= 48 else "..." + name[-45:])
 
 
-def _draw(results: SweepResults, across: str, by_size: bool) -> tuple[Figure, Axes]:
-    sizes, series = layout.sizes(results), layout.series(results)
+def _draw(results: SweepResults, series: Series, across: str, by_size: bool) -> tuple[Figure, Axes]:
+    sizes = layout.sizes(results)
     figure, axes = new_chart(across, layout.measure(results), height=3.4 + 0.1 * len(series))
     axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label=" native size")
     for (name, by), style in zip(series.items(), line_styles(), strict=False):
         rows = [by[size] for size in sizes if size in by]
         places = [sizes.index(row.size) if by_size else row.gflops for row in rows]
+        if name in NATIVE_COST_METHODS:
+            name, style = f"{name} (saves no compute)", style | {"color": "0.6", "linewidth": 1}
         axes.plot(places, [row.score for row in rows], label=legend_label(name), **style)
         if by_size:
             lows, highs = zip(*(row.interval or (row.score, row.score) for row in rows), strict=True)
             axes.vlines(places, lows, highs, color=style["color"], alpha=0.4)
+    scale_in_percent(axes)
     add_legend(figure)
     return figure, axes

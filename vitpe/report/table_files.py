@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vitpe.analysis.profile import FORMAT, Inspection
 from vitpe.atomic import write_atomically
-from vitpe.report import table_plots, table_words
+from vitpe.report import layout, table_plots, table_words
 from vitpe.report.page import write_page
 
 FILES = ("table.json", "report.html")
@@ -16,4 +16,12 @@ def write_inspection(source: str, inspections: list[Inspection], folder: Path) -
     main, *others = (asdict(inspection.profile) for inspection in inspections)
     content = {"format": FORMAT, "source": source} | main | {"other_tables": others}
     write_atomically(folder / FILES[0], json.dumps(content, indent=2, allow_nan=False) + "\n")
-    write_page(folder / FILES[1], "table", source=source, inspections=inspections, words=table_words, draw=table_plots)
+    write_page(
+        folder / FILES[1],
+        "table",
+        source=source,
+        inspections=inspections,
+        words=table_words,
+        draw=table_plots,
+        meanings=layout.METHODS,
+    )

@@ -13,9 +13,11 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from torch import Tensor
 
 from vitpe.analysis.profile import Inspection, Profile
-from vitpe.report.page import COLOURS, Plot, add_legend, new_chart
+from vitpe.report.page import COLOURS, Plot, add_legend, new_chart, scale_in_percent, widened
 
 _SIGNED = "RdBu_r"
+# As a share of a row's norm. A component below this is drawn as faint as it is.
+_FAINT = 0.05
 
 
 def structure_plots(inspection: Inspection) -> list[Plot]:
@@ -34,7 +36,7 @@ def structure_plots(inspection: Inspection) -> list[Plot]:
         _variance(profile),
         Plot(
             "The leading components",
-            small_multiples(scores),
+            small_multiples(scores, least=_FAINT * profile.rms * profile.shape[1] ** 0.5),
             f"{smooth} encode position, and speckle is noise; each title gives that component's share of the variance.",
         ),
         _norms(profile),
@@ -51,21 +53,22 @@ def resampling_plots(inspection: Inspection) -> list[Plot]:
     for index, word in ((0, "first"), (len(inspection.components) - 1, "last")):
         panels = {"before": inspection.components[index]}
         panels |= {method: scores[index] for method, scores in inspection.resampled.items()}
-        limit = max(scores.abs().max().item() for scores in panels.values())
+        faint = _FAINT * inspection.profile.rms * inspection.profile.shape[1] ** 0.5
+        limit = max(faint, *(scores.abs().max().item() for scores in panels.values()))
         caption = "A panel that keeps the pattern and strength of 'before' has lost little; all share one scale."
         plots.append(Plot(f"Component {index + 1}, the {word} shown above", small_multiples(panels, limit), caption))
     return plots
 
 
-def small_multiples(panels: Mapping[str, Tensor], limit: float | None = None) -> Figure:
-    """A map for each `[H, W]` panel, or a curve for each `[length]` one, from -limit to limit."""
+def small_multiples(panels: Mapping[str, Tensor], limit: float | None = None, least: float = 0) -> Figure:
+    """A map for each `[H, W]` panel, or a curve for each `[length]` one, from -limit to limit, or at `least`."""
     columns = min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
     figure = Figure((5, max(1.7 * rows, 2)), layout="constrained")
     for place, (title, values) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, place, yticks=[])
         axes.set_title(title, fontsize=10)
-        extent = limit or values.abs().max().item() or 1
+        extent = limit or max(values.abs().max().item(), least) or 1
         if values.ndim == 1:
             axes.plot(values, color=COLOURS[0], linewidth=0.8)
             axes.set(ylim=(-1.05 * extent, 1.05 * extent), xticks=[0, len(values)])
@@ -108,6 +111,7 @@ def _against_distance(profile: Profile) -> Plot:
     axes.plot(range(1, len(cosines)), cosines[1:], marker="." if len(cosines) < 60 else "", label="at this distance")
     axes.axhline(profile.mean_similarity or 0, color="0.55", linestyle=":", label="any two rows")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_ylim(widened(*axes.get_ylim(), 0.2))
     if len(cosines) > 100:
         _log_across(axes)
     add_legend(figure)
@@ -119,7 +123,8 @@ def _variance(profile: Profile) -> Plot:
     figure, axes = new_chart("Components", "Variance explained (%)")
     axes.plot(range(1, len(profile.variance_explained) + 1), 100 * np.cumsum(profile.variance_explained))
     axes.axhline(90, color="0.55", linestyle=":")
-    axes.set_ylim(0, 102)
+    axes.set_ylim(0, 100)
+    scale_in_percent(axes)
     _log_across(axes)
     return Plot("Variance explained", figure, "The sooner the line crosses 90%, the fewer directions the table uses.")
 
@@ -141,10 +146,12 @@ def _by_position(profile: Profile, values: list[float], name: str) -> tuple[Figu
     if len(profile.grid) == 1:
         figure, axes = new_chart("Position", name)
         axes.plot(values, linewidth=0.8)
-        axes.set_ylim(bottom=min(0, *values))
+        axes.set_ylim(min(0, *values), 1.05 * max(*values, 1e-3))
         return figure, axes
     figure, axes = new_chart("Patch column", "Patch row")
-    figure.colorbar(axes.imshow(np.reshape(values, profile.grid), interpolation="none"), label=name)
+    low, high = widened(min(values), max(values), 0.2 * (1 if name == "Mean cosine" else max(values)))
+    image = axes.imshow(np.reshape(values, profile.grid), vmin=low, vmax=high, interpolation="none")
+    figure.colorbar(image, label=name)
     axes.locator_params(integer=True)
     axes.grid(False)
     return figure, axes

@@ -8,6 +8,31 @@ from vitpe.errors import first_few
 from vitpe.sizes import format_grid
 
 RESAMPLING_COLUMNS = ("method", "norm kept", "neighbours", "there and back")
+_SMOOTH, _ORDERED = 0.5, 0.15
+
+
+def verdict(profile: Profile) -> list[str]:
+    """Whether the table has the order that interpolation needs, and what else stands out."""
+    rows, untrained = len(profile.norms), len(profile.untrained_positions)
+    if profile.neighbour_similarity is None or profile.mean_similarity is None or profile.mean_similarity > 0.9999:
+        return ["The table has one row, or all its rows are the same, so it tells the model nothing about position."]
+    # The share of the way from any two rows to identical ones.
+    order = (profile.neighbour_similarity - profile.mean_similarity) / (1 - profile.mean_similarity)
+    if order >= _SMOOTH:
+        lines = ["The table is smooth: neighbouring rows are much alike, so interpolating between them makes sense."]
+    elif order >= _ORDERED:
+        lines = [
+            "The table is partly ordered: neighbouring rows are somewhat alike, so interpolation blurs some of it."
+        ]
+    else:
+        lines = ["The table has no order: neighbouring rows are no more alike than any two, so interpolation loses it."]
+    if profile.learned and untrained == rows:
+        lines.append("Every row still looks like its start, so training has hardly changed it.")
+    elif profile.learned and untrained:
+        lines.append(f"{untrained:,} of its {rows:,} rows still look like their start.")
+    if len(profile.grid) == 1:
+        return [*lines, "For a longer text, that is not enough: test the model at the new length."]
+    return [*lines, "A smooth table does not promise the same accuracy at another size. vitpe eval measures that."]
 
 
 def findings(profile: Profile) -> dict[str, str]:
@@ -43,7 +68,7 @@ def resampling_rows(profile: Profile) -> list[tuple[str, ...]]:
 
 
 def print_profile(profile: Profile) -> None:
-    show(profile.name)
+    show(f"{profile.name}. {' '.join(verdict(profile))}")
     for name, finding in findings(profile).items():
         show(f"  {name:<17}{finding}")
     if profile.resampled_grid:

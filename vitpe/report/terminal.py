@@ -1,6 +1,7 @@
 """The size-by-method table in a terminal."""
 
 import io
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -13,7 +14,7 @@ from vitpe.sizes import format_size
 from vitpe.transfer.results import NATIVE_COST_METHODS, Row, SweepResults
 
 
-def results_text(results: SweepResults) -> str:
+def results_text(results: SweepResults, findings: Sequence[str] = ()) -> str:
     sizes, series = layout.sizes(results), layout.series(results)
     # The compute of a size is that of its first row. `patch` and `rescale` keep the native compute.
     cost = {size: min((row for row in results.rows if row.size == size), key=_costs_native) for size in sizes}
@@ -23,6 +24,8 @@ def results_text(results: SweepResults) -> str:
         table.add_column(format_size(size), justify="right", no_wrap=True)
     for name, rows in series.items():
         table.add_row(printable(name), *(f"{rows[size].score:.1f}" if size in rows else "-" for size in sizes))
+        if any(_costs_native(row) and not _costs_native(cost[row.size]) for row in rows.values()):
+            table.add_row("  its GFLOPs", *(f"{rows[size].gflops:.3g}" if size in rows else "-" for size in sizes))
         if layout.is_unbalanced(results):
             table.add_row(
                 "  balanced", *(f"{rows[size].balanced_top1 or 0:.1f}" if size in rows else "-" for size in sizes)
@@ -54,7 +57,7 @@ def results_text(results: SweepResults) -> str:
         for row in rows.values():
             if row.method == "auto" and row.size != results.native.size:
                 lines.append(f"{name} at {format_size(row.size)}: {layout.settings(row)}")
-    return printable("\n".join([*lines, *results.notes, "", *results.recommendation]))
+    return printable("\n".join([*lines, *findings, *results.notes, "", *results.recommendation]))
 
 
 def _costs_native(row: Row) -> bool:

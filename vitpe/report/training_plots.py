@@ -1,6 +1,6 @@
 """Plots of a run: its learning curves, and its table taking shape."""
 
-from vitpe.report.page import Plot, add_legend, new_chart
+from vitpe.report.page import Plot, add_legend, new_chart, scale_in_percent, widened
 from vitpe.report.table_plots import small_multiples
 from vitpe.training.metrics_file import Curves
 from vitpe.training.trainer import Fit
@@ -59,6 +59,11 @@ def curves_plot(curves: Curves, labels: dict[str, str], title: str, up: str, cap
         steps, values = curves.get(name, ([], []))
         axes.plot(steps, values, marker="." if len(steps) < 40 else "", label=label)
     axes.set_xlim(left=0)
+    if up.endswith("(%)"):
+        scale_in_percent(axes)
+    else:
+        low, high = axes.get_ylim()
+        axes.set_ylim(widened(low, high, max(0.2 * abs(high), 0.05)))
     if len(labels) > 1:
         add_legend(figure)
     return Plot(title, figure, caption)

@@ -37,6 +37,7 @@ class Monitor(Progress):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self.first_step = self.timed_from = self.step
+        self.classes = pl_module.model.num_classes
         self._record_map(pl_module)
         self.started = self.timed_since = time.perf_counter()
 
@@ -63,10 +64,11 @@ class Monitor(Progress):
     def after_validation(self, trainer: Trainer, scores: dict[str, float]) -> None:
         others = "".join(f"{scores[name]:.1f}% at {name.rpartition('_')[2]}, " for name in scores if "top1_" in name)
         others += "".join(f"{words} {scores[name]:.1f}%, " for name, words in _FURTHER.items() if name in scores)
+        others += f"top-5 {scores['val_top5']:.1f}%, " * (self.classes > 5)
         note(
             f"Epoch {trainer.current_epoch + 1}, step {self.step:,} of {self.steps:,}: "
             f"loss {self.latest['train_loss']:.3f}, top-1 {scores['val_top1']:.1f}%, {others}"
-            f"top-5 {scores['val_top5']:.1f}%, {self.latest['images_per_second']:,.0f} images/s, "
+            f"{self.latest['images_per_second']:,.0f} images/s, "
             f"{format_duration(self._seconds_from(self.step))} left"
         )
 

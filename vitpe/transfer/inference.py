@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from vitpe.data.transforms.resize import resize_batch
+from vitpe.errors import UserError
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.vit import ViT
-from vitpe.sizes import Size
+from vitpe.sizes import Size, format_size
 from vitpe.transfer.dense import as_map, on_grid, shared_grid
 
 Found = TypeVar("Found")
@@ -30,7 +31,17 @@ class Seen(NamedTuple):
 
 def infer(model: ViT, images: Tensor, hardware: Hardware, run: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Float32 outputs on the device, for NCHW uint8 images. Images of another size are rescaled to the model's."""
-    return torch.cat([output.float() for output in _in_passes(model, images, hardware, run or model)])
+    outputs = torch.cat([output.float() for output in _in_passes(model, images, hardware, run or model)])
+    return require_finite(outputs, model.provenance.name, model.size)
+
+
+def require_finite(outputs: Tensor, source: str, size: Size) -> Tensor:
+    if not outputs.isfinite().all():
+        raise UserError(
+            f"{source} gives outputs that are not finite at size {format_size(size)}. "
+            "Its weights may be damaged; if the precision is fp16, try 32-true."
+        )
+    return outputs
 
 
 def infer_with_patches(model: ViT, images: Tensor, hardware: Hardware, most: Size, pooled: bool = False) -> Seen:

@@ -107,6 +107,7 @@ class SweepResults:
         masked_logits: Whether outputs for classes that the data lacks were ruled out.
         before: For a fine-tune, the source at the new size before any training.
         change: For a fine-tune, what the last weights gain over `before`.
+        classes: How many classes the native model chose among.
     """
 
     rows: list[Row]
@@ -123,3 +124,4 @@ class SweepResults:
     before: Row | None = None
     training: Training | None = None
     change: Difference | None = None
+    classes: int | None = None

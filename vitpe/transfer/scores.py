@@ -31,6 +31,11 @@ class Tally:
     def column(self, name: str) -> np.ndarray | None:
         return np.concatenate([batch[name] for batch in self.batches]) if name in self.batches[0] else None
 
+    def in_order(self, name: str) -> np.ndarray | None:
+        """As the images stand in their split."""
+        values = self.column(name)
+        return None if values is None else values[np.argsort(np.asarray(self.column("index")))]
+
     def mean(self, name: str, scale: float = 100) -> float | None:
         values = self.column(name)
         return None if values is None else float(scale * values.sum(dtype=np.float64) / len(values))
@@ -63,12 +68,12 @@ class Tally:
         if self.average_precisions:
             return {"map": [self.average_precisions[0], *self.average_precisions[1].tolist()]}
         name = "top1" if "top1" in self.batches[0] else "agrees"
-        return {name: np.asarray(self.column(name))[np.argsort(np.asarray(self.column("index")))].tolist()}
+        return {name: np.asarray(self.in_order(name)).tolist()}
 
     def calibration_error(self) -> float | None:
         """Expected calibration error in percent, over 15 equal bins of confidence."""
-        confidence, correct = self.column("confidence"), self.column("top1")
-        if confidence is None or correct is None:
+        confidence, correct = self.column("probability"), self.column("top1")
+        if confidence is None or correct is None or "loss" not in self.batches[0] or "class_scores" in self.batches[0]:
             return None
         return 100 * binary_calibration_error(torch.from_numpy(confidence), torch.from_numpy(correct).long(), 15).item()
 
@@ -86,9 +91,15 @@ def head_scores(logits: Tensor, labels: Tensor, outputs: Tensor) -> dict[str, Te
     if labels.ndim == 2:
         own = logits[:, outputs]
         losses = F.binary_cross_entropy_with_logits(own, labels, reduction="none").mean(1)
-        return rank_scores(own, labels) | {"loss": losses, "class_scores": own}
+        return rank_scores(own, labels) | best_guess(own, True) | {"loss": losses, "class_scores": own}
     losses = F.cross_entropy(logits, outputs[labels], reduction="none")
-    return rank_scores(logits, outputs[labels]) | {"loss": losses, "confidence": logits.softmax(1).amax(1)}
+    return rank_scores(logits, outputs[labels]) | best_guess(logits, False) | {"loss": losses}
+
+
+def best_guess(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
+    chances = logits.sigmoid() if multi_label else logits.softmax(1)
+    # topk, as for the accuracy, since argmax may break a tie otherwise.
+    return {"guess": logits.topk(min(5, logits.shape[1])).indices[:, 0], "probability": chances.amax(1)}
 
 
 def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
@@ -142,6 +153,14 @@ def neighbour_votes(features: Tensor, bank: Tensor, bank_labels: Tensor, classes
     if bank_labels.ndim == 2:
         return (torch.einsum("nk,nkc->nc", weights, bank_labels[nearest.indices]) / weights.sum(1, keepdim=True)).log()
     return features.new_zeros(len(features), classes).scatter_add_(1, bank_labels[nearest.indices], weights).log()
+
+
+def neighbour_scores(votes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """With several labels, a class's share of the votes stands as its probability."""
+    if labels.ndim == 1:
+        return rank_scores(votes, labels) | best_guess(votes, False)
+    logits = votes.exp().logit(1e-6)
+    return rank_scores(votes, labels) | best_guess(logits, True) | {"class_scores": logits}
 
 
 def wilson_interval(percent: float, count: int) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +17,24 @@ from vitpe import ranks
 from vitpe.data.config import DataConfig
 from vitpe.data.loading.views import View, ViewBatch, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.errors import UserError
 from vitpe.hardware import Hardware, to_device
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
-from vitpe.sizes import Size, format_size
+from vitpe.sizes import Size
 from vitpe.transfer.dense import patch_agreement, shows_the_same
-from vitpe.transfer.inference import Seen, infer_with_patches
+from vitpe.transfer.inference import Seen, infer_with_patches, require_finite
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
     Outcome,
     Tally,
     agreement,
+    best_guess,
     gain,
     head_scores,
     jackknife,
+    neighbour_scores,
     neighbour_votes,
-    rank_scores,
     wilson_interval,
 )
 
@@ -58,6 +58,15 @@ class Subject:
     cells: dict[tuple[Size, str], Move]
     outputs: Sequence[int] | None
     classifies: bool
+
+
+class Scored(NamedTuple):
+    """A row, with the moved model and the per-image scores behind it."""
+
+    row: Row
+    subject: Subject
+    model: ViT
+    tally: Tally
 
 
 @dataclass(eq=False)
@@ -151,6 +160,12 @@ class Sweep:
     def native_outcome(self) -> Outcome:
         return self._native.tally.outcome()
 
+    def scored(self, results: SweepResults) -> list[Scored]:
+        """The native model, and then each row."""
+        passes = [self._native, *(item for _, item in self._cells)]
+        rows = [results.native, *results.rows]
+        return [Scored(row, item.subject, item.model, item.tally) for row, item in zip(rows, passes, strict=True)]
+
     def _pass(self, subject: Subject, size: Size, move: Move) -> _Pass:
         key = (id(subject), size, move)
         if key not in self._passes:
@@ -201,11 +216,7 @@ class Sweep:
             output, patches = item.run(own, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
-            if not output.isfinite().all():
-                raise UserError(
-                    f"{item.subject.name} gives outputs that are not finite at size {format_size(item.view.size)}. "
-                    "Its weights may be damaged; if the precision is fp16, try 32-true."
-                )
+            require_finite(output, item.subject.name, item.view.size)
             if self.mask_logits and item.subject.outputs:
                 present = list(item.subject.outputs)
                 output, unmasked = torch.full_like(output, -torch.inf), output
@@ -222,14 +233,14 @@ class Sweep:
     def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
         scores = {"agrees": agreement(output, native, item.subject.classifies)}
         if labels is None:
-            return scores
+            return scores | (best_guess(output, item.model.spec.multi_label) if item.subject.classifies else {})
         scores["label"] = labels > 0 if labels.ndim == 2 else labels
         if item.bank is None:
             return scores | head_scores(output, labels, torch.tensor(item.subject.outputs, device=labels.device))
         votes = neighbour_votes(
             output, item.bank, self._bank_labels, 1 + max(int(self._bank_labels.max()), int(labels.max()))
         )
-        return scores | rank_scores(votes, labels) | ({"class_scores": votes} if labels.ndim == 2 else {})
+        return scores | neighbour_scores(votes, labels)
 
     def _row(self, method: str, item: _Pass, baseline: _Pass) -> Row:
         tally, top1 = item.tally, item.tally.mean("top1")

@@ -15,7 +15,9 @@ from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.job import Job
 from vitpe.adaptation.record import Adaptation, Plan
 from vitpe.adaptation.search import affordable
-from vitpe.checkpoints.timm_writer import FILES, require_exportable, write_timm_folder
+from vitpe.checkpoints.formats import TIMM
+from vitpe.checkpoints.scores import own_score
+from vitpe.checkpoints.timm_writer import FILES, require_exportable
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
@@ -28,11 +30,14 @@ from vitpe.folders import holding
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
-from vitpe.report.adaptation import PAGE, write_adaptation_page
+from vitpe.private_paths import public_name
+from vitpe.report.adaptation import PAGE, score_words, verdict, write_adaptation_page
+from vitpe.report.model_card import remove_card
 from vitpe.settings import Settings, plain
 from vitpe.sizes import SizeLike, format_size, parse_size, patch_grid
 from vitpe.workflows import adapt_folder
 from vitpe.workflows.adapt_folder import FOLDER, Request
+from vitpe.workflows.export import write_export
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
 
@@ -225,7 +230,12 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
         except KeyboardInterrupt as stop:
             job.stop, record.finished = stop, False
         made, kept = model.provenance, {key: value for key, value in asdict(record).items() if key != "curves"}
-        model.provenance = replace(made, name=f"{made.name}, adapted", history={"adapted": plain(kept)})
+        model.provenance = replace(
+            made,
+            name=f"{made.name}, adapted",
+            history={"adapted": plain(kept)},
+            scores=own_score(model, score_words(record)),
+        )
         model.cpu().requires_grad_().zero_grad()
         if out is not None:
             ranks.on_first(lambda: _write(model, record, made.name, out))
@@ -236,7 +246,11 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
 
 
 def _write(model: ViT, record: Adaptation, source: str, out: Path) -> None:
-    write_timm_folder(model, out)
-    write_adaptation_page(out / FOLDER / PAGE, record, source)
+    story = f"Adapted from size {format_size(record.native_size)}, without labels, to give the source's outputs."
+    # An interrupted job's card would outlive its model.
+    if (out / FOLDER / PAGE).exists():
+        remove_card(out)
+    write_export(model, TIMM, out, source, [story, *verdict(record)[:1]])
+    write_adaptation_page(out / FOLDER / PAGE, record, public_name(source))
     if record.finished:
         adapt_folder.forget_job(out)

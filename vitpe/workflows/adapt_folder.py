@@ -46,9 +46,7 @@ class Request:
 
 
 def setting_of(model: ViT, split: Split, devices: int) -> str:
-    weights = images = 0
-    for weight in model.parameters():
-        weights = zlib.crc32(weight.detach().cpu().contiguous().numpy().data, weights)
+    weights, images = model.checksum(), 0
     for index in np.unique(np.linspace(0, len(split) - 1, _IMAGES_CHECKED).astype(int)).tolist():
         images = zlib.crc32(split.images.identity(index), images)
     return f"weights {weights:08x} and {len(split):,} images ({images:08x}) on {devices} device(s)"

@@ -1,27 +1,36 @@
-"""`vitpe.export` and `vitpe.to_timm`: ending in stock timm."""
+"""`vitpe.export` and `vitpe.to_timm`: ending in stock timm, ONNX or transformers."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import timm
 import torch
 
+from vitpe.atomic import staging
+from vitpe.checkpoints.formats import ONNX, TIMM, Format, format_named
+from vitpe.checkpoints.scores import own_score, scores_in
 from vitpe.checkpoints.tables import TABLE_FILE, write_table
-from vitpe.checkpoints.timm_writer import FILES, bake, write_timm_folder
+from vitpe.checkpoints.timm_writer import bake
 from vitpe.choices import check_methods
 from vitpe.console import note
 from vitpe.errors import UserError
 from vitpe.folders import free_folder
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
+from vitpe.report.model_card import write_card
 from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, format_size, parse_size
-from vitpe.transfer.methods import Move, apply_move, sampled_move
+from vitpe.transfer.inference import require_finite
+from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
+from vitpe.workflows.evaluate import evaluate
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import Mover, calibration_images
 from vitpe.workflows.sources import ModelLike, open_source
+
+# Rounding, and a layer norm's epsilon that timm cannot store, stay far below this.
+_MOST_DISTANCE = 0.02
 
 
 def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
@@ -34,7 +43,7 @@ def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None)
     """
     if not isinstance(model, ViT):
         raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
-    return bake(apply_move(model, _plan(Mover(model, Hardware(model.device, torch.float32)), size, method)))
+    return bake(apply_move(model, Mover(model, Hardware(model.device, torch.float32)).plan_new_size(size, method)))
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class Export:
     """What was written. It can stand wherever a path does.
 
     Attributes:
-        difference: How far stock timm's outputs are from vitpe's, as a share of the largest. None for a table.
+        difference: How far the written model's outputs are from vitpe's, as a share of the largest. None for a table.
     """
 
     path: Path
@@ -66,28 +75,33 @@ def export(
     temperature: float | None = None,
     calibration: str | os.PathLike[str] | None = None,
     table_only: bool = False,
+    score_on: Any = None,
     preprocessing: Settings | None = None,
     native_size: SizeLike | None = None,
     architecture: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
 ) -> Export:
-    """Write a folder that `timm.create_model("local-dir:...", pretrained=True)` opens, and check it there.
+    """Write a folder with a model card, for a library that knows nothing of vitpe, and check it in that library.
 
     Args:
         model: A model, which is left as it was, or a SOURCE.
         out: The folder. One that holds an export already is refused.
-        format: timm.
+        format: timm, onnx or transformers.
         size: The size that the table is baked in for. By default, the model's own.
         method: A resampling convention, auto or patch. By default, the model's own convention.
         span: With `temperature`, the settings that `evaluate` reports for auto.
         calibration: Images on which auto chooses its settings.
         table_only: Write only the table and its grid, for `load_table`.
+        score_on: Labelled data, as for `evaluate`, on which to score the exported model for its card.
         preprocessing: Changes to the preprocessing that is recorded, such as `{"crop_pct": 1.0}`.
         native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
     """
-    if format != "timm":
-        raise UserError(f"vitpe cannot export to '{format}'. The format that it writes is timm.")
+    kind = format_named(format)
+    if table_only and (kind is not TIMM or score_on is not None):
+        raise UserError(
+            "A table alone has one format, and no score. Leave out --table-only, or --format and --score_on."
+        )
     check_methods([method] if method else [])
     stated = span is not None or temperature is not None
     if (calibration and method not in (None, "auto")) or (stated and method in ("crop", *NATIVE_COST_METHODS)):
@@ -98,7 +112,7 @@ def export(
         path = Path(out) if Path(out).suffix == ".safetensors" else Path(out, TABLE_FILE)
         target = free_folder(path.parent, [path.name]) / path.name
     else:
-        target = free_folder(out, FILES)
+        target = free_folder(out, kind.files)
     hardware = choose_hardware(device, precision)
     images = calibration_images(None if calibration is None else os.fspath(calibration))
     loaded = open_source(model, architecture, preprocessing, native_size)
@@ -114,27 +128,57 @@ def export(
         kernel = None if method == "auto" else method
         move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
     else:
-        move = _plan(Mover(native, hardware, images), size, "auto" if images else method)
+        move = Mover(native, hardware, images).plan_new_size(size, "auto" if images else method)
     moved = apply_move(native, move).cpu()
     note(f"Size {format_size(move.size)}: {move}.")
     if table_only:
         write_table(moved, target)
         return Export(target)
-    moved.provenance = replace(moved.provenance, history=moved.provenance.history | {"moved": move.settings(moved)})
-    write_timm_folder(moved, target)
-    return Export(target, _distance_from_timm(moved, target))
+    kind.require(moved)
+    story, score = _story(native, move)
+    if score_on is not None:
+        results = evaluate(
+            moved, score_on, sizes=[move.size], methods=[moved.spec.method], device=device, precision=precision
+        )
+        if not (found := scores_in(asdict(results), moved)):
+            raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
+        score = found[0].words
+    history = moved.provenance.history | {"moved": move.settings(moved)}
+    moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
+    return Export(target, write_export(moved, kind, target, loaded.name, story))
 
 
-def _plan(mover: Mover, size: SizeLike | None, method: str | None) -> Move:
-    if method == "rescale":
-        raise UserError("'rescale' resizes the images and leaves the model as it is. Export at the model's own size.")
-    return mover.plan(mover.model.spec.size if size is None else parse_size(size), method)
+def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str]) -> float:
+    """Only what passes the check reaches the folder. Gives the largest difference, over the largest output."""
+    images = torch.randn(3, model.channels, *model.size, generator=torch.Generator().manual_seed(0))
+    # The graph was traced with two images, so another count shows that the batch size is free.
+    images = images if kind is ONNX else images[:1]
+    with torch.no_grad(), staging(folder, kind.files[0]) as stage:
+        ours = require_finite(model(images), source, model.size)
+        kind.write(model, stage)
+        distance = ((kind.run(stage, images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()
+        if not distance < _MOST_DISTANCE:
+            raise UserError(
+                f"In {kind.runner}, the outputs of this {model.spec.name} differ from vitpe's by {distance:.0e} of the "
+                "largest, so nothing was written. Try another --format."
+            )
+        write_card(model, kind, folder, source, story)
+    return distance
 
 
-@torch.no_grad()
-def _distance_from_timm(model: ViT, folder: Path) -> float:
-    """Open the folder as its user will, in float32. Gives the largest difference, over the largest output."""
-    stock = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images = torch.randn(1, model.channels, *model.spec.size, generator=torch.Generator().manual_seed(0))
-    ours = model(images)
-    return ((stock(images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()
+def _story(native: ViT, move: Move) -> tuple[list[str], str | None]:
+    """What was done to the source, and the moved model's score if one is known."""
+    scores, story = native.provenance.scores, []
+    checksum = scores and native.checksum()
+    known = {
+        plan_move(native, score.size, score.method): score.words
+        for score in scores
+        if score.of == checksum and score.method != "rescale"
+    }
+    unmoved = plan_move(native, native.size, native.spec.method)
+    if move != unmoved:
+        story.append(
+            f"Moved from size {format_size(native.size)} to {format_size(move.size)}, with no training: {move}."
+        )
+        story += [f"Before that, it scored {known[unmoved]}."] if unmoved in known else []
+    return story, known.get(move)

@@ -9,7 +9,7 @@ from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
-from vitpe.sizes import Size
+from vitpe.sizes import Size, SizeLike, parse_size
 from vitpe.transfer.auto import CALIBRATION_IMAGES, Calibration, by_rule
 from vitpe.transfer.methods import Move, plan_move
 
@@ -25,6 +25,12 @@ class Mover:
         if method != "auto":
             return plan_move(self.model, size, method or self.model.spec.method)
         return ranks.on_first(partial(self.calibration.choose, size)) if self.calibration else by_rule(self.model, size)
+
+    def plan_new_size(self, size: SizeLike | None, method: str | None) -> Move:
+        """For a model that is to take that size from now on."""
+        if method == "rescale":
+            raise UserError("'rescale' resizes the images and leaves the model as it is. Keep the model's own size.")
+        return self.plan(self.model.size if size is None else parse_size(size), method)
 
 
 def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:

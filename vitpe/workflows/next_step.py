@@ -53,19 +53,21 @@ def next_step(
         return (
             f"Next: evaluate again with limit_val={count}" if python else command("eval", *words, without=["limit_val"])
         )
-    if advice.verdict == "holds" and model.relative is None:
+    if advice.verdict == "holds":
+        # timm cannot hold a relative scheme.
+        onnx = model.relative is not None
         if python:
-            return f"Next: vitpe.export(model, folder, size='{size}', method='{row.method}')"
+            into = "folder, 'onnx'" if onnx else "folder"
+            return f"Next: vitpe.export(model, {into}, size='{size}', method='{row.method}')"
         data_keys = {key.removeprefix("data.") for key in said if key.startswith("data.")} - set(PREPROCESSING_KEYS)
         return command(
             "export",
             *export_flags(row),
+            *["--format", "onnx"] * onnx,
             "--out",
             str(unused_folder(f"{short_name(row.source)}_{size}")),
             without=data_keys,
         )
-    if advice.verdict == "holds":
-        return f"Next: run vitpe.load({row.source!r}) on images of size {size}. timm cannot hold its scheme."
     job = "adapt" if model.relative is None and to_learn_from >= LEAST_IMAGES and row.size != model.size else "finetune"
     if python:
         return (

@@ -1,15 +1,27 @@
-"""`vitpe predict`: the likeliest classes of some images."""
+"""`vitpe predict`: the likeliest classes of some images, and their embeddings."""
 
-from collections.abc import Iterator, Sequence
+import math
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from vitpe.console import note
 from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.readers.listing import list_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
-from vitpe.hardware import choose_hardware
+from vitpe.folders import free_folder
+from vitpe.hardware import Hardware, choose_hardware
+from vitpe.model.vit import ViT
+from vitpe.report.prediction_files import SUFFIXES, Guess, Prediction, writing_answers, writing_embeddings
 from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.transfer.inference import images_per_pass, infer
@@ -19,16 +31,22 @@ from vitpe.workflows.sources import open_source
 
 
 @dataclass
-class Guess:
-    name: str
-    description: str
-    probability: float
+class Predicted:
+    """`done` counts the `unreadable` too, and is below `files` after Ctrl-C."""
+
+    files: int
+    done: int = 0
+    unreadable: int = 0
 
 
 def predict(
     source: str,
     images: Sequence[str],
+    show: Callable[[Prediction], None],
     *,
+    out: str | None = None,
+    embeddings: str | None = None,
+    per_patch: bool = False,
     size: SizeLike | None = None,
     method: str | None = None,
     top: int = 3,
@@ -36,33 +54,119 @@ def predict(
     data: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
-) -> Iterator[tuple[str, list[Guess]]]:
-    """Each image's path and guesses. Unreadable files are named, and raise an error after all the others are done."""
+) -> Predicted:
+    """With no file to write, each prediction goes to `show`. After Ctrl-C, the files hold what was done."""
     require_range("--top", top, 1)
+    if per_patch and embeddings is None:
+        raise UserError("--per_patch says which embeddings to write. Add --embeddings features.npz.")
+    answers, vectors = _new_file("--out", out, SUFFIXES), _new_file("--embeddings", embeddings, (".npz",))
     files = Split.of_files("images", "", [path for given in images for path in _expand(Path(given).expanduser())])
     hardware = choose_hardware(device, precision)
     loaded = open_source(source, model, data)
     spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
-    if not spec.classes:
-        raise UserError(f"{source} has no classifier. Train one with: vitpe finetune {source} --data.dataset FOLDER")
+    if not spec.classes and (answers or not vectors):
+        raise UserError(
+            f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
+            f"To train one: vitpe finetune {source} --data.dataset FOLDER"
+        )
     view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
     moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
     note(f"{loaded.report()}\nRunning on {hardware.explained}.")
 
-    unreadable: list[str] = []
+    top, tally = min(top, len(spec.classes)), Predicted(len(files))
+    reader = _Reader(moved, hardware, top, None if vectors is None else "patches" if per_patch else "pooled")
     batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
-    for batch in read_batches(batches, "Classifying", None, hardware.device, unreadable):
-        logits = infer(moved, batch.views[0], hardware)
-        best = (logits.sigmoid() if spec.multi_label else logits.softmax(1)).topk(min(top, len(spec.classes)))
-        for index, chances, outputs in zip(*(part.tolist() for part in (batch.indices, *best)), strict=True):
-            names = [spec.classes[output] for output in outputs]
-            guesses = zip(names, chances, strict=True)
-            yield (
-                files.images.name(index),
-                [Guess(name, spec.descriptions.get(name, ""), chance) for name, chance in guesses],
+    with ExitStack() as stack:
+        takers: list[Callable[[Prediction], Any]] = []
+        if answers:
+            takers.append(stack.enter_context(writing_answers(answers, top, bool(spec.descriptions))))
+        if vectors:
+            takers.append(stack.enter_context(writing_embeddings(vectors, reader.shape)))
+            _require_room(vectors, len(files) * math.prod(reader.shape))
+        try:
+            for found in reader.predictions(batches):
+                for take in takers or [show]:
+                    take(found)
+                tally.done, tally.unreadable = tally.done + 1, tally.unreadable + (found.error is not None)
+        except KeyboardInterrupt:
+            if not (takers and tally.done):
+                raise
+    return tally
+
+
+@dataclass
+class _Reader:
+    model: ViT
+    hardware: Hardware
+    top: int
+    embedding: str | None
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image's embedding."""
+        if self.embedding == "patches":
+            return (*self.model.grid_at(self.model.size), self.model.width)
+        blank = torch.zeros(1, self.model.channels, *self.model.size)
+        return (infer(self.model, blank, self.hardware, self._outputs).shape[1] - self.model.num_classes,)
+
+    def predictions(self, batches: ViewBatches) -> Iterator[Prediction]:
+        """One for each file, in their order."""
+        names, spec, problems, reached = batches.split.images, self.model.spec, deque[str](), 0
+
+        def failures(until: int) -> Iterator[Prediction]:
+            for file in map(names.name, range(reached, until)):
+                yield Prediction(file, [], error=problems.popleft().removeprefix(f"{file}: "))
+
+        device, every = self.hardware.device, range(len(batches))
+        for batch in read_batches(batches, "Reading", None, device, problems, every):
+            outputs = infer(self.model, batch.views[0], self.hardware, self._outputs).cpu()
+            logits, features = outputs.tensor_split([len(spec.classes)], dim=1)
+            best = (logits.sigmoid() if spec.multi_label else logits.softmax(1)).topk(self.top)
+            rows = zip(
+                batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), features.numpy(), strict=True
             )
-    if unreadable:
-        raise UserError(f"{len(unreadable)} of {len(files)} files could not be read. They are named above.")
+            for index, places, chances, vector in rows:
+                yield from failures(index)
+                reached, classes = index + 1, [spec.classes[place] for place in places]
+                guesses = [
+                    Guess(name, spec.descriptions.get(name, ""), chance)
+                    for name, chance in zip(classes, chances, strict=True)
+                ]
+                yield Prediction(names.name(index), guesses, vector if self.embedding else None)
+        yield from failures(len(names))
+
+    def _outputs(self, images: Tensor) -> Tensor:
+        """The logits, if there are any, and then the embedding, flat."""
+        model = self.model
+        if self.embedding is None:
+            return model(images)
+        tokens = model.forward_features(images)
+        outputs = model.forward_head(tokens)
+        if self.embedding == "patches":
+            features = tokens[:, model.adapter.prefix :].flatten(1)
+        else:
+            features = model.forward_head(tokens, pre_logits=True) if model.classes else outputs
+        return torch.cat([outputs[:, : model.num_classes].float(), features.float()], dim=1)
+
+
+def _new_file(flag: str, given: str | None, suffixes: Sequence[str]) -> Path | None:
+    if given is None:
+        return None
+    path = Path(given).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{flag} is {given}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
+    if path.exists():
+        raise UserError(f"{path} is there already. Choose another {flag}.")
+    return free_folder(path.parent, ()) / path.name
+
+
+def _require_room(path: Path, values: int) -> None:
+    needed, free = 2 * 4 * values / 1e9, shutil.disk_usage(path.parent).free / 1e9
+    if needed > free:
+        raise UserError(
+            f"Writing these embeddings needs {needed:,.1f} GB, twice the file's size, and {path.parent} has "
+            f"{free:,.1f} GB free. Choose another place, or fewer images at a time."
+        )
 
 
 def _expand(path: Path) -> list[str]:

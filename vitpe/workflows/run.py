@@ -10,6 +10,7 @@ import torch
 from vitpe import ranks
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.native import BEST, LAST
+from vitpe.checkpoints.scores import scores_in
 from vitpe.config.files import read_config
 from vitpe.config.resolve import written_out
 from vitpe.config.run import CONFIG, RunConfig
@@ -83,7 +84,7 @@ class Runner:
         self.config = replace(self.config, data=self.data.config)
         return self.data.splits
 
-    def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str]) -> Results:
+    def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str], closely: bool = True) -> Results:
         splits = replace(self.data.splits, notes=(*self.data.splits.notes, *self.warnings))
         return score(
             {name: model},
@@ -93,6 +94,7 @@ class Runner:
             sizes,
             methods,
             splits.train,
+            closely=closely,
             context=Context([] if self.kept else [name]),
         )
 
@@ -122,12 +124,17 @@ class Runner:
             if before is not None:
                 compare_with_start(results, before, outcome, self.out / BEST if self.kept else None)
             results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
+            model.provenance = replace(
+                model.provenance, scores=() if results.partial else scores_in(asdict(results), model)
+            )
             if not outcome.finished:
                 results.notes.append(
                     f"trainer.max_time ended the run at step {outcome.steps:,}. {self._how_to_resume()}"
                 )
             if self.kept:
-                ranks.on_first(lambda: report_files.write_results(results, self.out, results.training_plots))
+                ranks.on_first(
+                    lambda: report_files.write_results(results, self.out, results.training_plots, results.close_look)
+                )
         model.zero_grad()
         return Run(model.cpu().requires_grad_(), results, self.out if self.kept else None, config.to_settings())
 

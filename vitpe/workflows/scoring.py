@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vitpe import ranks
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import value_warnings
@@ -16,6 +17,7 @@ from vitpe.transfer.advice import recommend
 from vitpe.transfer.methods import NotApplicable
 from vitpe.transfer.scores import NEIGHBOURS
 from vitpe.transfer.sweep import Subject, Sweep
+from vitpe.workflows.close_look import close_look
 from vitpe.workflows.moves import Mover
 from vitpe.workflows.next_step import Context, next_step
 
@@ -33,6 +35,7 @@ def score(
     *,
     knn: bool = False,
     mask_logits: bool = False,
+    closely: bool = True,
     context: Context = Context(),  # noqa: B008 - it is frozen
 ) -> Results:
     """Sweep the validation split. Methods that cannot reach a size leave its cell empty."""
@@ -84,6 +87,10 @@ def score(
     advice, limited = recommend(results), config.limit_val == len(splits.val)
     last = next_step(advice, results, models[advice.row.source], context, limited, len(splits.train or splits.val))
     results.recommendation, results.native_outcome = [*advice.lines, last], sweep.native_outcome()
+    by_head = results.native.scored_by == "head" and not mask_logits
+    results.classes = subjects[0].model.num_classes if by_head else len(splits.classes) or None
+    if closely and ranks.rank() == 0:
+        results.close_look = close_look(results, sweep.scored(results), splits)
     return results
 
 

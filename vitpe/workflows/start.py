@@ -84,7 +84,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     if new_head:
         fit_head(model, splits.train, runner.hardware, config.data.workers)
 
-    zero_shot = runner.score(source.name, model, [size], [model.spec.method])
+    zero_shot = runner.score(source.name, model, [size], [model.spec.method], closely=False)
     if zero_shot.partial:
         raise KeyboardInterrupt
     before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))

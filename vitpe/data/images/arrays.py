@@ -18,15 +18,17 @@ class ImageArray(ImageSource):
     Attributes:
         pixels: `[N, H, W, C]`, or N arrays of differing shapes.
         shapes: `[N, 2]` heights and widths, if the images have been squashed to one shape from these.
+        numbers: Each image's place in the whole split, if these are a part of it.
     """
 
     pixels: np.ndarray
     shapes: np.ndarray | None = None
+    numbers: np.ndarray | None = None
     location = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is spawned maps a cache for itself. Pickled, the array would be copied whole."""
-        return type(self), (_Mapped(self.pixels) if self.mapped else self.pixels, self.shapes)
+        return type(self), (_Mapped(self.pixels) if self.mapped else self.pixels, self.shapes, self.numbers)
 
     @property
     def mapped(self) -> bool:
@@ -39,13 +41,14 @@ class ImageArray(ImageSource):
         return with_channels(self.pixels[index], decoding.channels, self.name(index))
 
     def name(self, index: int) -> str:
-        return f"image {index}"
+        return f"image {index if self.numbers is None else self.numbers[index]}"
 
     def read(self, index: int) -> bytes:
         return self.pixels[index].tobytes()
 
     def take(self, indices: np.ndarray) -> Self:
-        return type(self)(self.pixels[indices], None if self.shapes is None else self.shapes[indices])
+        numbers = indices if self.numbers is None else self.numbers[indices]
+        return type(self)(self.pixels[indices], None if self.shapes is None else self.shapes[indices], numbers)
 
     def fingerprint(self) -> None:
         return None

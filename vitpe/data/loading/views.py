@@ -1,7 +1,7 @@
 """Images as they are scored: uint8, through timm's own evaluation transform."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -105,7 +105,7 @@ def read_batches(
     title: str | None,
     workers: int | None,
     device: torch.device,
-    unreadable: list[str] | None = None,
+    unreadable: MutableSequence[str] | None = None,
     numbers: range | None = None,
 ) -> Iterator[ViewBatch]:
     """The batches that hold an image, under a bar with that title. Bad files are named, and added to `unreadable`.
@@ -121,7 +121,7 @@ def read_batches(
             for problem in batch.unreadable:
                 warn(f"Left out {problem}")
             if unreadable is not None:
-                unreadable += batch.unreadable
+                unreadable.extend(batch.unreadable)
             if len(batch.indices):
                 found = True
                 yield unshared(batch)

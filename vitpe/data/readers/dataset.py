@@ -16,6 +16,7 @@ from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import SUFFIXES, LabelError, read_class_list
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
+from vitpe.private_paths import is_token, public_name
 
 DEFAULT_HOLDOUT = 0.1
 
@@ -24,6 +25,10 @@ def locate(dataset: str | None, root: str = "") -> str:
     """A data set's name, or its absolute path. `root` may bear the name of the set that it holds."""
     if not dataset:
         raise UserError(f"No data is named. Add --data.dataset with a folder's path or one of: {', '.join(NAMES)}.")
+    if is_token(dataset):
+        raise UserError(
+            f"The model was trained on '{public_name(dataset)}', on another machine. Name the data with --data.dataset."
+        )
     folder = Path(dataset).expanduser()
     if dataset in NAMES:
         if folder.is_dir() and folder.absolute() != Path(root).expanduser().absolute():

@@ -1,0 +1,63 @@
+"""The README.md of an export: what the model is, what it scored, and how to load it."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vitpe.atomic import write_atomically
+from vitpe.checkpoints.formats import Format
+from vitpe.console import note, printable
+from vitpe.model.cost import forward_flops
+from vitpe.model.vit import ViT
+from vitpe.private_paths import public_name
+from vitpe.report.page import render_text
+
+CARD = "README.md"
+_MOST_CLASSES = 100
+_CROPS = {
+    "center": "Resize each image, keeping its shape, until it covers {scaled}, and cut out the central {size}",
+    "squash": "Stretch each image to {scaled}, and cut out the central {size}",
+    "border": "Resize each image, keeping its shape, until it fits {scaled}, and pad or cut it to {size}",
+}
+
+
+def write_card(model: ViT, kind: Format, folder: Path, source: str, story: Sequence[str]) -> None:
+    """`story` says what was done to the source. A README.md that is there already is left alone."""
+    if (folder / CARD).exists():
+        note(f"{folder / CARD} is there already, so no model card was written.")
+        return
+    spec, made, how = model.spec, model.provenance, model.preprocessing
+    size, scaled = ("{}x{}".format(*(int(side / share) for side in spec.size)) for share in (1, how.crop_pct))
+    crop = _CROPS[how.crop_mode].format(size=size, scaled=scaled)
+    base, dataset = (made.recipe or {}).get("source"), (made.data or {}).get("dataset")
+    names = [f"{name}: {spec.descriptions[name]}" if name in spec.descriptions else name for name in spec.classes]
+    text = render_text(
+        "card.md",
+        model=model,
+        kind=kind,
+        title=_plain(folder.resolve().name),
+        source=_plain(public_name(source)),
+        base=base and _plain(public_name(base)),
+        dataset=dataset and _plain(public_name(dataset)),
+        story=[_plain(line) for line in story],
+        score=_plain(made.scores[0].words) if made.scores else None,
+        size=size,
+        crop=crop.partition(", and cut")[0] if how.crop_mode == "squash" and size == scaled else crop,
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        gflops=forward_flops(model, spec.size) / 1e9,
+        classes=[printable(json.dumps(name, ensure_ascii=False)) for name in names[:_MOST_CLASSES]],
+        example=kind.example(model, folder.resolve().name),
+    )
+    write_atomically(folder / CARD, text)
+
+
+def remove_card(folder: Path) -> None:
+    """Only one that vitpe wrote."""
+    if (folder / CARD).is_file() and b"tags: [vision-transformer, vitpe]" in (folder / CARD).read_bytes():
+        (folder / CARD).unlink()
+
+
+def _plain(text: str) -> str:
+    """Users' text, which Markdown is to show as it is."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text).replace("\n", " "))

@@ -1,0 +1,45 @@
+"""`vitpe.load`: a SOURCE as a model."""
+
+import os
+
+import torch
+
+from vitpe.checkpoints.source import read_source
+from vitpe.console import note
+from vitpe.hardware import Hardware
+from vitpe.model.config import Architecture, Plain
+from vitpe.model.vit import ViT
+from vitpe.sizes import SizeLike, format_grid, parse_size
+from vitpe.transfer.methods import apply_move
+from vitpe.workflows.moves import Mover
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    size: SizeLike | None = None,
+    method: str | None = None,
+    name: str | None = None,
+    args: dict[str, Plain] | None = None,
+    grid: SizeLike | None = None,
+    weights: str | None = None,
+) -> ViT:
+    """Open a model, on the CPU and in eval mode. It takes normalised NCHW images at any multiple of its patch.
+
+    Args:
+        source: A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder.
+        size: A new native size, for which the table is resampled once and for all.
+        method: With `size`, a resampling convention, "auto" (by its rule) or "patch". By default, the source's own.
+        name: The timm architecture, for a file of weights that does not describe itself.
+        args: timm's arguments for that architecture.
+        grid: The grid of that file's table, if it is not square.
+        weights: Which of a file's sets of weights to take, such as "last", "ema", "teacher" or "student".
+    """
+    stated_grid = None if grid is None else format_grid(parse_size(grid))
+    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights))
+    note(loaded.report())
+    if size is None and method is None:
+        return loaded.model
+    return apply_move(
+        loaded.model, Mover(loaded.model, Hardware(torch.device("cpu"), torch.float32)).plan_new_size(size, method)
+    )
