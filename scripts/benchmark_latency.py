@@ -25,7 +25,8 @@ import vitpe
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.holdout import choose_splits
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.report.page import add_legend, as_svg, new_chart
 from vitpe.report.plots import line_styles

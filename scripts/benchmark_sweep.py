@@ -10,7 +10,8 @@ import torch
 
 import vitpe
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.holdout import choose_splits
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.hardware import choose_hardware
 from vitpe.sizes import scaled_sizes
 from vitpe.workflows.scoring import score

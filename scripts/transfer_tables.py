@@ -13,10 +13,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from vitpe.folders import unused_folder
 from vitpe.report import layout, plots
 from vitpe.report.page import as_svg
 from vitpe.report.results import Results
+from vitpe.run_folder import unused_folder
 from vitpe.sizes import format_size
 from vitpe.workflows.evaluate import evaluate
 

@@ -191,17 +191,6 @@ def test_a_run_on_one_folder_is_never_scored_on_its_training_images(cli, evaluat
         assert results["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
 
 
-def test_a_moved_copy_or_another_holdout_gets_a_warning_and_its_cure(cli, evaluate, stripes):
-    cli("train", *TINY_FLAGS, "--data.dataset", stripes / "train", "--trainer.max_steps", 1, "--out", "run")
-    flags = ("--sizes", 16, "--data.dataset", shutil.copytree(stripes / "train", "copy"))
-    assert "add --data.holdout 0.1" in " ".join(evaluate("run", *flags)["notes"])
-    for other in (("--data.seed", 1), ("--data.holdout", 0.3)):
-        assert "was trained on" in " ".join(evaluate("run", "--sizes", 16, "--methods", "timm", *other)["notes"])
-    cured = evaluate("run", *flags, "--data.holdout", 0.1)
-    assert "Warning" not in " ".join(cured["notes"])
-    assert cured["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
-
-
 def test_the_advice_gives_the_export_flags_of_what_auto_chose(trained):
     results = vitpe.evaluate(trained, sizes=[8], methods=["auto"])
     words = re.search(r"export with (.*?)\)", results.recommendation[1])[1].split()

@@ -84,7 +84,7 @@ def test_torchs_own_exporter_takes_a_loaded_model(trained, size, dynamo):
         ({"name": "deit3_small_patch16_224", "init_values": 0.5}, (24, 24), "ViTForImageClassification"),
         ({"position": "none", "qkv_bias": False, "act_layer": "quick_gelu"}, (8, 8), "ViTForImageClassification"),
         ({"name": "deit_tiny_distilled_patch16_224"}, (24, 16), "DeiTForImageClassificationWithTeacher"),
-        ({"global_pool": "avg"}, (16, 24), "BeitForImageClassification"),
+        ({"global_pool": "avg"}, (24, 24), "BeitForImageClassification"),
         ({"name": "vit_small_patch14_reg4_dinov2"}, (24, 24), "Dinov2WithRegistersForImageClassification"),
         ({"reg_tokens": 2}, (16, 16), "Dinov2WithRegistersForImageClassification"),
     ],
@@ -95,6 +95,11 @@ def test_transformers_gives_the_same_logits(keys, size, kind):
     theirs, found = transformers.AutoModelForImageClassification.from_pretrained("a", output_loading_info=True)
     assert type(theirs).__name__ == kind and not any(found.values())
     assert_same_outputs(theirs.eval()(images).logits, model(images))
+
+
+def test_transformers_refuses_a_rectangle_where_its_class_holds_only_squares():
+    with pytest.raises(vitpe.UserError, match="square"):
+        vitpe.export(tiny_vit(global_pool="avg"), "a", "transformers", size=(16, 24))
 
 
 @pytest.mark.parametrize("keys", [{}, {"global_pool": "avg"}, {"reg_tokens": 1}])

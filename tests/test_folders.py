@@ -10,7 +10,8 @@ from tests.builders import write_tree
 from vitpe.data.class_map import head_outputs
 from vitpe.data.class_names import name_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.holdout import choose_splits
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 
@@ -193,12 +194,11 @@ def test_an_unnamed_head_is_matched_in_order_and_says_so():
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
 def test_a_holdout_stays_put_when_classes_or_a_few_files_go(seed, removed):
     whole = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
-    trained_on = set(whole.stratified_split(0.25, seed, "holdout")[0].images.paths)
-    assert not trained_on & set(
-        whole.take(np.flatnonzero(whole.labels)).stratified_split(0.25, seed, "holdout")[1].images.paths
-    )
+    trained_on = set(whole.images.paths[~whole.draw(0.25, seed)])
+    two_classes = whole.take(np.flatnonzero(whole.labels))
+    assert not trained_on & set(two_classes.images.paths[two_classes.draw(0.25, seed)])
     fewer = whole.take(np.delete(np.arange(120), list(removed)))
-    assert len(trained_on & set(fewer.stratified_split(0.25, seed, "holdout")[1].images.paths)) <= len(removed)
+    assert len(trained_on & set(fewer.images.paths[fewer.draw(0.25, seed)])) <= len(removed)
 
 
 def test_training_on_a_flat_validation_folder_without_labels_is_refused(cli):

@@ -1,5 +1,6 @@
 """Writing a file so that a kill or a full disk leaves the previous one whole."""
 
+import errno
 import io
 import os
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, TextIO
 
-from vitpe.errors import UserError
+from vitpe.errors import Curable
 
 
 def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
@@ -43,8 +44,9 @@ def writing_text(path: Path) -> Iterator[TextIO]:
             text.detach()
 
 
-def cannot_write(path: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot write {path}: {error.strerror}. What was saved before is whole. Make room, and go on.")
+def cannot_write(path: Path, error: OSError) -> Curable:
+    cure = "Make room." if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that."
+    return Curable(f"Cannot write {path}: {error.strerror}. Nothing that was saved before is harmed. {cure}")
 
 
 @contextmanager
@@ -59,6 +61,9 @@ def staging(folder: Path, last: str) -> Iterator[Path]:
                 path.replace(folder / path.name)
     except OSError as error:
         raise cannot_write(folder, error) from error
+    except Curable as error:
+        # The stage's own name would mean nothing to the user.
+        raise (cannot_write(folder, cause) if isinstance(cause := error.__cause__, OSError) else error) from cause
     finally:
         if is_new:
             with suppress(OSError):

@@ -11,6 +11,15 @@ class UserError(ValueError):
     on_every_rank = False
 
 
+class Curable(UserError):
+    """The disk failed the job, which will work once that is mended. A caller that knows better may change `then`."""
+
+    then = "Then run the command again."
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.then}".rstrip()
+
+
 class Stopped(Exception):
     """A signal ended the job in good order. The command line exits with the shell's status for it."""
 

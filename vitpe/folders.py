@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,15 +11,10 @@ from filelock import FileLock, Timeout
 from vitpe import ranks
 from vitpe.atomic import cannot_write
 from vitpe.errors import UserError
+from vitpe.run_folder import way_on
 
 # A killed run's workers hold its lock until they notice, which they check every five seconds.
 _ORPHAN_SECONDS = 6
-
-
-def unused_folder(name: str) -> Path:
-    """The first of `name`, `name-2` and so on that does not exist."""
-    numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
-    return next(folder for folder in numbered if not folder.exists())
 
 
 def free_folder(out: str | os.PathLike[str], files: Iterable[str]) -> Path:
@@ -32,9 +26,9 @@ def free_folder(out: str | os.PathLike[str], files: Iterable[str]) -> Path:
     if not os.access(nearest, os.W_OK):
         raise UserError(f"{nearest} is not writable. Choose another --out.")
     if taken := [name for name in files if (folder / name).exists()]:
-        resume = f", or go on with it: vitpe train --resume {folder}" if (folder / "config.yaml").exists() else ""
+        then = way_on(folder)
         raise UserError(
-            f"{folder} already holds {'a run' if resume else taken[0]}. Choose another --out{resume or '.'}"
+            f"{folder} already holds {'a run' if then else taken[0]}. Choose another --out. {then}".rstrip()
         )
     return folder
 

@@ -1,7 +1,7 @@
 """An export is for sharing, so it names no folder of the machine that made it.
 
 A path in it becomes a token, and the user's cache remembers what the token stands for. So on that machine, the export
-still finds its data.
+still finds its data. The record of its images is kept likewise, since it would show who was in the data.
 """
 
 import hashlib
@@ -54,20 +54,34 @@ def _changing_paths(settings: Any, change: Any) -> Any:
 def _token(key: str, text: str) -> str:
     if is_token(text) or text == DEFAULT_ROOT or public_name(text) == text:
         return text
-    digest = hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-    # Without the record, the export asks for its data, as it does on any other machine.
-    with suppress(UserError):
-        write_atomically(_records() / digest, os.fsencode(text))
-    return f"private:{digest}:{public_name(text)}"
+    return f"private:{remember(os.fsencode(text))}:{public_name(text)}"
 
 
 def _path(key: str, text: str) -> str:
     if not (token := _TOKEN.fullmatch(text)):
         return text
-    try:
-        return os.fsdecode((_records() / token[1]).read_bytes())
-    except OSError:
-        return DEFAULT_ROOT if key == "root" else text
+    if path := recall(token[1]):
+        return os.fsdecode(path)
+    return DEFAULT_ROOT if key == "root" else text
+
+
+def remember(content: bytes) -> str:
+    """Keep something in the user's cache, under the digest that this gives."""
+    # If it cannot be kept, the export does without, as it does on any other machine.
+    with suppress(UserError):
+        write_atomically(_records() / _digest(content), content)
+    return _digest(content)
+
+
+def recall(digest: str) -> bytes | None:
+    with suppress(OSError):
+        if digest.isalnum() and _digest(content := (_records() / digest).read_bytes()) == digest:
+            return content
+    return None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _records() -> Path:

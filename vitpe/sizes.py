@@ -8,7 +8,7 @@ from vitpe.errors import UserError
 Size = tuple[int, int]
 SizeLike = int | str | Sequence[int]
 
-MAX_TOKENS = 65_536
+MAX_TOKENS, MAX_PIXELS = 65_536, 150_000_000
 
 
 def parse_size(value: SizeLike) -> Size:
@@ -48,7 +48,13 @@ def patch_grid(size: Size, patch: Size) -> Size:
             f"Size {format_size(size)} gives {grid[0] * grid[1]:,} patches, and the limit is {MAX_TOKENS:,}. "
             "Use a smaller size or a larger patch."
         )
+    check_pixels(size)
     return grid
+
+
+def check_pixels(size: Size) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UserError(f"Size {format_size(size)} is past the limit of {MAX_PIXELS:,} pixels. Use a smaller one.")
 
 
 def scaled_sizes(size: Size, patch: Size, factors: Sequence[float]) -> list[Size]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from vitpe import ranks
 from vitpe.data.loading.views import View, ViewBatches, read_batches, read_view
 from vitpe.data.split import Split
-from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
@@ -90,11 +89,6 @@ def set_exam(
     for batch in read_batches(batches, "Reading held-out images", workers, hardware.device):
         indices += batch.indices.tolist()
         parts.append(infer_with_patches(teacher, batch.views[0], hardware, _kept_grid(teacher, dense)))
-        if not parts[-1].outputs.isfinite().all():
-            raise UserError(
-                f"{teacher.provenance.name} gives outputs that are not finite at its own size. "
-                "Its weights may be damaged; if the precision is fp16, try 32-true."
-            )
         late = seconds is not None and len(indices) >= LEAST_HELD and time.monotonic() - started > seconds
         if ranks.largest(int(late)):
             asked = indices[-1] + 1

@@ -16,11 +16,11 @@ from vitpe.adaptation.student import capacity_for, folded, make_student
 from vitpe.adaptation.teacher import Teacher
 from vitpe.adaptation.timetable import first_round
 from vitpe.checkpoints.files import read_weights_file
-from vitpe.checkpoints.native import BEST, LAST
 from vitpe.console import note
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.model.vit import ViT
+from vitpe.run_folder import BEST, LAST
 from vitpe.training.config import TrainerConfig
 from vitpe.training.exact_resume import ResumeAtStep
 from vitpe.training.metrics_file import MetricsFile

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from vitpe.checkpoints.integrity import require_finite_weights
 from vitpe.checkpoints.loaded import Source
 from vitpe.errors import UserError, first_few
 from vitpe.model.spec import ModelSpec
@@ -42,6 +43,7 @@ def assemble(spec: ModelSpec, state: Mapping[str, Tensor], origin: object) -> So
     refuse("lacks", [_timm_key(key) for key in wanted if key not in state])
     refuse("has another shape for", [shape(key) for key in wanted if state[key].shape != wanted[key].shape])
     refuse("also holds", [key for key in extra if not key.startswith(_SPARE)])
+    require_finite_weights({_timm_key(key): state[key] for key in wanted}, origin)
     model = model if on_meta else ViT(spec, weight_init="skip")
     model.load_state_dict({key: state[key].to(wanted[key].dtype) for key in wanted}, assign=on_meta)
     return Source(model.eval(), dropped=extra)

@@ -22,12 +22,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vitpe.checkpoints.inert_values import STAND_INS
+from vitpe.checkpoints.integrity import damaged, require_intact
 from vitpe.console import note
 from vitpe.errors import UserError, first_line
 
 
 def read_weights_file(path: Path) -> Any:
-    """Tensors are mapped where the format allows, so one that is never used is never read."""
+    """Tensors are mapped where the format allows, so one that is never used takes no memory."""
+    require_intact(path)
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -40,7 +42,7 @@ def read_weights_file(path: Path) -> Any:
                 f"{path} was not opened, because loading it would run code ({called[1]}). "
                 "If you trust it, load it yourself and save its state_dict alone."
             ) from error
-        raise UserError(f"{path} is truncated, damaged or not a weights file. Copy or download it again.") from error
+        raise damaged(path) from error
 
 
 def read_folder_tensors(home: Path | str) -> dict[str, Tensor]:

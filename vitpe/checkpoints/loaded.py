@@ -16,6 +16,8 @@ class Source:
 
     Attributes:
         trained_on: Its run's images and devices, which a resume checks.
+        validated_on: The checksum of its validation labels, likewise.
+        resumable: It has the optimiser too.
         before: For a fine-tune, the row of results that it started from.
         before_outcome: Which images that row had right.
         dropped: Stored tensors for which the model has no use.
@@ -24,6 +26,8 @@ class Source:
 
     model: ViT
     trained_on: str | None = None
+    validated_on: int | None = None
+    resumable: bool = False
     before: dict[str, Any] | None = None
     before_outcome: dict[str, Any] | None = None
     resized: list[str] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """vitpe's own checkpoint: Lightning's, with a description of the model under one more key."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.scores import scores_of_a_run
 from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
+from vitpe.image_record import ImageRecord
 from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
-from vitpe.private_paths import with_paths
+from vitpe.private_paths import recall, with_paths
 
 FORMAT = 1
 KEY = "vitpe"
-LAST, BEST = "last.ckpt", "best.ckpt"
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
 
 
@@ -29,6 +30,7 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
         "weights": weights,
         "recipe": None,
         "data": model.provenance.data,
+        "images": model.provenance.images.to_dict(),
     }
 
 
@@ -45,7 +47,12 @@ def stored_provenance(description: dict[str, Any]) -> Provenance:
         # Format 1 passed over such a column, so following it would score a run on images that it was trained on.
         recipe = recipe | {"data": {"split_column": False} | recipe["data"]}
     data = recipe["data"] if recipe else description.get("data")
-    return Provenance(trained=True, recipe=recipe, data=data, weights=description["weights"])
+    images = description.get("images")
+    if isinstance(images, str):
+        images = json.loads(recall(images) or "null")
+    return Provenance(
+        trained=True, recipe=recipe, data=data, weights=description["weights"], images=ImageRecord.from_dict(images)
+    )
 
 
 def read_native(
@@ -67,5 +74,6 @@ def read_native(
     source.dropped += [key for key in stored if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
+    source.validated_on, source.resumable = description.get("validated_on"), "optimizer_states" in content
     source.before_outcome = description.get("before_outcome")
     return source

@@ -14,11 +14,13 @@ from timm.models import split_model_name_tag
 from vitpe.checkpoints import native
 from vitpe.checkpoints.bare_reader import read_bare
 from vitpe.checkpoints.files import find_file, read_json, read_weights_file
+from vitpe.checkpoints.integrity import require_intact
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
+from vitpe.run_folder import LAST, way_on
 
 _FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar")
 
@@ -47,7 +49,7 @@ def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
         return _folder(text.partition(":")[2])
     path = Path(text.removeprefix("local-dir:")).expanduser()
     if path.is_dir():
-        return path / native.LAST if (path / native.LAST).is_file() else _folder(path)
+        return path / LAST if (path / LAST).is_file() else _folder(path)
     if path.is_file():
         # The weights of a timm or transformers folder are described by the file beside them.
         described = path.name == "model.safetensors" and path.with_name("config.json").is_file()
@@ -69,7 +71,9 @@ def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
 def reporting_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, IndexError) as error:
+    except UserError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{name} is damaged or incomplete: reading it gave {error!r}. Copy it again.") from error
 
 
@@ -87,15 +91,19 @@ def _read(place: Path | Folder | str, architecture: Architecture, without_blocks
         )
     if isinstance(place, str):
         return read_timm_name(place)
+    if isinstance(place.home, Path) and (weights := place.home / "model.safetensors").is_file():
+        require_intact(weights)  # timm reads it without read_weights_file.
     reader = read_timm_folder if "architecture" in place.config else read_transformers
     return reader(place.home, place.config, without_blocks)
 
 
 def _folder(home: Path | str) -> Folder:
     described = find_file(home, "config.json")
+    if described is None and isinstance(home, Path) and (then := way_on(home)):
+        raise UserError(f"The run in {home} has no {LAST}. {then}")
     if described is None:
         raise UserError(
-            f"{home} holds neither {native.LAST}, as a run that has saved once does, nor config.json, "
+            f"{home} holds neither {LAST}, as a run that has saved once does, nor config.json, "
             "as a timm or transformers folder does. Give the path of the weights file."
         )
     config = read_json(described)

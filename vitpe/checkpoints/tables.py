@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
+from vitpe.checkpoints.integrity import checked_safetensors, require_finite_weights
 from vitpe.checkpoints.source import locate_source, read_source
 from vitpe.console import note
 from vitpe.errors import UserError, check_format
@@ -72,7 +72,9 @@ def load_table(
 def write_table(model: ViT, path: Path) -> None:
     table = _vitpe_table(model, model.grid_at(model.spec.size))
     description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
-    write_atomically(path, save({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)}))
+    write_atomically(
+        path, checked_safetensors({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)})
+    )
 
 
 def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:
@@ -91,6 +93,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
     rows = state.get("pos_embed", state.get("encoder.pos_embedding"))
     if rows is None:
         raise UserError(f"{path} holds no position table (pos_embed).")
+    require_finite_weights({"pos_embed": rows}, path)
     rows = rows.reshape(1, -1, rows.shape[-1])
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as stored:

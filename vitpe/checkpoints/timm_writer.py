@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
+from vitpe.checkpoints.integrity import checked_safetensors
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
 from vitpe.model.vit import ViT, set_norm_eps
-from vitpe.private_paths import with_tokens
+from vitpe.private_paths import remember, with_tokens
 
 FILES = ("config.json", "model.safetensors")
 
@@ -36,7 +36,9 @@ def write_timm_folder(model: ViT, out: Path) -> None:
     """Write what `timm.create_model("local-dir:...", pretrained=True)` opens."""
     spec, made = model.spec, model.provenance
     stock = bake(model).cpu()
-    origin = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
+    origin: dict[str, Any] = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
+    if made.images or len(made.images.other):
+        origin |= {"images": remember(json.dumps(made.images.to_dict()).encode())}
     config: dict[str, Any] = {
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
@@ -53,7 +55,9 @@ def write_timm_folder(model: ViT, out: Path) -> None:
         config["label_names"] = list(spec.classes)
     if spec.descriptions:
         config["label_descriptions"] = spec.descriptions
-    write_atomically(out / FILES[1], save({key: value.contiguous() for key, value in stock.state_dict().items()}))
+    write_atomically(
+        out / FILES[1], checked_safetensors({key: value.contiguous() for key, value in stock.state_dict().items()})
+    )
     write_atomically(out / FILES[0], json.dumps(config, indent=2) + "\n")
 
 

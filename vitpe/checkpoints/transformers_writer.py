@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
 from torch import Tensor
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.image_processor import image_processor_settings
+from vitpe.checkpoints.integrity import checked_safetensors
 from vitpe.checkpoints.transformers_classes import require_transformers_class, translate
 from vitpe.errors import UserError
 from vitpe.extras import import_extra
@@ -35,7 +35,7 @@ def write_transformers_folder(model: ViT, out: Path) -> None:
         config["label2id"] = {label: index for index, label in enumerate(labels)}
         config["problem_type"] = f"{'multi' if spec.multi_label else 'single'}_label_classification"
     tensors = {key: value.contiguous().clone() for key, value in state.items()}
-    write_atomically(out / FILES[1], save(tensors, {"format": "pt"}))
+    write_atomically(out / FILES[1], checked_safetensors(tensors, {"format": "pt"}))
     for name, content in ((FILES[2], image_processor_settings(spec.size, spec.preprocessing)), (FILES[0], config)):
         write_atomically(out / name, json.dumps(content, indent=2) + "\n")
 

@@ -51,7 +51,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         (note if error.on_every_rank else warn)(f"error: {error}")
         return _agreed(2) if error.on_every_rank else 2
-    except RuntimeError as error:
+    except OSError as error:
+        # A file that went away, or a disk that failed, between a check and its use.
+        warn(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        return 2
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            warn("error: The machine ran out of memory. Use a smaller size, model or data.batch_size.")
+            return 2
         # torch's OutOfMemoryError, which cannot be named here without importing torch.
         if "out of memory" not in str(error):
             raise

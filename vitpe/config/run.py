@@ -14,8 +14,6 @@ from vitpe.settings import Settings, plain
 from vitpe.sizes import parse_size
 from vitpe.training.config import OptimConfig, TrainerConfig
 
-CONFIG = "config.yaml"
-
 
 @dataclass
 class SweepConfig:

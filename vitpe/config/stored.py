@@ -1,5 +1,6 @@
 """The settings of a run or a study that has begun: those that it stored, and the few that may change."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,11 @@ import yaml
 
 from vitpe.atomic import write_atomically
 from vitpe.config.files import read_config
-from vitpe.config.run import CONFIG, RunConfig
+from vitpe.config.run import RunConfig
 from vitpe.console import note
+from vitpe.data.config import PLACE_KEYS
 from vitpe.errors import UserError
+from vitpe.run_folder import CONFIG, LAST, command, start_again, way_on
 from vitpe.settings import Settings, build, flattened, layered, nested
 
 _VARIANT, _SAID = "variant.yaml", "said.yaml"
@@ -19,12 +22,17 @@ _VARIANT, _SAID = "variant.yaml", "said.yaml"
 FREE_ON_RESUME = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
     *("trainer.enable_progress_bar", "trainer.compile", "trainer.gradient_checkpointing", "trainer.checkpoint_minutes"),
-    *("trainer.cuda_graphs", "data.workers", "data.root"),
+    *("trainer.cuda_graphs", "data.workers", "data.root", "data.max_unreadable"),
 )
+# The images are checked by their content, so they may move.
+_FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in PLACE_KEYS))
 
 
 # A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
-_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": {"balance": "none", "split_column": False}}
+_BEFORE_THE_KEY: Settings = {
+    "trainer": {"cuda_graphs": False},
+    "data": {"balance": "none", "split_column": False, "max_unreadable": 1.0},
+}
 
 
 def stored_config(stored: Settings) -> RunConfig:
@@ -33,13 +41,16 @@ def stored_config(stored: Settings) -> RunConfig:
 
 def resume_config(folder: Path, given: Settings) -> RunConfig:
     if not (folder / CONFIG).is_file():
-        raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. Give the folder that a run wrote.")
+        then = way_on(folder) or "Give the folder that a run wrote."
+        raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. {then}")
     stored = stored_config(read_config(folder / CONFIG))
     config = build(RunConfig, layered(stored.to_settings(), given))
-    for key, before, now in changes(stored, config, FREE_ON_RESUME):
+    for key, before, now in changes(stored, config, _FREE_IN_A_RUN):
+        flags = (f"--{key}", now if isinstance(now, str) else json.dumps(now))
+        other = command("finetune", folder, *flags) if (folder / LAST).exists() else start_again(folder, *flags)
         raise UserError(
             f"--resume goes on with a run unchanged, and its {key} is {before}, not {now}. "
-            f"To start from its weights with other settings, use: vitpe finetune {folder} --{key} {now}"
+            f"For a new run with other settings, use: {other}"
         )
     return config
 
@@ -50,10 +61,10 @@ def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunC
     It goes on in the precision that it began in, unless the user names another, or that is fp16 and the GPU is gone.
     """
     trained = stored_config(recipe)
-    for key, before, now in changes(trained, config, (*FREE_ON_RESUME, "out", "data.dataset")):
+    for key, before, now in changes(trained, config, (*_FREE_IN_A_RUN, "out")):
         raise UserError(
             f"{folder / CONFIG} was edited: its {key} is {now}, and the run had {before}. "
-            f"Put it back, or start from the weights with: vitpe finetune {folder}"
+            f"Put it back, or start from the weights with: {command('finetune', folder)}"
         )
     began, trainer = trained.trainer.precision, config.trainer
     if trainer.precision not in ("auto", began):

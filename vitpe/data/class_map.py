@@ -16,7 +16,7 @@ def unnamed(count: int) -> tuple[str, ...]:
 
 def names_every_class(splits: DatasetSplits, head: Sequence[str], descriptions: Mapping[str, str]) -> bool:
     """Whether the head was surely trained for these classes. Labels 0 to 4 could be any five things."""
-    found = _by_name(splits.classes, head, descriptions)
+    found = outputs_by_name(splits.classes, head, descriptions)
     return (None not in found and len(set(found)) == len(found)) or _are_all_indices(splits, head)
 
 
@@ -42,7 +42,7 @@ def head_outputs(
 ) -> tuple[list[int], list[str]]:
     """The output for each class, and what was assumed. Ten ImageNet classes keep their places among the 1000."""
     classes, notes = splits.classes, []
-    found = _by_name(classes, head, descriptions)
+    found = outputs_by_name(classes, head, descriptions)
     if None in found and _are_indices(splits, head):
         if (largest := max(int(name) for name in classes)) >= len(head):
             raise UserError(
@@ -77,7 +77,7 @@ def _are_all_indices(splits: DatasetSplits, head: Sequence[str]) -> bool:
     return vouched_for and set(splits.classes) == {str(index) for index in range(len(head))}
 
 
-def _by_name(classes: Sequence[str], head: Sequence[str], descriptions: Mapping[str, str]) -> list[int | None]:
+def outputs_by_name(classes: Sequence[str], head: Sequence[str], descriptions: Mapping[str, str]) -> list[int | None]:
     exact: dict[str, set[int]] = defaultdict(set)
     loose: dict[str, set[int]] = defaultdict(set)
     for index, name in enumerate(head):

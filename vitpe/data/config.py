@@ -10,6 +10,8 @@ from vitpe.private_paths import DEFAULT_ROOT
 LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label", "split_column")
 # What describes one data set, and so is forgotten when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val", *LABEL_KEYS)
+# Where the data is, which may change when a job resumes.
+PLACE_KEYS = ("dataset", "label_file")
 CACHE_KEYS = ("cache", "cache_side")
 PREPROCESSING_KEYS = (*(field.name for field in fields(Preprocessing)), "channels")
 MAX_CHANNELS = 256
@@ -71,6 +73,7 @@ class DataConfig(PreprocessingConfig):
         multi_label: Whether an image may have any number of labels. Unset: if some cell or row holds several.
         split_column: Follow a table's column called split, where it has one.
         balance: For unequal classes, draw each as often as any other (sample), or weigh the rare ones more (loss).
+        max_unreadable: Training stops when more than this share of a split's images cannot be read.
     """
 
     dataset: str | None = None
@@ -92,9 +95,11 @@ class DataConfig(PreprocessingConfig):
     multi_label: bool | None = None
     split_column: bool = True
     balance: Literal["none", "sample", "loss"] = "none"
+    max_unreadable: float = 0.2
 
     def __post_init__(self) -> None:
         require_range("data.holdout", self.holdout, 0, 0.9)
+        require_range("data.max_unreadable", self.max_unreadable, 0, 1)
         for key in ("limit_train", "limit_val", "batch_size"):
             require_range(f"data.{key}", getattr(self, key), 1)
         require_range("data.cache_side", self.cache_side, 1, 8192)

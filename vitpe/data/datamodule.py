@@ -20,15 +20,13 @@ from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
 from vitpe.data.depth import require_decodable, value_warnings
-from vitpe.data.duplicates import shared_images_warning
+from vitpe.data.holdout import Memory, choose_splits, record_of, shared_images_warning
 from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
 from vitpe.data.loading.memory import keep_in_memory
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.loading.views import View
 from vitpe.data.readers.dataset import (
-    DEFAULT_HOLDOUT,
-    choose_splits,
     fetch,
     read_test_split,
     read_training_dataset,
@@ -77,6 +75,8 @@ class ImageDataModule(LightningDataModule):
         self._train_loader: TrainLoader | None = None
         self._resumed_at: dict[str, int] | None = None
         self._in_memory: dict[tuple[int, Preprocessing], Split] = {}
+        self._said: set[str] = set()
+        self._splits: DatasetSplits | None = None
 
     @property
     def batch_size(self) -> int:
@@ -112,18 +112,19 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Lists the images, once. In a Trainer, it also follows the first vitpe model in the module."""
-        _ = self.splits
         modules = trainer.lightning_module.modules() if (trainer := self._running_trainer) else ()
         models = [each for each in modules if isinstance(getattr(each, "preprocessing", None), Preprocessing)]
         if models:
             self.follow(models[0], training=stage == "fit")
+        _ = self.splits
 
     def follow(self, model: Any, training: bool = True) -> None:
         """Serve what a vitpe model expects. Call this yourself only if you take the loaders out by hand.
 
         What you told the datamodule wins, with a warning where it differs from the model. A model that is `training`
-        records the preprocessing, the class names and the holdout, so that its checkpoints and exports are true.
+        records the preprocessing, the class names and the images, so that its checkpoints and exports are true.
         """
+        self.keep_holdout_of(model)
         self.size = self._stated_size or model.size
         model.grid_at(self.size)
         self.preprocessing = self.config.preprocessing(model.preprocessing)
@@ -149,7 +150,8 @@ class ImageDataModule(LightningDataModule):
                 model.classes = names
             self.preprocessing = require_decodable(self.splits.train, self.preprocessing)
             model.spec = replace(model.spec, preprocessing=self.preprocessing, multi_label=self.multi_label)
-            model.provenance = replace(model.provenance, data=plain(asdict(self.config)))
+            images = record_of(self.splits, self.config.seed, model.provenance.images)
+            model.provenance = replace(model.provenance, data=plain(asdict(self.config)), images=images)
         self._head = None
         if model.classes:
             outputs, assumptions = head_outputs(self.splits, model.classes, model.spec.descriptions)
@@ -205,17 +207,33 @@ class ImageDataModule(LightningDataModule):
             if value != usual[key] or key in (*DATASET_KEYS, "seed")
         }
 
-    @cached_property
+    @property
     def splits(self) -> DatasetSplits:
-        stored = read_training_dataset(self.config)
-        # Recorded with the model, so that nothing later scores it on the images that it was trained on.
-        holdout = self.config.holdout or (0.0 if stored.train and stored.val else DEFAULT_HOLDOUT)
-        self.config = replace(with_full_paths(self.config), holdout=holdout)
-        splits = choose_splits(stored, self.config, need_both=True)
+        return self._splits or self._choose(None)
+
+    def keep_holdout_of(self, model: Any) -> None:
+        """Hold out the images that a trained model's run did, under whatever names. `follow` does this too."""
+        if model.provenance.data is not None and (self._splits is None or self._splits.holdout):
+            self._choose(Memory(model.provenance.images, model.classes))
+
+    @cached_property
+    def _stored(self) -> DatasetSplits:
+        self._stated_holdout = self.config.holdout
+        return read_training_dataset(self.config)
+
+    def _choose(self, memory: Memory | None) -> DatasetSplits:
+        stored, before = self._stored, self._splits
+        config = replace(with_full_paths(self.config), holdout=self._stated_holdout)
+        splits = choose_splits(stored, config, need_both=True, memory=memory)
         assert splits.train is not None and splits.val is not None
-        splits = replace(splits, notes=(*splits.notes, *shared_images_warning(splits.train, splits.val)))
-        self._say(*splits.notes)
-        return splits
+        # Recorded with the model, so that nothing later scores it on the images that it was trained on.
+        self.config = replace(config, holdout=splits.holdout.share if splits.holdout else 0.0)
+        if before and before.train and np.array_equal(before.train.signatures, splits.train.signatures):
+            return before
+        self._splits = replace(splits, notes=(*splits.notes, *shared_images_warning(splits.train, splits.val)))
+        self._in_memory = {}
+        self._say(*self._splits.notes)
+        return self._splits
 
     @property
     def train_split(self) -> Split:
@@ -257,6 +275,7 @@ class ImageDataModule(LightningDataModule):
             if config.cache is not None:
                 folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)
                 split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, way, config.workers))
+            self.splits.train.require_enough_readable(len(self.splits.train) - len(split), config.max_unreadable)
             self._in_memory = {(side, way): split}
         served, largest = self._as_served(self._in_memory[side, way]), max(height * width for height, width in sizes)
         return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), largest)
@@ -269,4 +288,6 @@ class ImageDataModule(LightningDataModule):
 
     def _say(self, *lines: str) -> None:
         for line in lines if self._placement().rank == 0 else ():
-            note(line)
+            if line not in self._said:
+                self._said.add(line)
+                note(line)

@@ -1,25 +1,31 @@
 """Images with their labels, and seeded ways to take part of them."""
 
 import hashlib
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vitpe.console import progress_bar
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.images.source import ImageSource
-from vitpe.errors import UserError
+from vitpe.errors import Curable, UserError
+from vitpe.image_record import NO_CONTENT, SIGNATURE
 from vitpe.preprocessing import Decoding
 
 UNLABELLED = -1
+# Threads hide the wait for a cold or remote disk. On files that are cached, they only get in each other's way.
+_IMAGES_PER_THREAD, _MOST_THREADS, _SIGNED_AT_ONCE = 100_000, 16, 1_024
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,27 @@ class Split:
         moved = replace(self, labels=labels)
         return moved if kept.all() else moved.take(np.flatnonzero(kept))
 
+    @cached_property
+    def signatures(self) -> np.ndarray:
+        """One for each image. It opens every file."""
+
+        def sign(index: int) -> int:
+            try:
+                return self.images.signature(index)
+            except OSError:  # It is named when it is decoded.
+                return NO_CONTENT
+
+        def sign_from(first: int) -> np.ndarray:
+            return np.fromiter(map(sign, range(first, min(first + _SIGNED_AT_ONCE, len(self)))), SIGNATURE)
+
+        threads, parts = min(1 + len(self) // _IMAGES_PER_THREAD, _MOST_THREADS), [np.empty(0, SIGNATURE)]
+        with progress_bar() as bar, ThreadPoolExecutor(threads) as pool:
+            task = bar.add_task(f"Identifying {self.name}", total=len(self), detail="images")
+            for part in pool.map(sign_from, range(0, len(self), _SIGNED_AT_ONCE)):
+                parts.append(part)
+                bar.advance(task, len(part))
+        return np.concatenate(parts)
+
     def checksum(self) -> int:
         return zlib.crc32(self.labels.astype("<i8").tobytes())
 
@@ -100,10 +127,23 @@ class Split:
                 unreadable.append(str(error))
 
     def nothing_readable(self) -> UserError:
-        return UserError(f"No image of '{self.name}' can be read. They are named above.")
+        return Curable(f"No image of '{self.name}' can be read. They are named above. Put them back.")
 
-    def take(self, indices: np.ndarray) -> Self:
-        return replace(self, images=self.images.take(indices), labels=self.labels[indices])
+    def require_enough_readable(self, unreadable: int, share: float) -> None:
+        """`share` is `data.max_unreadable`."""
+        if unreadable >= len(self):
+            raise self.nothing_readable()
+        if unreadable > math.ceil(share * len(self)):
+            raise Curable(
+                f"{unreadable:,} or more of the {len(self):,} images of '{self.name}' cannot be read, and "
+                f"data.max_unreadable allows {share:.0%}. They are named above. Put them back, or raise that share."
+            )
+
+    def take(self, indices: np.ndarray, name: str | None = None) -> Self:
+        part = replace(self, name=name or self.name, images=self.images.take(indices), labels=self.labels[indices])
+        if "signatures" in vars(self):
+            vars(part)["signatures"] = self.signatures[indices]
+        return part
 
     def balanced_subset(self, count: int | None, seed: int) -> Self:
         """`count` images, as evenly spread over the classes as their sizes allow."""
@@ -113,19 +153,19 @@ class Split:
         ranks = self._ranks_within_class(shuffled)
         return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
 
-    def stratified_split(self, share: float, seed: int, name: str) -> tuple[Self, Self]:
-        """The rest, and `share` of every class. A class of two or more images is in both; one of one, in the rest.
+    def draw(self, share: float, seed: int, identity: Callable[[int], bytes] | None = None) -> np.ndarray:
+        """Marks `share` of every class: at least one image of a class that has two, and never all.
 
         An image's turn follows from its own name or pixels. So fewer classes, or a few more files, do not deal
-        the images afresh, which would put a run's training images in its holdout.
+        the images afresh. Runs that have no record of their images depend on this draw, so it must never change.
         """
-        salt = f"{seed}/".encode()
-        turns = [hashlib.sha256(salt + self.images.identity(index)).digest() for index in range(len(self))]
-        shuffled = np.argsort(turns, kind="stable")
-        ranks = self._ranks_within_class(shuffled)
+        salt, identity = f"{seed}/".encode(), identity or self.images.identity
+        turns = [hashlib.sha256(salt + identity(index)).digest() for index in range(len(self))]
+        shuffled, held = np.argsort(turns, kind="stable"), np.empty(len(self), bool)
         _, classes, counts = np.unique(self.strata()[shuffled], return_inverse=True, return_counts=True)
-        held = ranks < np.minimum(np.maximum((counts * share).round(), 1), counts - 1)[classes]
-        return self.take(np.sort(shuffled[~held])), replace(self.take(np.sort(shuffled[held])), name=name)
+        quotas = np.minimum(np.maximum((counts * share).round(), 1), counts - 1)
+        held[shuffled] = self._ranks_within_class(shuffled) < quotas[classes]
+        return held
 
     def _ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
         """For each place in a shuffled order, how many images of the same class came before."""
@@ -137,6 +177,14 @@ class Split:
         return ranks
 
 
+class Holdout(NamedTuple):
+    """One split cut in two, before any limit."""
+
+    rest: Split
+    held: Split
+    share: float
+
+
 @dataclass(frozen=True)
 class DatasetSplits:
     """A data set's splits and classes.
@@ -145,6 +193,7 @@ class DatasetSplits:
         indexed: The classes are numbers from a label file, which index a model's outputs, and are not names.
         notes: What the user should know about how the set was read.
         location: Its name, or its absolute path.
+        holdout: Where `train` and `val` come from, if they are parts of one split.
     """
 
     train: Split | None
@@ -153,6 +202,7 @@ class DatasetSplits:
     indexed: bool = False
     notes: tuple[str, ...] = ()
     location: str = ""
+    holdout: Holdout | None = None
 
     @property
     def multi_label(self) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from vitpe.image_record import ImageRecord
 from vitpe.sizes import Size
 
 
@@ -28,6 +29,7 @@ class Provenance:
         weights: Which of that run's weights it holds, "last" or "ema".
         history: What was done to it since, which an export records.
         scores: What is known of it, for an export's card.
+        images: Those that it was trained on and those that were held out.
     """
 
     name: str = "model"
@@ -37,3 +39,4 @@ class Provenance:
     weights: str | None = None
     history: dict[str, Any] = field(default_factory=dict)
     scores: tuple[Score, ...] = ()
+    images: ImageRecord = field(default_factory=ImageRecord, repr=False, compare=False)

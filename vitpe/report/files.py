@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
-from vitpe.atomic import write_atomically, writing_text
+from vitpe.atomic import staging, write_atomically, writing_text
 from vitpe.console import printable
 from vitpe.preprocessing import Preprocessing
 from vitpe.report import layout, plots
@@ -23,15 +23,16 @@ FILES = ("results.json", "results.csv", "report.html", "predictions.csv", "per_c
 def write_results(
     results: SweepResults, folder: Path, training_plots: Sequence[Plot] = (), close: CloseLook | None = None
 ) -> None:
-    as_json, as_csv, page, by_image, by_class = (folder / name for name in FILES)
-    write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
-    if close and close.answers:
-        write_csv(by_image, image_rows(close.answers, results))
-        if close.answers.labels is not None:
-            write_csv(by_class, class_rows(close.answers, results))
-    write_atomically(page, sweep_page(results, training_plots, close))
-    # Written last, so that a folder that has it has the rest.
-    write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
+    # Together, so that a failed write leaves nothing that would bar the same command.
+    with staging(folder, last=FILES[0]) as stage:
+        as_json, as_csv, page, by_image, by_class = (stage / name for name in FILES)
+        write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
+        if close and close.answers:
+            write_csv(by_image, image_rows(close.answers, results))
+            if close.answers.labels is not None:
+                write_csv(by_class, class_rows(close.answers, results))
+        write_atomically(page, sweep_page(results, training_plots, close))
+        write_atomically(as_json, json.dumps({"format": FORMAT} | asdict(results), indent=2) + "\n")
 
 
 def sweep_page(results: SweepResults, training_plots: Sequence[Plot], close: CloseLook | None) -> str:

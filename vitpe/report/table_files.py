@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vitpe.analysis.profile import FORMAT, Inspection
-from vitpe.atomic import write_atomically
+from vitpe.atomic import staging, write_atomically
 from vitpe.report import layout, table_plots, table_words
 from vitpe.report.page import write_page
 
@@ -15,13 +15,7 @@ FILES = ("table.json", "report.html")
 def write_inspection(source: str, inspections: list[Inspection], folder: Path) -> None:
     main, *others = (asdict(inspection.profile) for inspection in inspections)
     content = {"format": FORMAT, "source": source} | main | {"other_tables": others}
-    write_atomically(folder / FILES[0], json.dumps(content, indent=2, allow_nan=False) + "\n")
-    write_page(
-        folder / FILES[1],
-        "table",
-        source=source,
-        inspections=inspections,
-        words=table_words,
-        draw=table_plots,
-        meanings=layout.METHODS,
-    )
+    values = {"inspections": inspections, "words": table_words, "draw": table_plots, "meanings": layout.METHODS}
+    with staging(folder, last=FILES[0]) as stage:
+        write_atomically(stage / FILES[0], json.dumps(content, indent=2, allow_nan=False) + "\n")
+        write_page(stage / FILES[1], "table", source=source, **values)

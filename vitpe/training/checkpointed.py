@@ -1,14 +1,17 @@
 """The part of a LightningModule that makes its checkpoints describe the model, so that each is a SOURCE."""
 
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
+from vitpe.checkpoints.integrity import require_intact
 from vitpe.model.vit import ViT
 from vitpe.training.config import OptimConfig
 from vitpe.training.optimised import OptimisedModule
@@ -59,6 +62,8 @@ class CheckpointedModule(OptimisedModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Needs nothing but the file, which may also be a run's. A model that is not vitpe's is passed as `model=`."""
         kwargs.setdefault("weights_only", True)
+        if isinstance(checkpoint_path, str | os.PathLike) and Path(checkpoint_path).is_file():
+            require_intact(Path(checkpoint_path))
         content = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only=kwargs["weights_only"])
         if "model" not in kwargs and native.KEY in content:
             kwargs["model"] = native.read_native(content, checkpoint_path).model

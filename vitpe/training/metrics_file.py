@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from vitpe.atomic import cannot_write, write_atomically
-from vitpe.errors import UserError
+from vitpe.errors import Curable
 
 FILE = "metrics.csv"
 _TRAINING_COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second")
@@ -45,7 +45,10 @@ class MetricsFile(Logger):
         row = {name: f"{value:.6g}" for name, value in metrics.items()} | {"step": step}
         try:
             with self.path.open("a", newline="") as file:
-                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+                writer = csv.DictWriter(file, self.columns, lineterminator="\n")
+                if not file.tell():  # It was deleted while the run went on.
+                    writer.writeheader()
+                writer.writerow(row)
         except OSError as error:
             raise cannot_write(self.path, error) from error
 
@@ -63,7 +66,10 @@ class MetricsFile(Logger):
 
     def _rows(self) -> list[dict[str, str]]:
         text = self.path.read_text(encoding="utf-8-sig", errors="replace") if self.path.exists() else ""
-        rows = list(csv.DictReader(text.split("\n")[:-1]))
-        if not all((row.get("step") or "").isdecimal() for row in rows):
-            raise UserError(f"{self.path} was changed, and its steps cannot be read. Restore it, or move it away.")
+        try:
+            rows = list(csv.DictReader(text.split("\n")[:-1]))
+            for row in rows:
+                int(row["step"]), [float(row[name]) for name in self.columns if row.get(name)]
+        except (csv.Error, KeyError, TypeError, ValueError) as error:
+            raise Curable(f"{self.path} was changed, and cannot be read. Restore it, or move it away.") from error
         return rows

@@ -9,9 +9,11 @@ from vitpe import ranks
 from vitpe.data.balance import sampling_chances
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.holdout import as_recorded
 from vitpe.data.loading.loaders import EvalLoader, TrainLoader
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
 from vitpe.data.resolution import ResolutionConfig
+from vitpe.image_record import ImageRecord
 from vitpe.model.vit import ViT
 from vitpe.training.config import TrainerConfig
 
@@ -19,6 +21,19 @@ from vitpe.training.config import TrainerConfig
 class RunData(ImageDataModule):
     def __init__(self, data: DataConfig, augment: AugmentConfig) -> None:
         super().__init__(augment=asdict(replace(augment, patch_drop=0.0)), **asdict(data))
+
+    def restore(self, record: ImageRecord) -> None:
+        """Serve the images of a run that resumes, in the order that they had."""
+        train, val = self.splits.train, self.splits.val
+        assert train is not None and val is not None
+        self._splits = replace(
+            self.splits, train=as_recorded(train, record.trained), val=as_recorded(val, record.scored)
+        )
+
+    def keep_holdout_of(self, model: Any) -> None:
+        """A run's splits are chosen once."""
+        if self._splits is None:
+            super().keep_holdout_of(model)
 
     def plan(self, model: ViT, resolution: ResolutionConfig, trainer: TrainerConfig, seed: int) -> None:
         """Decode what is kept decoded, and lay out every step."""

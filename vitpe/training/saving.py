@@ -14,9 +14,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from vitpe import ranks
 from vitpe.atomic import write_atomically
-from vitpe.checkpoints.native import BEST, LAST
+from vitpe.checkpoints.integrity import require_intact
 from vitpe.console import note
 from vitpe.errors import Stopped, UserError
+from vitpe.run_folder import BEST, LAST, UNSAVED
 from vitpe.training.losses import not_finite
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -37,6 +38,10 @@ class AtomicIO(TorchCheckpointIO):
         except UserError as error:
             # Raised here, it would leave the other ranks waiting.
             self.failure = error
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        require_intact(Path(path))
+        return super().load_checkpoint(path, *args, **kwargs)
 
     def raise_failure(self) -> None:
         if self.failure is not None:
@@ -119,6 +124,7 @@ class SaveCheckpoints(Checkpoint):
     def _save_last(self, trainer: Trainer, wish: int) -> None:
         """`wish` is `_SAVE`, or the number of the signal that ends the run."""
         self._save(trainer, LAST, weights_only=False)
+        (self.folder / UNSAVED).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
         if wish != _SAVE:
             note(f"Saved step {trainer.global_step:,}.")

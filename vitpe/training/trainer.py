@@ -11,10 +11,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
 from vitpe import ranks
-from vitpe.checkpoints.native import LAST
 from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.launch import cluster
+from vitpe.run_folder import LAST
 from vitpe.sizes import format_size
 from vitpe.training import table_log
 from vitpe.training.classifier import Classifier

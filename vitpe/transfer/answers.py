@@ -88,7 +88,9 @@ class Answers:
             return []
         pairs = np.stack([self.labels, self.native.classes], axis=1)[~self.hits(self.native)]
         distinct, counts = np.unique(pairs, axis=0, return_counts=True)
-        return [Confusion(*row) for row in np.column_stack([distinct, counts])[np.argsort(-counts, kind="stable")].tolist()]
+        return [
+            Confusion(*row) for row in np.column_stack([distinct, counts])[np.argsort(-counts, kind="stable")].tolist()
+        ]
 
     def surest_mistakes(self) -> np.ndarray:
         wrong = np.flatnonzero(~self.hits(self.native))

@@ -54,7 +54,9 @@ def infer_with_patches(model: ViT, images: Tensor, hardware: Hardware, most: Siz
             patches = on_grid(as_map(model, tokens, grid), shared_grid(grid, most))
         return Seen(model.forward_head(tokens, pre_logits=pooled).float(), patches)
 
-    return Seen(*map(torch.cat, zip(*_in_passes(model, images, hardware, run), strict=True)))
+    seen = Seen(*map(torch.cat, zip(*_in_passes(model, images, hardware, run), strict=True)))
+    require_finite(seen.outputs, model.provenance.name, model.size)
+    return seen
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.dense import patch_agreement, shows_the_same
-from vitpe.transfer.inference import Seen, infer_with_patches, require_finite
+from vitpe.transfer.inference import Seen, infer_with_patches
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
@@ -216,7 +216,6 @@ class Sweep:
             output, patches = item.run(own, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
-            require_finite(output, item.subject.name, item.view.size)
             if self.mask_logits and item.subject.outputs:
                 present = list(item.subject.outputs)
                 output, unmasked = torch.full_like(output, -torch.inf), output

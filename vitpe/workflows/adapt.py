@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vitpe import ranks
 from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.job import Job
@@ -22,8 +24,9 @@ from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.class_map import head_outputs
-from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, read_images
+from vitpe.data.config import PLACE_KEYS, DataConfig
+from vitpe.data.holdout import Memory, choose_splits
+from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
 from vitpe.folders import holding
@@ -39,7 +42,9 @@ from vitpe.workflows import adapt_folder
 from vitpe.workflows.adapt_folder import FOLDER, Request
 from vitpe.workflows.export import write_export
 from vitpe.workflows.isolation import isolated
-from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
+from vitpe.workflows.overlap import memory_of, overlap_warning
+from vitpe.workflows.rescue import rescuing
+from vitpe.workflows.sources import ModelLike, data_settings, open_source
 
 # Of a data set with one split, what a search keeps for its closing score.
 _UNSEEN_SHARE = 0.2
@@ -115,11 +120,12 @@ def run_adapt(
     if resume is None:
         out, plan = asked.pop("out", None), None
         request = _request(model, **asked)
-    elif asked:
-        raise UserError(f"--resume goes on with a job unchanged, so it takes no {next(iter(asked))}. Leave that out.")
     else:
-        out = resume
+        out, moved = resume, data_settings(asked.pop("data", None))
+        if others := [*asked, *(f"data.{key}" for key in moved if key not in PLACE_KEYS)]:
+            raise UserError(f"--resume goes on with a job unchanged, so it takes no {others[0]}. Leave that out.")
         request, plan = adapt_folder.read_job(Path(resume).expanduser())
+        request.data |= moved
     if model is None and request.source is None:
         raise UserError(f"That job began from a model in memory. Go on with: vitpe.adapt(model, resume={str(out)!r})")
     hardware = choose_hardware(device, precision)
@@ -160,14 +166,15 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     _check_goal(teacher, goal)
     config = resolve_data([teacher.provenance], request.data)
     splits, unseen, outputs = read_images(config), None, None
+    memory = memory_of([teacher], {})
     request.data = plain(asdict(replace(config, dataset=splits.location)))
     if goal.searches:
-        splits = _with_unseen_images(splits, config)
+        splits = _with_unseen_images(splits, config, memory)
         unseen, outputs = splits.val, _outputs_for_labels(splits, teacher)
         for line in overlap_warning(source, splits, config):
             note(line)
-    elif config.holdout:
-        splits = choose_splits(splits, config, need_both=True)
+    elif config.holdout or (memory and memory.images.share and not (splits.train and splits.val)):
+        splits = choose_splits(splits, config, False, memory)
     split = splits.train or splits.val
     assert split is not None
     split, hardware = split.balanced_subset(config.limit_train, config.seed), hardware.suited_to(teacher)
@@ -195,10 +202,9 @@ def _check_goal(model: ViT, goal: Goal) -> None:
         raise UserError(f"{format_size(goal.size)} is the model's own size already. Give another --size.")
 
 
-def _with_unseen_images(splits: DatasetSplits, config: DataConfig) -> DatasetSplits:
-    if not (config.holdout or (splits.train and splits.val)):
-        config = replace(config, holdout=_UNSEEN_SHARE)
-    return choose_splits(splits, config, need_both=True)
+def _with_unseen_images(splits: DatasetSplits, config: DataConfig, memory: Memory | None) -> DatasetSplits:
+    chosen = choose_splits(splits, config, False, memory)
+    return chosen if chosen.train else choose_splits(splits, replace(config, holdout=_UNSEEN_SHARE), True)
 
 
 def _outputs_for_labels(splits: DatasetSplits, model: ViT) -> list[int] | None:
@@ -224,21 +230,26 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
         def store(plan: Plan) -> None:
             ranks.on_first(lambda: adapt_folder.store_job(home, request, plan))
 
+        if out is not None:
+            stack.enter_context(adapt_folder.advising(out))
         model, record = job.run(exam, plan, home / FOLDER, store)
         try:
             job.close(model, plan, record)
         except KeyboardInterrupt as stop:
             job.stop, record.finished = stop, False
         made, kept = model.provenance, {key: value for key, value in asdict(record).items() if key != "curves"}
+        read = job.split.take(np.arange(plan.held + record.images))
         model.provenance = replace(
             made,
             name=f"{made.name}, adapted",
             history={"adapted": plain(kept)},
             scores=own_score(model, score_words(record)),
+            images=made.images.having_learned(read.signatures),
         )
         model.cpu().requires_grad_().zero_grad()
         if out is not None:
-            ranks.on_first(lambda: _write(model, record, made.name, out))
+            with rescuing(model, out):
+                ranks.on_first(lambda: _write(model, record, made.name, out))
     if job.stop is not None:
         how = f"To go on: {adapt_folder.resume_command(out)}" if out else "Only a job with an out can be resumed."
         note(f"Stopped at step {record.steps:,}, with the best model so far. {how}")

@@ -3,6 +3,8 @@
 import json
 import shlex
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,19 +15,19 @@ from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.record import Plan
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints.files import read_json
-from vitpe.checkpoints.native import BEST, LAST
 from vitpe.checkpoints.timm_writer import FILES
 from vitpe.data.split import Split
-from vitpe.errors import UserError, check_format, first_line
+from vitpe.errors import Curable, UserError, check_format, first_line
 from vitpe.folders import free_folder
 from vitpe.model.vit import ViT
+from vitpe.run_folder import BEST, LAST
 from vitpe.settings import Settings, plain
 
 FORMAT = 1
 # Not the export's own folder, where a last.ckpt would be taken for the model.
 FOLDER = "adaptation"
 _PLAN = "plan.json"
-_IMAGES_CHECKED = 1_000
+_IMAGES_CHECKED = 10_000
 
 
 @dataclass
@@ -46,14 +48,24 @@ class Request:
 
 
 def setting_of(model: ViT, split: Split, devices: int) -> str:
-    weights, images = model.checksum(), 0
-    for index in np.unique(np.linspace(0, len(split) - 1, _IMAGES_CHECKED).astype(int)).tolist():
-        images = zlib.crc32(split.images.identity(index), images)
+    sample = split.take(np.unique(np.linspace(0, len(split) - 1, _IMAGES_CHECKED).astype(int)))
+    weights, images = model.checksum(), zlib.crc32(sample.signatures.tobytes())
     return f"weights {weights:08x} and {len(split):,} images ({images:08x}) on {devices} device(s)"
 
 
 def resume_command(out: Path) -> str:
     return f"vitpe adapt --resume {shlex.quote(str(out))}"
+
+
+@contextmanager
+def advising(out: Path) -> Iterator[None]:
+    """Ends an error that the user can cure with the way to go on."""
+    try:
+        yield
+    except Curable as error:
+        if (out / FOLDER / _PLAN).is_file():
+            error.then = f"Then go on with: {resume_command(out)}"
+        raise
 
 
 def require_free(out: Path) -> None:

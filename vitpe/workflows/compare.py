@@ -9,13 +9,14 @@ from typing import Any
 from vitpe import ranks
 from vitpe.checkpoints.files import read_json
 from vitpe.config.resolve import resolve_run
-from vitpe.config.run import CONFIG, RunConfig
+from vitpe.config.run import RunConfig
 from vitpe.config.stored import resume_config, variant_config
 from vitpe.console import note
 from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError, check_format
 from vitpe.folders import free_folder, holding
 from vitpe.report.comparison import FILES, write_comparison
+from vitpe.run_folder import CONFIG
 from vitpe.settings import Settings, flattened, layered
 from vitpe.transfer.comparison import Comparison, summarise
 from vitpe.transfer.results import FORMAT

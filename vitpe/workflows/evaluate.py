@@ -11,7 +11,8 @@ from vitpe.choices import ALL_METHODS, check_methods
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.dataset import choose_splits, read_dataset
+from vitpe.data.holdout import choose_splits
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 from vitpe.folders import free_folder
@@ -25,8 +26,9 @@ from vitpe.sizes import Size, SizeLike, format_size, parse_size, scaled_sizes
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import calibration_images
 from vitpe.workflows.next_step import Context
+from vitpe.workflows.overlap import memory_of, overlap_warning
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
-from vitpe.workflows.sources import ModelLike, data_settings, open_source, overlap_warning
+from vitpe.workflows.sources import ModelLike, data_settings, open_source
 
 
 @isolated()
@@ -93,7 +95,7 @@ def evaluate(
     config = resolve_data([source.model.provenance for source in loaded], said)
     splits = read_dataset(config)
     by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models.values()))
-    splits = choose_splits(splits, config, need_both=by_neighbours)
+    splits = choose_splits(splits, config, by_neighbours, memory_of(list(models.values()), said))
     warnings = [line for source in loaded for line in overlap_warning(source, splits, config)]
     splits = replace(splits, notes=(*splits.notes, *warnings))
     images = _calibration(calibration and os.fspath(calibration), splits, config)
@@ -113,7 +115,11 @@ def evaluate(
         models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits, context=context
     )
     if out is not None:
-        ranks.on_first(lambda: results.save(out))
+        try:
+            ranks.on_first(lambda: results.save(out))
+        except UserError:
+            note(str(results))
+            raise
     return results
 
 

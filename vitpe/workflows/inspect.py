@@ -6,9 +6,10 @@ from pathlib import Path
 from vitpe.analysis.profile import Inspection, inspect_table
 from vitpe.checkpoints.stored_tables import read_tables
 from vitpe.errors import UserError
-from vitpe.folders import free_folder, short_name, unused_folder
+from vitpe.folders import free_folder, short_name
 from vitpe.model.config import Architecture
 from vitpe.report.table_files import FILES, write_inspection
+from vitpe.run_folder import unused_folder
 from vitpe.settings import Settings, build
 from vitpe.sizes import Size, SizeLike, parse_size, patch_grid
 

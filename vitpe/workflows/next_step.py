@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 
 from vitpe.adaptation.goal import LEAST_IMAGES
 from vitpe.data.config import PREPROCESSING_KEYS
-from vitpe.folders import short_name, unused_folder
+from vitpe.folders import short_name
 from vitpe.model.vit import ViT
+from vitpe.run_folder import unused_folder
 from vitpe.settings import Settings, flattened
 from vitpe.sizes import format_size
 from vitpe.transfer.advice import Advice, export_flags
 from vitpe.transfer.results import SweepResults
 
-_ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side")
+_ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side", "max_unreadable")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from torch import nn
 
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
-from vitpe.data.config import PREPROCESSING_KEYS, DataConfig, PreprocessingConfig
-from vitpe.data.readers.dataset import DEFAULT_HOLDOUT, locate
-from vitpe.data.split import DatasetSplits
+from vitpe.data.config import PREPROCESSING_KEYS, PreprocessingConfig
+from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError
 from vitpe.model.config import Architecture
 from vitpe.model.vit import ViT
@@ -72,19 +71,3 @@ def data_settings(data: Any) -> Settings:
     if "dataset" in settings:
         locate(settings["dataset"], settings.get("root") or "")
     return settings
-
-
-def overlap_warning(source: Source, splits: DatasetSplits, config: DataConfig) -> list[str]:
-    """One line if the split to score may hold images that the source was trained on, else none."""
-    if source.model.provenance.data is None:
-        return []
-    own = build(DataConfig, source.model.provenance.data)
-    cure = f"--data.holdout {own.holdout} --data.seed {own.seed}"
-    held_out = splits.val is not None and splits.val.name == "holdout"
-    if splits.location == own.dataset:
-        if held_out and (config.seed != own.seed or (config.holdout or DEFAULT_HOLDOUT) > own.holdout):
-            return [f"Warning: this holdout has images that {source.name} was trained on. Its own split is {cure}."]
-    # A run keeps no list of its images, so a moved copy of its one folder cannot be told from new data.
-    elif own.holdout and not splits.train and source.model.classes == splits.classes:
-        return [f"Warning: {source.name} was trained on part of {own.dataset}. If this is a copy of that, add {cure}."]
-    return []

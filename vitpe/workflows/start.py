@@ -6,17 +6,18 @@ from pathlib import Path
 import torch
 
 from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.native import LAST
 from vitpe.checkpoints.source import read_source
 from vitpe.config.run import RunConfig
 from vitpe.config.stored import as_it_was_trained
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
+from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError
 from vitpe.model.roles import with_roles
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.preprocessing import Preprocessing
+from vitpe.run_folder import LAST, command, has_lost_its_checkpoint, without_last
 from vitpe.sizes import Size, format_size, parse_size
 from vitpe.training.new_head import fit_head
 from vitpe.transfer.results import Row
@@ -24,8 +25,8 @@ from vitpe.workflows.before_after import Before
 from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.create import check_move, moved_model, new_model, new_spec
 from vitpe.workflows.isolation import isolated
+from vitpe.workflows.overlap import overlap_warning
 from vitpe.workflows.run import Run, Runner
-from vitpe.workflows.sources import overlap_warning
 
 
 @isolated()
@@ -33,6 +34,11 @@ def start_run(config: RunConfig, source: Source | None = None, resuming: Path | 
     """With no `out`, the run gets a new folder under runs/. `resuming` is the folder of one that has begun."""
     if resuming and (resuming / LAST).is_file():
         return _resume(config, resuming)
+    if resuming and has_lost_its_checkpoint(resuming):
+        raise UserError(
+            f"{resuming / LAST} is gone, and starting again there would overwrite the run's other files. "
+            f"Put it back. {without_last(resuming)}"
+        )
     if config.source is not None:
         return _fine_tune(config, source or read_source(config.source, config.model), resuming)
     spec = check_new_model(config)
@@ -70,7 +76,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     if not source.in_memory and (path := Path(source.name).expanduser()).exists():
         config = replace(config, source=str(path.resolve()))
     runner = Runner(config, source.name, size, resuming, old)
-    splits = runner.read_data()
+    splits = runner.read_data(old)
     runner.warnings += overlap_warning(source, splits, runner.config.data)
     assert splits.train is not None
 
@@ -97,13 +103,23 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
 
 def _resume(config: RunConfig, folder: Path) -> Run:
     source = read_source(folder)
-    if source.recipe is None:
-        raise UserError(f"{folder / LAST} is not a run's. Start from its weights with: vitpe finetune {folder}")
+    if source.recipe is None or not source.resumable:
+        raise UserError(
+            f"{folder / LAST} holds weights, but not a run's state. Start from them with: {command('finetune', folder)}"
+        )
+    try:
+        locate(config.data.dataset)
+    except UserError as error:
+        raise UserError(
+            f"The run's data, {config.data.dataset}, is not there. If it has moved, add --data.dataset with its place."
+        ) from error
     runner = Runner(as_it_was_trained(config, source.recipe, folder), "", source.model.size, folder, source.model)
-    runner.read_data()
+    splits = runner.read_data(source.model)
+    if len(source.model.provenance.images.other):
+        runner.warnings += overlap_warning(source, splits, runner.config.data)
     _freeze(source.model, config)
     before = Before(Row(**source.before), source.before_outcome) if source.before else None
-    return runner.fit(source.model, before, source.trained_on)
+    return runner.fit(source.model, before, source)
 
 
 def _freeze(model: ViT, config: RunConfig) -> None:

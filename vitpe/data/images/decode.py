@@ -14,8 +14,8 @@ from vitpe.data.images.bands import Bands, Picture
 from vitpe.errors import first_line
 from vitpe.extras import import_extra
 from vitpe.preprocessing import Decoding
+from vitpe.sizes import MAX_PIXELS
 
-MAX_PIXELS = 150_000_000
 # Pillow also reads formats that start other programs, such as EPS, so the list is explicit.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 EXTENSIONS = (

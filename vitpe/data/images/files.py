@@ -10,6 +10,7 @@ import numpy as np
 
 from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import decode
+from vitpe.data.images.signature import signature_of
 from vitpe.data.images.source import ImageSource, fingerprint_of
 from vitpe.preprocessing import Decoding
 
@@ -34,8 +35,9 @@ class ImageFiles(ImageSource):
     def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
         return decode(self.name(index), decoding)
 
-    def byte_count(self, index: int) -> int:
-        return os.stat(self.name(index)).st_size  # noqa: PTH116 - once per image
+    def signature(self, index: int) -> int:
+        with open(self.name(index), "rb", buffering=0) as file:  # noqa: PTH123 - once per image
+            return signature_of(file, os.fstat(file.fileno()).st_size)
 
     def name(self, index: int) -> str:
         return os.path.join(self.location, os.fsdecode(self.paths[index]))  # noqa: PTH118 - once per image read

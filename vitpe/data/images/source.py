@@ -11,6 +11,7 @@ import numpy as np
 
 from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import UnreadableImage, decode
+from vitpe.data.images.signature import signature_of
 from vitpe.preprocessing import Decoding
 
 
@@ -43,12 +44,12 @@ class ImageSource(Protocol):
             raise UnreadableImage(f"{self.name(index)}: {error.strerror}") from error
 
     def identity(self, index: int) -> bytes:
-        """What stays the same about an image when others come and go. Holdouts are drawn from it."""
+        """What stays the same about an image when others come and go. A new holdout is drawn from it."""
         return self.read(index)
 
-    def byte_count(self, index: int) -> int:
-        """The length of `read`, where possible without reading."""
-        return len(self.read(index))
+    def signature(self, index: int) -> int:
+        """Follows from the content alone."""
+        return signature_of(io.BytesIO(content := self.read(index)), len(content))
 
 
 def fingerprint_of(files: Iterable[str], selection: bytes) -> str:

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from vitpe.data.images.signature import signature_of
 from vitpe.data.images.source import ImageSource, fingerprint_of
 
 
@@ -32,8 +33,11 @@ class TarMembers(ImageSource):
             file.seek(offset)
             return file.read(length)
 
-    def byte_count(self, index: int) -> int:
-        return int(self.places[index, 2])
+    def signature(self, index: int) -> int:
+        shard, offset, length = self.places[index].tolist()
+        with Path(self.shards[shard]).open("rb", buffering=0) as file:
+            file.seek(offset)
+            return signature_of(file, length)
 
     def identity(self, index: int) -> bytes:
         return self.keys[index].tobytes() + self.places[index, 2].astype("<i8").tobytes()

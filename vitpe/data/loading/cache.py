@@ -7,9 +7,11 @@ import io
 import math
 import shutil
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from filelock import FileLock
@@ -52,10 +54,9 @@ def cached(
 
 
 def _is_whole(pixels: Path, index: Path, shape: tuple[int, ...]) -> bool:
-    if not (pixels.is_file() and index.is_file()):
-        return False
-    with np.load(index) as stored:
-        return pixels.stat().st_size == len(stored["kept"]) * math.prod(shape)
+    with suppress(OSError, EOFError, ValueError, KeyError, BadZipFile), np.load(index) as stored:
+        return pixels.stat().st_size == len(dict(stored)["kept"]) * math.prod(shape)
+    return False
 
 
 def _write(

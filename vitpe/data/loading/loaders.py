@@ -21,6 +21,8 @@ from vitpe.data.split import Split
 from vitpe.hardware import to_device
 from vitpe.sizes import Size
 
+_IMAGES_TRIED = 32
+
 
 class Placement(NamedTuple):
     """This process's number among those that share the images, how many they are, and its device."""
@@ -50,6 +52,7 @@ class Loader:
             if problem not in self._named:
                 self._named.add(problem)
                 warn(f"Left out {problem}")
+        self.batches.split.require_enough_readable(len(self._named), self.config.max_unreadable)
 
 
 class TrainLoader(Loader):
@@ -89,8 +92,17 @@ class TrainLoader(Loader):
         copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         for batch in self._raw_batches():
             self._name_once(batch.unreadable)
+            if batch.blank:
+                self._require_any_image()
             self.served, self.latest = self.served + 1, (batch.seed, batch.weight)
             yield self.batches.finish(_sent(batch, device, copies), self.compiled)
+
+    def _require_any_image(self) -> None:
+        """When a disk goes away, a large split would otherwise take many empty steps to reach its share."""
+        split = self.batches.split
+        spread = np.unique(np.linspace(0, len(split) - 1, _IMAGES_TRIED, dtype=int))
+        if next(split.readable(spread, [], self.preprocessing.decoding), None) is None:
+            raise split.nothing_readable()
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers cannot be pickled, as a strategy that spawns would."""

@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
 
 from vitpe.console import progress_bar, warn
 from vitpe.data.depth import require_decodable
 from vitpe.data.images.bands import Bands
-from vitpe.data.images.decode import MAX_PIXELS, UnreadableImage
+from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.loading.workers import batch_loader
 from vitpe.data.split import Split
-from vitpe.errors import UserError
+from vitpe.data.transforms.resize import resize_image
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, format_size
+from vitpe.sizes import Size, check_pixels
+
+_BATCH_BYTES = 2**30
+# timm resizes a whole image before it crops. Past this many pixels, most of them about to be cut, the crop comes first.
+_MOST_RESIZED = 2**24
 
 
 class View(NamedTuple):
@@ -41,11 +46,12 @@ class ViewBatches:
     """Each image is decoded once, and goes through timm's own evaluation transform for every view."""
 
     def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
-        for size in (view.size for view in views if math.prod(view.size) > MAX_PIXELS):
-            raise UserError(f"Size {format_size(size)} is past the limit of {MAX_PIXELS:,} pixels. Use a smaller one.")
+        for view in views:
+            check_pixels(view.size)
         for preprocessing in {view.preprocessing.decoding: view.preprocessing for view in views}.values():
             require_decodable(split, preprocessing)
-        self.split, self.views, self.batch_size = split, views, batch_size
+        each = sum(how.channels * math.prod(size) for size, how in views)
+        self.split, self.views, self.batch_size = split, views, min(batch_size, max(_BATCH_BYTES // each, 1))
         self.order = np.arange(len(split)) if order is None else order
         self.transforms = [_timm_transform(view) for view in views]
 
@@ -78,14 +84,28 @@ class ViewBatches:
 
 def _timm_transform(view: View) -> Callable[[Any], Tensor]:
     settings = view.preprocessing.for_timm()
-    if view.preprocessing.channels == 3:
-        return transforms_imagenet_eval(view.size, normalize=False, **settings)
     # The mean is the colour of a border.
+    means = [settings["mean"]] if view.preprocessing.channels == 3 else [(mean,) for mean in settings["mean"]]
     each = [
-        transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": (mean,)})
-        for mean in settings["mean"]
+        partial(_however_thin, view, transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": mean}))
+        for mean in means
     ]
-    return partial(_band_by_band, each)
+    return each[0] if view.preprocessing.channels == 3 else partial(_band_by_band, each)
+
+
+def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.Image) -> Tensor:
+    """Only an image on which timm's transform would fail is changed first."""
+    how, sides = view.preprocessing, image.size[::-1]
+    frame = [math.floor(side / how.crop_pct) for side in view.size]
+    scales = [wanted / side for wanted, side in zip(frame, sides, strict=True)]
+    if how.crop_mode == "border" and min(sides) * min(scales) <= 0.5:
+        height, width = (max(round(side * min(scales)), 1) for side in sides)
+        return transform(resize_image(image, (height, width), how.interpolation))
+    if how.crop_mode == "center" and math.prod(sides) * max(scales) ** 2 > max(_MOST_RESIZED, 4 * math.prod(frame)):
+        kept = (math.ceil(wanted / max(scales)) for wanted in frame)
+        top, left = (max(side - own, 0) // 2 for side, own in zip(sides, kept, strict=True))
+        return transform(image.crop((left, top, sides[1] - left, sides[0] - top)))
+    return transform(image)
 
 
 def _band_by_band(transforms: list[Any], image: Bands) -> Tensor:

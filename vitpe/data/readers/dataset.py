@@ -18,8 +18,6 @@ from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
 from vitpe.private_paths import is_token, public_name
 
-DEFAULT_HOLDOUT = 0.1
-
 
 def locate(dataset: str | None, root: str = "") -> str:
     """A data set's name, or its absolute path. `root` may bear the name of the set that it holds."""
@@ -123,25 +121,6 @@ def read_training_dataset(config: DataConfig) -> DatasetSplits:
     if len(splits.classes) < 2:
         raise UserError(f"{config.dataset} has one class, {splits.classes[0]}. Training needs two.")
     return splits
-
-
-def choose_splits(splits: DatasetSplits, config: DataConfig, need_both: bool) -> DatasetSplits:
-    """Apply the holdout and the limits.
-
-    A set with one split is cut in two if `need_both`; otherwise, all of it is the split to score.
-    """
-    train, val, notes = splits.train, splits.val, splits.notes
-    if config.holdout or (need_both and (train is None or val is None)):
-        whole, share = train or val, config.holdout or DEFAULT_HOLDOUT
-        assert whole is not None
-        train, val = whole.stratified_split(share, config.seed, "holdout")
-        notes += (f"Holding out {share:.0%} of each class of '{whole.name}' to score, with data.seed {config.seed}.",)
-    elif val is None:
-        train, val = None, train
-    if not val:
-        raise UserError(f"{config.dataset} has too few images to score. It needs two or more of each class.")
-    train = train and train.balanced_subset(config.limit_train, config.seed)
-    return replace(splits, train=train, val=val.balanced_subset(config.limit_val, config.seed), notes=notes)
 
 
 def require_labels(split: Split, notes: Sequence[str] = ()) -> None:

@@ -1,0 +1,60 @@
+"""What state a run's folder is in, and so which command will get its user further."""
+
+import shlex
+from itertools import count
+from pathlib import Path
+
+CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
+# It is there until the first last.ckpt is, and so tells a run that never saved from one whose checkpoint is lost.
+UNSAVED = ".unsaved"
+# It holds the flags with which to try again.
+DIVERGED = ".diverged"
+
+
+def unused_folder(name: str) -> Path:
+    """The first of `name`, `name-2` and so on that does not exist."""
+    numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(folder for folder in numbered if not folder.exists())
+
+
+def has_lost_its_checkpoint(folder: Path) -> bool:
+    """If so, starting again there would overwrite what the run achieved."""
+    if (folder / LAST).exists() or (folder / UNSAVED).exists():
+        return False
+    metrics = folder / "metrics.csv"
+    return any((folder / name).exists() for name in (BEST, "results.json")) or (
+        metrics.is_file() and _validated(metrics)
+    )
+
+
+def _validated(metrics: Path) -> bool:
+    # A validation's row has no rate.
+    return any(row.split(",")[2:3] == [""] for row in metrics.read_text(errors="replace").splitlines())
+
+
+def command(*words: object) -> str:
+    return shlex.join(["vitpe", *map(str, words)])
+
+
+def start_again(folder: Path, *flags: str) -> str:
+    return command("train", "--config", folder / CONFIG, *flags, "--out", unused_folder(str(folder)))
+
+
+def without_last(folder: Path) -> str:
+    """For a run whose last.ckpt is gone or of no use."""
+    if (folder / BEST).is_file():
+        return f"To start from its best weights: {command('finetune', folder / BEST)}"
+    return f"To train it again: {start_again(folder)}" if (folder / CONFIG).is_file() else ""
+
+
+def way_on(folder: Path) -> str:
+    """A sentence that ends in a command, or nothing if the folder holds no run."""
+    if not (folder / CONFIG).is_file():
+        has_last = (folder / LAST).is_file()
+        return f"To start from its weights: {command('finetune', folder)}" if has_last else without_last(folder)
+    if (folder / DIVERGED).is_file():
+        flags = (folder / DIVERGED).read_text(errors="replace").split()
+        return f"It diverged. To try again: {start_again(folder, *flags)}"
+    if has_lost_its_checkpoint(folder):
+        return without_last(folder)
+    return f"To go on: {command('train', '--resume', folder)}"
