@@ -156,7 +156,7 @@ def test_a_resume_on_changed_data_is_refused(cli, train, stripes):
     shutil.copytree(stripes, "set")
     train("--data.dataset", "set")
     Path("set/train/down/0.png").unlink()
-    assert "now has 95 images" in cli.refusal("train", "--resume", "run")
+    assert "1 of its 96 images gone" in cli.refusal("train", "--resume", "run")
 
 
 def test_out_of_memory_names_the_batch_and_accumulation_to_try(train, monkeypatch):

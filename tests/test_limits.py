@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -10,8 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.builders import read_checkpoint
+from tests.builders import read_checkpoint, read_results, write_image
+from vitpe.data.loading.views import View, read_view
+from vitpe.data.split import Split
+from vitpe.preprocessing import Preprocessing
+from vitpe.training.new_head import linear_probe
 
 CAPPED = """
 import contextlib, io, json, re, resource, sys
@@ -84,3 +90,50 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory(trained):
     assert done.returncode == 0, done.stderr
     for name, (status, text) in json.loads(done.stdout).items():
         assert status == 2 and CASES[name][1] in text, f"{name}: {text}"
+
+
+@pytest.mark.parametrize("size", [160_000, 12_000])
+@pytest.mark.parametrize("command", ["eval", "export", "predict"])
+def test_the_patch_method_keeps_to_the_limits(cli, trained, stripes, command, size):
+    flags = {"eval": ("--methods", "patch", "--sizes", size), "export": ("--out", "a"), "predict": (stripes / "val",)}
+    more = () if command == "eval" else ("--method", "patch", "--size", size)
+    assert "limit" in cli.refusal(command, trained, *flags[command], *more)
+
+
+@pytest.mark.parametrize("crop_mode", ["border", "center", "squash"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_image_of_any_shape_is_shown(crop_mode, channels):
+    shapes = [(600, 10), (10, 600), (200_000, 1), (1, 200_000), (1, 1)]
+    for number, shape in enumerate(shapes):
+        write_image(f"{number}.png", (255, 255, 255), shape)
+    split = Split.of_files("thin", "", [f"{number}.png" for number in range(len(shapes))])
+    how = Preprocessing(crop_mode=crop_mode, crop_pct=0.9).with_channels(channels)
+    for size in ((16, 16), (224, 96)):
+        pixels = read_view(split, View(size, how))
+        assert pixels.shape == (len(shapes), channels, *size) and (pixels.flatten(1).amax(1) == 255).all()
+
+
+@pytest.mark.parametrize("flags", [("--data.crop_mode", "border"), ("--data.memory_gb", 0)])
+def test_thin_images_are_trained_on_and_scored(train, stripes, flags):
+    for split in Path(shutil.copytree(stripes, "set")).iterdir():
+        write_image(split / "down/wide.png", size=(600, 10))
+        write_image(split / "down/tall.png", size=(1, 60_000))
+    train("--data.dataset", "set", *flags)
+    assert read_results("run")["native"]["n"] == 62
+
+
+def test_a_probe_of_20000_classes_holds_no_large_tensor_and_learns_them():
+    class Largest(TorchDispatchMode):
+        values = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.values = max(self.values, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    centres, labels = torch.randn(20_000, 32), torch.arange(60_000) % 20_000
+    with Largest() as largest:
+        head = linear_probe(centres[labels] + 0.3 * torch.randn(60_000, 32), labels, 20_000)
+    logits = torch.nn.functional.linear(centres[:300] + 0.3 * torch.randn(300, 32), **head)
+    assert largest.values < 10**7 and (logits.argmax(1) == torch.arange(300)).float().mean() > 0.95
+    assert 0.3 < logits.softmax(1).amax(1).mean() < 0.99

@@ -25,6 +25,7 @@ def interrupt_after(epochs, monkeypatch):
 
 def test_a_run_learns_and_fills_its_folder(trained):
     names = {"config.yaml", "metrics.csv", "last.ckpt", "best.ckpt", "results.json", "results.csv", "report.html"}
+    names |= {"predictions.csv", "per_class.csv"}
     assert {path.name for path in trained.iterdir()} == names
     results = read_results(trained)
     assert (results["format"], results["split"], results["rows"][0]["n"]) == (1, "val", 60)

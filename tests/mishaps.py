@@ -1,0 +1,82 @@
+"""What can happen to a command and to its files."""
+
+import errno
+import os
+import shlex
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from vitpe.training.classifier import Classifier
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def at_moment(number, action):
+    """A moment is a training step, or the syncing or renaming of a file. `action` also runs at every later one."""
+    count = [0]
+
+    def ticking(original):
+        def call(*args, **kwargs):
+            count[0] += 1
+            if count[0] >= number:
+                action(original.__name__)
+            return original(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in ((os, "fsync"), (os, "replace"), (Classifier, "training_step")):
+            patch.setattr(owner, name, ticking(getattr(owner, name)))
+        yield
+
+
+@contextmanager
+def killed_at(number):
+    """The current folder is left as it was at that moment, without the tidying that an exception allows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        frozen = Path(scratch, "frozen")
+
+        def kill(moment):
+            if not frozen.exists():
+                shutil.copytree(".", frozen)
+            raise Killed
+
+        try:
+            with at_moment(number, kill):
+                yield
+        except Killed:
+            for path in Path().iterdir():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            shutil.copytree(frozen, ".", dirs_exist_ok=True)
+
+
+def disk_full_at(number):
+    def fail(moment):
+        if moment == "fsync":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    return at_moment(number, fail)
+
+
+def zero(path, share=0.5, count=2**16):
+    content = bytearray(Path(path).read_bytes())
+    start = int(share * len(content))
+    content[start : start + count] = bytes(len(content[start : start + count]))
+    Path(path).write_bytes(content)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def suggested(message):
+    """The arguments of the command with which a message ends, if it ends with one."""
+    _, found, words = message.strip().splitlines()[-1].rpartition(": vitpe ")
+    return shlex.split(words) if found else None
