@@ -19,7 +19,7 @@ from vitpe.adaptation.teacher import Teacher
 
 
 def exported(folder):
-    return Path(folder, "model.safetensors").read_bytes()
+    return vitpe.load(folder).checksum()
 
 
 def interrupt_at(monkeypatch, step, number=signal.SIGINT):

@@ -17,7 +17,7 @@ from vitpe.data.split import Split
 from vitpe.hardware import choose_hardware
 from vitpe.transfer.advice import RISK, recommend
 from vitpe.transfer.auto import Calibration, by_rule
-from vitpe.transfer.inference import infer
+from vitpe.transfer.inference import infer, infer_with_patches
 from vitpe.transfer.methods import apply_move, sampled_move
 from vitpe.transfer.results import Row, SweepResults
 from vitpe.transfer.scores import paired_difference
@@ -33,12 +33,12 @@ def test_auto_finds_the_span_that_was_planted_and_nearly_its_outputs(span, tempe
         sampled_move(model, (16, 16), (span, span), temperature),
     )
     images = read_view(split, View((16, 16), model.preprocessing))
-    outputs = infer(apply_move(model, planted), images, hardware)
+    seen = infer_with_patches(apply_move(model, planted), images, hardware, (4, 4))
 
     def error(move):
-        return (infer(apply_move(model, move), images, hardware) - outputs).square().mean()
+        return (infer(apply_move(model, move), images, hardware) - seen.outputs).square().mean()
 
-    chosen = Calibration(model, split, hardware, outputs).choose((16, 16))
+    chosen = Calibration(model, split, hardware, seen).choose((16, 16))
     assert chosen.span == planted.span and error(chosen) < 0.1 * error(by_rule(model, (16, 16)))
 
 

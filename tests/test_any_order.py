@@ -21,6 +21,7 @@ import vitpe
 from tests.builders import TINY_FLAGS, read_csv, write_stripes
 from tests.conftest import Commands
 from tests.mishaps import contents, disk_full_at, killed_at, suggested, zero
+from vitpe.errors import UserError
 
 MISHAPS = st.none() | st.tuples(st.sampled_from([killed_at, disk_full_at]), st.integers(1, 30))
 PICKS = st.integers(0, 999)
@@ -150,7 +151,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(number=PICKS, which=PICKS, how=st.sampled_from(["delete", "truncate", "zero"]), share=st.floats(0, 0.99))
     def damage_a_result(self, number, which, how, share):
         def checksum():
-            with suppress(vitpe.UserError):
+            with suppress(UserError):
                 return vitpe.load(source).checksum()
 
         source = Path(self.source(number))

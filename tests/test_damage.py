@@ -14,6 +14,7 @@ from tests.builders import column, read_checkpoint, read_results, save_timm, tin
 from tests.mishaps import contents, disk_full_at, killed_at, suggested, zero
 from tests.test_adapt import interrupt_at
 from tests.test_faults import at_batch
+from vitpe.errors import UserError
 from vitpe.transfer.sweep import Sweep
 from vitpe.workflows.run import Runner
 
@@ -37,7 +38,7 @@ def test_a_zeroed_checkpoint_is_refused_by_every_command(cli, run, stripes):
     for command in (*uses(run, stripes), ("train", "--resume", run)):
         message = cli.refusal(*command)
         assert "last.ckpt is damaged" in message
-    with pytest.raises(vitpe.UserError, match="checksum"):
+    with pytest.raises(UserError, match="checksum"):
         vitpe.Classifier.load_from_checkpoint(run / "last.ckpt")
     cli(*suggested(message))
 
@@ -47,7 +48,7 @@ def test_an_export_shows_one_changed_number(cli, trained, flags):
     cli("export", trained, "--out", "a", *flags)
     (file,) = Path("a").glob("*.safetensors")
     zero(file, 0.9, 4)
-    with pytest.raises(vitpe.UserError, match="checksum"):
+    with pytest.raises(UserError, match="checksum"):
         vitpe.load_table(tiny_timm(), "a")
     # Weights that somebody saves over it are theirs to change.
     save_file({key: value.clone() for key, value in load_file(file).items()}, file)
@@ -181,7 +182,7 @@ def test_weights_are_saved_elsewhere_when_the_folder_becomes_a_file(cli, train, 
     score = Runner.score
     with monkeypatch.context() as patch:
         if when == "training":
-            at_batch(4, replace_folder, patch)
+            at_batch(6, replace_folder, patch)
         else:
             patch.setattr(Runner, "score", lambda *args: replace_folder() or score(*args))
         message = train(status=2).err.splitlines()[-1]

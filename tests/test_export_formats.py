@@ -14,6 +14,7 @@ from PIL import Image
 import vitpe
 from tests.builders import NAME, assert_same_outputs, assert_same_pixels, read_results, tiny_vit
 from vitpe.checkpoints import formats
+from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 
 
@@ -98,7 +99,7 @@ def test_transformers_gives_the_same_logits(keys, size, kind):
 
 
 def test_transformers_refuses_a_rectangle_where_its_class_holds_only_squares():
-    with pytest.raises(vitpe.UserError, match="square"):
+    with pytest.raises(UserError, match="square"):
         vitpe.export(tiny_vit(global_pool="avg"), "a", "transformers", size=(16, 24))
 
 

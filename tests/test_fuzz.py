@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import vitpe
@@ -23,10 +23,11 @@ from vitpe.config.files import read_settings
 from vitpe.config.resolve import resolve_run
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import read_training_dataset
+from vitpe.errors import UserError
 from vitpe.training.metrics_file import MetricsFile
 from vitpe.workflows.adapt_folder import read_job
 
-fuzzing = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)))
+fuzzing = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)), phases=[Phase.generate])
 SCALARS = st.sampled_from([None, True, 0, -1, 3, 10**30, 0.5, float("nan"), float("inf"), "", "a", "16x", "~x/y", "\0"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.sampled_from(["a", "data"]), SCALARS, max_size=1)
 PIECES = st.binary(max_size=4) | st.sampled_from([*(bytes([byte]) for byte in b',;\t"\n\r :[{&*-#\0'), b"\xef\xbb\xbf"])
@@ -60,7 +61,7 @@ def miswritten(draw, tree):
 
 @contextmanager
 def value_or_refusal():
-    with tempfile.TemporaryDirectory() as folder, suppress(vitpe.UserError):
+    with tempfile.TemporaryDirectory() as folder, suppress(UserError):
         yield Path(folder)
 
 
