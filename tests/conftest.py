@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import os
 import tempfile
@@ -25,6 +26,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or os.environ.get("REHEARSE_GPU_TESTS")):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    # The libraries' million objects would be walked again at each full collection.
+    gc.freeze()
 
 
 @dataclass

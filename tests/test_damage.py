@@ -1,5 +1,6 @@
 """Bad numbers never pass, no command destroys a result, and the command that an error suggests works."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -147,7 +148,7 @@ def test_after_an_early_kill_every_message_leads_on(cli, train, moment):
 
 
 def test_after_a_divergence_every_message_leads_on(cli, train):
-    flags = ("--optim.lr", "1e30", "--optim.warmup", 0)
+    flags = ("--optim.lr", 100, "--optim.weight_decay", 100, "--optim.warmup", 0)
     first = suggested(train(*flags, status=2).err)
     assert first == suggested(train(*flags, status=2).err) == suggested(cli.refusal("eval", "run"))
     assert first == suggested(cli.refusal("train", "--resume", "run"))
@@ -205,3 +206,12 @@ def test_adapt_resumes_on_moved_images_and_refuses_other_ones_or_a_damaged_check
     assert "damaged" in cli.refusal("adapt", "--resume", "b", "--data.dataset", "moved")
     cli("adapt", "--resume", "a", "--data.dataset", "moved")
     assert vitpe.load("a").checksum() == vitpe.load("whole").checksum()
+
+
+def test_an_export_whose_patch_was_edited_says_what_was_resized(cli, trained, stripes):
+    cli("export", trained, "--out", "a")
+    assert "resized none" in cli("predict", "a", stripes / "val/down/0.png").err
+    config = json.loads(Path("a/config.json").read_text())
+    config["model_args"]["patch_size"] = 8
+    Path("a/config.json").write_text(json.dumps(config))
+    assert "resized patch_embed.proj.weight" in cli("predict", "a", stripes / "val/down/0.png").err

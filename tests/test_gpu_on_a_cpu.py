@@ -29,7 +29,7 @@ from vitpe.transfer.auto import by_rule
 from vitpe.transfer.methods import apply_move
 
 GPU_RECIPES = sorted(path.name for path in SHIPPED.glob("*.yaml") if "for one GPU" in path.read_text())
-SMALL = ("--model.args.embed_dim", 32, "--model.args.depth", 2, "--model.args.num_heads", 2)
+SMALL = ("--model.args.embed_dim", 32, "--model.args.depth", 1, "--model.args.num_heads", 2)
 
 
 @pytest.fixture(scope="module")

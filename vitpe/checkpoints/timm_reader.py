@@ -35,10 +35,16 @@ def read_timm_folder(home: Path | str, config: Mapping[str, Any], without_blocks
         # timm converts some files as it loads them, and those have to be read whole.
         with suppress(UserError):
             return _read(locator, config, blocks_on_meta(read_folder_tensors(home), without_blocks))
-    return _read(locator, config)
+    exported = read_folder_tensors(home) if isinstance(home, Path) and native.KEY in config else {}
+    return _read(locator, config, stored_shapes={key: value.shape for key, value in exported.items()})
 
 
-def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] | None = None) -> Source:
+def _read(
+    locator: str,
+    config: Mapping[str, Any],
+    state: Mapping[str, Tensor] | None = None,
+    stored_shapes: Mapping[str, torch.Size] | None = None,
+) -> Source:
     """`locator` is what `timm.create_model` takes. timm loads the weights, unless they are given as `state`."""
     name = config["architecture"]
     adapter, reserved = adapter_for(name), reserved_args(name)
@@ -86,8 +92,11 @@ def _read(locator: str, config: Mapping[str, Any], state: Mapping[str, Tensor] |
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
     tensors = dict(state or stock.state_dict())
+    # timm silently fits the weights to a config.json in which somebody has changed the size or the patch.
+    resized = [key for key, shape in (stored_shapes or {}).items() if key in tensors and tensors[key].shape != shape]
     table = {f"position.{key}": value for key, value in adapter.table_from_stock(tensors).items()}
     source = assemble(spec, table | {f"backbone.{key}": value for key, value in tensors.items()}, locator)
+    source.resized += resized
     if size != stated:
         source.notes.append(
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."

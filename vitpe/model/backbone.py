@@ -10,7 +10,7 @@ from timm.models import split_model_name_tag
 from vitpe.errors import UserError, did_you_mean, first_line, require_range
 from vitpe.model.adapter import Adapter
 from vitpe.model.adapters import ADAPTERS, VisionTransformerAdapter
-from vitpe.sizes import Size
+from vitpe.sizes import Size, parse_size
 
 _WINDOWED = ("swin", "sam", "hiera", "win", "maxvit", "maxxvit", "davit", "gcvit", "cswin", "tiny_vit")
 MAX_DEPTH = 1_024
@@ -66,6 +66,8 @@ def check_architecture(name: str, args: Mapping[str, Any]) -> None:
     reserved, accepted = reserved_args(name), adapter_for(name).accepted_args()
     if isinstance(depth := args.get("depth"), int):
         require_range("model.args.depth", depth, 1, MAX_DEPTH)
+    if args.get("patch_size") is not None:
+        parse_size(args["patch_size"])
     for key in args:
         if key in reserved:
             raise UserError(f"model.args.{key} cannot be set. {reserved[key]}")
