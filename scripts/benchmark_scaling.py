@@ -1,9 +1,10 @@
-"""Time and peak memory of `vitpe train` and `vitpe eval`, on a data set and on one that holds each image ten times.
+"""Time and peak memory of train, eval, predict and finetune, on a data set and on ten times as much.
 
     python scripts/benchmark_scaling.py --data cifar10
 
---data holds class folders under train/ and test/. The copies are hard links, made beside it. The model is as small
-as can be, so that what grows with the images is not hidden by the compute. Linux only. Run nothing else meanwhile.
+--data holds class folders under train/ and test/. The copies are hard links, made beside it. The fine-tune is onto
+made-up classes of two images each. The model is as small as can be, so that what grows with the data is not hidden by
+the compute. Linux only. Run nothing else meanwhile.
 """
 
 import argparse
@@ -39,24 +40,40 @@ def link_copies(data: Path, folder: Path, copies: range) -> None:
             os.link(path, f"{home}/{copy}-{path.name}")
 
 
+def link_classes(data: Path, folder: Path, classes: int) -> None:
+    for number, path in enumerate(sorted(data.glob("train/*/*"))[: 2 * classes]):
+        home = folder / ("train", "val")[number % 2] / str(number // 2)
+        home.mkdir(parents=True)
+        os.link(path, home / path.name)
+
+
+def report(amount: str, *arguments: object) -> None:
+    seconds, megabytes = measure(*map(str, arguments))
+    print(f"| `{arguments[0]}` | {amount} | {seconds:.0f} | {megabytes:,.0f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     data = parser.parse_args().data.resolve()
-    print("| Command | Images | Seconds | Peak MB |\n|---|---|---|---|")
+    trained, scored = (sum(1 for _ in data.glob(f"{split}/*/*")) for split in ("train", "test"))
+    print("| Command | Data | Seconds | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
         images = Path(scratch, "images")
         for copies in (range(1), range(1, 10)):
+            times = copies.stop
+            run, classes = Path(scratch, f"run{times}"), Path(scratch, f"classes{times}")
             link_copies(data, images, copies)
-            run = f"{scratch}/run{copies.stop}"
-            commands = {
-                "train": [*TRAIN, "--data.dataset", str(images), "--out", run],
-                "test": ["eval", run, "--sizes", "16", "--methods", "timm", "--data.limit_val", "null"],
-            }
-            commands["test"] += ["--out", f"{run}/report"]
-            for split, command in commands.items():
-                count, (seconds, megabytes) = sum(1 for _ in images.glob(f"{split}/*/*")), measure(*command)
-                print(f"| `{command[0]}` | {count:,} | {seconds:.0f} | {megabytes:,.0f} |", flush=True)
+            link_classes(data, classes, 2000 * times)
+            report(f"{times * trained:,} images", *TRAIN, "--data.dataset", images, "--out", run)
+            flags = ("--data.limit_val", "null", "--sizes", 16, "--methods", "timm")
+            report(f"{times * scored:,} images", "eval", run, *flags, "--out", run / "report")
+            flags = ("--out", run / "answers.csv", "--embeddings", run / "features.npz")
+            report(f"{times * (trained + scored):,} files", "predict", run, images, *flags)
+            flags = ("--data.dataset", classes, "--data.limit_val", "null", "--trainer.max_epochs", 1)
+            report(
+                f"{2000 * times:,} classes", "finetune", run, *flags, "--sweep.sizes", "[16]", "--out", run / "tuned"
+            )
 
 
 if __name__ == "__main__":

@@ -51,13 +51,15 @@ def test_every_later_job_keeps_the_holdout(cli, train, one_folder, place, limits
     train(*ON_ONE_FOLDER, *limits)
     held = scored("run")
     cli("export", "run", "--out", "exported")
+    cli("export", "run", "--format", "transformers", "--out", "shared")
     rename_everything(one_folder, place)
-    for source in ("run", "exported"):
+    for source in ("run", "exported", "shared"):
         cli("eval", source, *BRIEF, "--data.dataset", place, "--out", f"on_{source}")
         assert scored(f"on_{source}") == held and not warnings_in(f"on_{source}")
         assert read_results(f"on_{source}")["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
-    cli("finetune", "run", "--data.dataset", place, "--trainer.max_steps", 1, "--sweep.sizes", "[16]", "--out", "tuned")
-    assert scored("tuned") == held and not warnings_in("tuned")
+        flags = ("--data.dataset", place, "--trainer.max_steps", 1, "--sweep.sizes", "[16]")
+        cli("finetune", source, *flags, "--out", f"tuned_{source}")
+        assert scored(f"tuned_{source}") == held and not warnings_in(f"tuned_{source}")
     assert "trained" not in json.dumps(json.loads(Path("exported/config.json").read_text())["vitpe"]["images"])
 
 

@@ -14,7 +14,7 @@ from vitpe.image_record import ImageRecord
 from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
-from vitpe.private_paths import recall, with_paths
+from vitpe.private_paths import recall, remember, with_paths, with_tokens
 
 FORMAT = 1
 KEY = "vitpe"
@@ -37,6 +37,14 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
 def uncompiled(state: dict[str, Any]) -> dict[str, Any]:
     """Without the prefix that torch.compile gives a module's keys."""
     return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def describe_export(made: Provenance) -> dict[str, Any]:
+    """What `stored_provenance` reads. An export is for sharing, so paths and the record of images become tokens."""
+    origin: dict[str, Any] = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
+    if made.images or len(made.images.other):
+        origin |= {"images": remember(json.dumps(made.images.to_dict()).encode())}
+    return {"format": FORMAT, "weights": made.weights} | with_tokens(origin)
 
 
 def stored_provenance(description: dict[str, Any]) -> Provenance:

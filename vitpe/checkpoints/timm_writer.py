@@ -14,7 +14,6 @@ from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
 from vitpe.model.vit import ViT, set_norm_eps
-from vitpe.private_paths import remember, with_tokens
 
 FILES = ("config.json", "model.safetensors")
 
@@ -36,18 +35,14 @@ def write_timm_folder(model: ViT, out: Path) -> None:
     """Write what `timm.create_model("local-dir:...", pretrained=True)` opens."""
     spec, made = model.spec, model.provenance
     stock = bake(model).cpu()
-    origin: dict[str, Any] = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
-    if made.images or len(made.images.other):
-        origin |= {"images": remember(json.dumps(made.images.to_dict()).encode())}
     config: dict[str, Any] = {
         "architecture": spec.name.partition(".")[0],
         "num_classes": spec.outputs,
         "num_features": model.width,
         "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _own_args(model),
         "pretrained_cfg": model.pretrained_cfg,
-        native.KEY: {"format": native.FORMAT, "method": spec.method, "weights": made.weights}
-        | with_tokens(origin)
-        | {"score": made.scores[0].words if made.scores else None}
+        native.KEY: native.describe_export(made)
+        | {"method": spec.method, "score": made.scores[0].words if made.scores else None}
         | {"value_range": spec.preprocessing.value_range, "multi_label": spec.multi_label}
         | made.history,
     }

@@ -9,6 +9,7 @@ import torch
 from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
+from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.files import read_folder_tensors
 from vitpe.checkpoints.image_processor import read_image_processor
@@ -16,7 +17,7 @@ from vitpe.checkpoints.image_towers import TOWER_TYPES, read_tower, tower_config
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import Converted, rename
 from vitpe.data.class_names import name_outputs
-from vitpe.errors import UserError
+from vitpe.errors import UserError, check_format
 from vitpe.model.backbone import refuse_windowed
 from vitpe.model.config import Plain
 from vitpe.model.spec import ModelSpec
@@ -106,6 +107,9 @@ def read_transformers(home: Path | str, config: Mapping[str, Any], without_block
         norm_eps=config.get("layer_norm_eps", 1e-6 if kind.startswith("dinov2") else 1e-12),
     )
     source = assemble_from_timm_keys(spec, state, home)
+    if ours := config.get(native.KEY):
+        check_format(ours, native.FORMAT, home)
+        source.model.provenance = native.stored_provenance(ours)
     source.dropped += converted.dropped
     source.notes += notes
     return source

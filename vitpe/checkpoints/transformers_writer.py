@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vitpe.atomic import write_atomically
+from vitpe.checkpoints import native
 from vitpe.checkpoints.image_processor import image_processor_settings
 from vitpe.checkpoints.integrity import checked_safetensors
 from vitpe.checkpoints.transformers_classes import require_transformers_class, translate
@@ -29,6 +30,7 @@ def require_transformers(model: ViT) -> None:
 
 def write_transformers_folder(model: ViT, out: Path) -> None:
     (config, state), spec = translate(model), model.spec
+    config[native.KEY] = native.describe_export(model.provenance)
     if spec.classes:
         labels = [spec.descriptions.get(name, name) for name in spec.classes]
         config["id2label"] = dict(enumerate(labels))

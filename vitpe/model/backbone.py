@@ -66,6 +66,8 @@ def check_architecture(name: str, args: Mapping[str, Any]) -> None:
     reserved, accepted = reserved_args(name), adapter_for(name).accepted_args()
     if isinstance(depth := args.get("depth"), int):
         require_range("model.args.depth", depth, 1, MAX_DEPTH)
+    if isinstance(heads := args.get("num_heads"), int) and (heads < 1 or heads is True):
+        raise UserError(f"model.args.num_heads is {heads}, but must be a number from 1 up.")
     if args.get("patch_size") is not None:
         parse_size(args["patch_size"])
     for key in args:

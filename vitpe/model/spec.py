@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from vitpe.errors import UserError
 from vitpe.model.config import Plain, Position, Relative, RopeKind
 from vitpe.position.relative import Offsets
 from vitpe.position.tables import Combine
@@ -43,6 +44,10 @@ class ModelSpec:
     descriptions: dict[str, str] = field(default_factory=dict)
     norm_eps: float | None = None
     multi_label: bool = False
+
+    def __post_init__(self) -> None:
+        if self.norm_eps is not None and not (isinstance(self.norm_eps, float) and 0 < self.norm_eps < 1):
+            raise UserError(f"The layer norms' epsilon is {self.norm_eps!r}, but must be a number between 0 and 1.")
 
     @property
     def outputs(self) -> int:

@@ -90,7 +90,7 @@ def read_job(out: Path) -> tuple[Request, Plan]:
     parser.add_argument("--plan", type=Plan)
     try:
         found = parser.instantiate(parser.parse_object({key: content.get(key) for key in ("request", "plan")}))
-    except ArgumentError as error:
+    except (ArgumentError, TypeError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Start again with another --out.") from error
     return found.request, found.plan
 
