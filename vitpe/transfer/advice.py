@@ -153,5 +153,7 @@ def _between_sources(results: SweepResults, judge: Judge) -> list[str]:
                 for row in own
                 if judge.side(row.versus_baseline) == side
             ]:
-                lines.append(f"{source} {relation} {reference} at {', and at '.join(found)}.")
+                # An interval of its own may leave out zero, and the line would seem to contradict it.
+                allowing = "" if side else ", allowing for the number of rows compared"
+                lines.append(f"{source} {relation} {reference} at {', and at '.join(found)}{allowing}.")
     return lines
