@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 import vitpe
-from tests.builders import NAME, assert_same_outputs, assert_same_pixels, read_results, tiny_vit
+from tests.builders import NAME, assert_same_outputs, assert_same_pixels, read_results, save_timm, tiny_timm, tiny_vit
 from vitpe.checkpoints import formats
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
@@ -116,6 +116,12 @@ def test_transformers_prepares_the_same_pixels(how):
     vitpe.export(tiny_vit(), "a", "transformers", preprocessing=how)
     assert vitpe.load("a").preprocessing == Preprocessing(**how)
     assert_same_pixels("a", transformers.AutoImageProcessor.from_pretrained("a"))
+
+
+def test_the_line_printed_for_a_model_with_no_head_opens_it_with_none(cli):
+    source = save_timm(tiny_timm(num_classes=0), "source")
+    line = cli("export", source, "--format", "transformers", "--out", "a").out.splitlines()[-1]
+    assert type(eval(line.strip(), {"transformers": transformers})).__name__ == "ViTModel"
 
 
 def test_a_pipeline_answers_as_predict_does(cli, trained, stripes):

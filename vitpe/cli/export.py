@@ -36,10 +36,11 @@ def run(arguments: list[str]) -> None:
     if distance is None:
         show(f"Wrote {path}. Load it with: vitpe.load_table(timm_model, {str(path)!r})")
         return
+    task = "pipeline('image-classification', model=" if written.classifies else "AutoModel.from_pretrained("
     runner, opening = {
         "timm": ("Stock timm's", f"timm.create_model({f'local-dir:{path}'!r}, pretrained=True)"),
         "onnx": ("onnxruntime's", f"onnxruntime.InferenceSession({str(path / 'model.onnx')!r})"),
-        "transformers": ("transformers'", f"transformers.pipeline('image-classification', model={str(path)!r})"),
+        "transformers": ("transformers'", f"transformers.{task}{str(path)!r})"),
     }[options.get("format", "timm")]
     show(f"Wrote {path}. {runner} outputs differ from vitpe's by {distance:.0e} of the largest. Open it with:")
     show(f"  {opening}")

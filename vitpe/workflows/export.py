@@ -52,10 +52,12 @@ class Export:
 
     Attributes:
         difference: How far the written model's outputs are from vitpe's, as a share of the largest. None for a table.
+        classifies: Whether it is a model with a classifier.
     """
 
     path: Path
     difference: float | None = None
+    classifies: bool = False
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -145,7 +147,7 @@ def export(
         score = found[0].words
     history = moved.provenance.history | {"moved": move.settings(moved)}
     moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
-    return Export(target, write_export(moved, kind, target, loaded.name, story))
+    return Export(target, write_export(moved, kind, target, loaded.name, story), bool(moved.classes))
 
 
 def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str]) -> float:
