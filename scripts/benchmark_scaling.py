@@ -66,7 +66,7 @@ def main() -> None:
             link_copies(data, images, copies)
             link_classes(data, classes, 2000 * times)
             report(f"{times * trained:,} images", *TRAIN, "--data.dataset", images, "--out", run)
-            flags = ("--data.limit_val", "null", "--sizes", 16, "--methods", "timm")
+            flags: tuple[object, ...] = ("--data.limit_val", "null", "--sizes", 16, "--methods", "timm")
             report(f"{times * scored:,} images", "eval", run, *flags, "--out", run / "report")
             flags = ("--out", run / "answers.csv", "--embeddings", run / "features.npz")
             report(f"{times * (trained + scored):,} files", "predict", run, images, *flags)
