@@ -110,7 +110,12 @@ def use_backend(monkeypatch, backend):
     counters.clear()
 
 
-@pytest.mark.parametrize("name", GPU_RECIPES)
+UNLIKE_RECIPES = ("vit_small.yaml", "vit_small_any_size.yaml", "finetune_384.yaml")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in UNLIKE_RECIPES else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES]
+)
 def test_all_the_sizes_of_a_run_share_one_unbroken_graph_for_each_function(name, recipe, monkeypatch):
     # Tracing the backward pass too takes twice as long, so it is kept for the recipe with the most unlike sizes.
     use_backend(monkeypatch, "aot_eager" if name == "vit_small_any_size.yaml" else "eager")
@@ -138,7 +143,7 @@ def test_muon_compiles_to_one_graph_with_the_same_updates(monkeypatch):
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
-@pytest.mark.inductor
+@pytest.mark.slow
 def test_inductor_gives_eagers_losses_at_every_size(recipe):
     # Compiled code draws other random numbers for drop path.
     flags = ("--model.drop_path", 0, "--data.batch_size", 10, "--trainer.max_epochs", 2)

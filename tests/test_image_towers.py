@@ -117,7 +117,9 @@ def test_a_tower_is_inspected_and_fine_tuned(kind, cli, stripes):
 
 @pytest.mark.hub
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["google/siglip-base-patch16-224", "openai/clip-vit-base-patch32"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("google/siglip-base-patch16-224", marks=pytest.mark.slow), "openai/clip-vit-base-patch32"]
+)
 def test_a_published_model_matches_transformers(name):
     try:
         hf_hub_download(name, "config.json")

@@ -111,6 +111,7 @@ def test_eval_on_two_ranks_equals_one(cli, trained, stripes):
     assert len(read_results("two")["unreadable"]) == 1 and scores("two")[0]["n"] == 60
 
 
+@pytest.mark.slow
 def test_five_validation_images_of_which_one_is_right_score_a_fifth():
     # The images are identical, so the model can only learn to say a.
     write_tree("set", *(f"train/a/{index}.png" for index in range(15)), "train/b/0.png", "val/a/0.png")

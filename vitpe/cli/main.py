@@ -1,5 +1,7 @@
 """The `vitpe` command. A command imports torch only once its arguments are parsed, so that help is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 import threading
@@ -42,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command == "--version":
         print(f"vitpe {version('vitpe')}")
         return 0
+    # Python would spend a second collecting the libraries' objects as it exits.
+    atexit.register(gc.freeze)
     try:
         if command not in COMMANDS:
             raise UserError(f"Unknown command '{command}'.{did_you_mean(command, COMMANDS)} vitpe --help lists them.")
