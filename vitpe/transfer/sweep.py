@@ -227,7 +227,8 @@ class Sweep:
             if item.has_the_native_regions:
                 scores["patches"] = patch_agreement(patches, native.patches)
             item.tally.seconds.append(seconds)
-            item.tally.batches.append({name: values.cpu().numpy() for name, values in scores.items()})
+            # Small tensors that are kept lie between the large freed ones, which glibc then cannot use again.
+            item.tally.batches.append({name: values.cpu().numpy().copy() for name, values in scores.items()})
 
     def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
         scores = {"agrees": agreement(output, native, item.subject.classifies)}
