@@ -64,7 +64,7 @@ def verdict(record: Adaptation) -> list[str]:
     elif final.measure == "estimated top-1":
         lines.append(
             f"{unseen}, top-1 changes by an estimated {final.change} points. With no labels, that rests on the model's "
-            "own confidence, and is often several times the true loss. "
+            "own confidence, and can be several times the true loss. "
             f"It cannot fall by more than the {100 - final.agreement:.1f}% whose class changes."
         )
     else:
