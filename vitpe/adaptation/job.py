@@ -1,4 +1,4 @@
-"""Moving a model to a new size with unlabelled images, within a budget, and never for the worse."""
+"""Moving a model to a new size with unlabelled images, within a budget."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from vitpe.adaptation.goal import LEAST_IMAGES, Goal
 from vitpe.adaptation.record import Adaptation, Plan
 from vitpe.adaptation.school import School
 from vitpe.adaptation.search import search
-from vitpe.adaptation.verdict import final_score
+from vitpe.adaptation.verdict import check_labels, final_score
 from vitpe.console import note
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import require_decodable
@@ -40,7 +40,8 @@ class Job:
     """`teacher` is on the device, and is the job's own to change.
 
     Attributes:
-        unseen: For a search's closing score. `outputs` has the model's output for each of their classes, if known.
+        unseen: For a search's closing score.
+        outputs: The model's output for each class of the data, if known. Labels only score, and choose nothing.
         deadline: On `time.monotonic`'s clock.
         stop: What interrupted the job, once it has run.
     """
@@ -84,7 +85,7 @@ class Job:
         split = self.split.take(np.arange(plan.held, len(self.split)))
         school = School(start, split, exam, self.goal, self.config, folder)
         compute = relative_cost(start, teacher)
-        closing = exam.seconds_per_image * (2 * len(exam) * compute + plan.scored * (1 + compute))
+        closing = exam.seconds_per_image * (3 * len(exam) * compute + plan.scored * (1 + compute))
         note(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
         try:
             store(plan)
@@ -95,12 +96,14 @@ class Job:
             note("Warning: training left the finite numbers, and was ended. Under fp16, try --precision 32-true.")
         teacher.to(self.hardware.device)
 
-        best, closeness, agreement = start, plan.closeness, dict(plan.agreement)
+        best, closeness, agreement, by_labels = start, plan.closeness, dict(plan.agreement), None
         trained = [(model, exam.mark(model)) for model in school.saved_models()]
         if trained:
             found = ranks.on_first(lambda: [percent(marks.closeness) for _, marks in trained])
             model, marks = trained[found.index(max(found))]
             best, agreement["adapted"] = model if max(found) > closeness else start, percent(marks.agreement)
+            if best is not start and self.outputs is not None and exam.split.labelled:
+                by_labels = check_labels(exam, start, marks.outputs, self.outputs)
         agreement.setdefault("adapted", agreement["auto"])
         rounds = plan.timetable.round_of(max(school.steps - 1, 0))[0] + 1 if plan.timetable else 0
         lessons = rounds * sum(plan.timetable.lessons) if plan.timetable else 0
@@ -122,6 +125,7 @@ class Job:
             finished=self.stop is None,
             within=self.goal.within,
             candidates=plan.candidates,
+            by_labels=by_labels,
             curves=ranks.on_first(school.metrics.curves),
         )
         return best, record
@@ -131,7 +135,7 @@ class Job:
         if self.unseen is not None and self.stop is None:
             images = self.unseen.take(np.arange(plan.scored))
             exam = set_exam(self.teacher, images, self.hardware, self.config.workers, dense=False)
-            record.final = final_score(exam, model, self.outputs, self.goal.within)
+            record.final = final_score(exam, model, self.outputs if images.labelled else None, self.goal.within)
 
     def _plan(self, exam: Exam, seconds: float | None) -> Plan:
         goal, teacher = self.goal, self.teacher

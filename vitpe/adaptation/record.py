@@ -6,7 +6,7 @@ from typing import Any
 from vitpe.adaptation.budget import Budget
 from vitpe.adaptation.course import Timetable
 from vitpe.adaptation.search import Candidate
-from vitpe.adaptation.verdict import FinalScore
+from vitpe.adaptation.verdict import FinalScore, LabelCheck
 from vitpe.sizes import Size
 from vitpe.training.metrics_file import Curves
 from vitpe.transfer.methods import Move
@@ -44,6 +44,7 @@ class Adaptation:
         compute: As a share of the native model's.
         finished: False if it was interrupted.
         candidates: What a search tried. `final` is the score that closes one.
+        by_labels: None unless trained weights were kept, and the held-out images have the model's classes as labels.
     """
 
     native_size: Size
@@ -64,4 +65,5 @@ class Adaptation:
     within: float | None
     candidates: list[Candidate]
     final: FinalScore | None = None
+    by_labels: LabelCheck | None = None
     curves: Curves = field(default_factory=dict)

@@ -1,10 +1,11 @@
-"""The score of a searched model, on images that neither the search nor the training used."""
+"""The scores that close a job, on images that it did not train on."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
+from torch import Tensor
 
 from vitpe.adaptation.exam import Exam, percent
 from vitpe.model.vit import ViT
@@ -35,6 +36,24 @@ class FinalScore:
     verdict: Verdict | None
 
 
+@dataclass
+class LabelCheck:
+    """Top-1 on the held-out images, in percent. `change` is what training gained over `auto`."""
+
+    native: float
+    auto: float
+    adapted: float
+    change: Difference
+
+
+def check_labels(exam: Exam, start: ViT, adapted: Tensor, outputs: list[int]) -> LabelCheck:
+    """`adapted` has the kept model's logits. Coming closer to the native model need not make it more accurate."""
+    native, before, after = (
+        _hits(logits, exam, outputs) for logits in (exam.native.outputs, exam.mark(start).outputs, adapted)
+    )
+    return LabelCheck(_top1(native), _top1(before), _top1(after), paired_difference(after, before))
+
+
 def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float | None) -> FinalScore:
     """`outputs` has the model's output for each class of the data, if its labels can be used."""
     marks, native, top1 = exam.mark(model), None, None
@@ -43,12 +62,19 @@ def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float
         # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
         change = paired_difference(np.zeros(len(exam)), marks.loss.double().cpu().numpy(), padded=bool(model.classes))
     else:
-        truth = np.array(outputs)[exam.split.labels]
-        ours, theirs = (logits.argmax(1).cpu().numpy() == truth for logits in (marks.outputs, exam.native.outputs))
+        ours, theirs = (_hits(logits, exam, outputs) for logits in (marks.outputs, exam.native.outputs))
         measure, change = "top-1", paired_difference(ours, theirs)
-        top1, native = 100 * float(ours.mean()), 100 * float(theirs.mean())
+        top1, native = _top1(ours), _top1(theirs)
     verdict: Verdict | None = None
     if within is not None:
         found, bar = evidence(change, len(exam), -within), NormalDist().inv_cdf(1 - RISK / 2)
         verdict = "holds" if found > bar else "loses" if found < -bar else "unclear"
     return FinalScore(exam.split.name, len(exam), measure, native, top1, percent(marks.agreement), change, verdict)
+
+
+def _hits(logits: Tensor, exam: Exam, outputs: list[int]) -> np.ndarray:
+    return logits.argmax(1).cpu().numpy() == np.array(outputs)[exam.split.labels]
+
+
+def _top1(hits: np.ndarray) -> float:
+    return 100 * float(hits.mean())

@@ -56,6 +56,7 @@ def verdict(record: Adaptation) -> list[str]:
         lines.append("The job was interrupted, and this is the best model so far.")
     elif record.kept == "auto":
         lines.append("Training did not improve on auto. More images or more time may.")
+    lines += _label_words(record)
     if (final := record.final) is None:
         return lines
     unseen = f"On {final.images:,} images of '{final.split}' that the search and the training did not use"
@@ -78,6 +79,22 @@ def verdict(record: Adaptation) -> list[str]:
                 "loses": f"Warning: it loses more than {points}{by_estimate}. Give it more images or minutes, or a "
                 "larger --size.",
             }[final.verdict]
+        )
+    return lines
+
+
+def _label_words(record: Adaptation) -> list[str]:
+    if (check := record.by_labels) is None:
+        return []
+    lines = [
+        f"By the labels of the {record.held_out} held-out images, training took top-1 from {check.auto:.1f}% to "
+        f"{check.adapted:.1f}%: {check.change} points. Natively it is {check.native:.1f}%."
+    ]
+    if check.change.points < 0:
+        surely = "is" if check.change.clear else "may be"
+        lines.append(
+            f"Warning: this model is closer to the native one than auto is, but {surely} less accurate. "
+            "Before you use it, give both it and its source to vitpe eval."
         )
     return lines
 

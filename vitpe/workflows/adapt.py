@@ -165,12 +165,12 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     teacher, goal = source.model, request.goal
     _check_goal(teacher, goal)
     config = resolve_data([teacher.provenance], request.data)
-    splits, unseen, outputs = read_images(config), None, None
+    splits, unseen = read_images(config), None
     memory = memory_of([teacher], {})
     request.data = plain(asdict(replace(config, dataset=splits.location)))
     if goal.searches:
         splits = _with_unseen_images(splits, config, memory)
-        unseen, outputs = splits.val, _outputs_for_labels(splits, teacher)
+        unseen = splits.val
         for line in overlap_warning(source, splits, config):
             note(line)
     elif config.holdout or (memory and memory.images.share and not (splits.train and splits.val)):
@@ -187,6 +187,7 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
         )
     request.setting = setting
     note(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
+    outputs = _outputs_for_labels(splits, teacher, goal.searches)
     return Job(teacher.to(hardware.device), split, unseen, outputs, goal, config, hardware, deadline)
 
 
@@ -207,14 +208,14 @@ def _with_unseen_images(splits: DatasetSplits, config: DataConfig, memory: Memor
     return chosen if chosen.train else choose_splits(splits, replace(config, holdout=_UNSEEN_SHARE), True)
 
 
-def _outputs_for_labels(splits: DatasetSplits, model: ViT) -> list[int] | None:
-    """None if the closing score cannot use labels."""
-    if not (splits.val and splits.val.labelled and model.classes) or splits.multi_label:
+def _outputs_for_labels(splits: DatasetSplits, model: ViT, searches: bool) -> list[int] | None:
+    """None if no score can use labels. Only a search, which must end in a score, says why."""
+    if not (model.classes and any(each and each.labelled for each in (splits.train, splits.val))) or splits.multi_label:
         return None
     try:
         outputs, assumed = head_outputs(splits, model.classes, model.spec.descriptions)
     except UserError:
-        outputs, assumed = None, ["The data's classes are not the model's, so its labels are not used."]
+        outputs, assumed = None, ["The data's classes are not the model's, so its labels are not used."] * searches
     for line in assumed:
         note(line)
     return outputs
