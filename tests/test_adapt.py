@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from torch.testing import assert_close
 
 import vitpe
-from tests.builders import assert_same_outputs, column, read_adaptation, read_results, save_timm, tiny_timm
+from tests.builders import assert_same_outputs, column, read_adaptation, read_results, save_timm, tiny_timm, tiny_vit
 from vitpe.adaptation import job, school
 from vitpe.adaptation.course import Course
 from vitpe.adaptation.distiller import Distiller
 from vitpe.adaptation.teacher import Teacher
+from vitpe.transfer.dense import on_grid
 
 
 def exported(folder):
@@ -186,3 +188,22 @@ def test_unreadable_images_are_left_out_and_too_few_are_refused(cli, trained, st
     shutil.rmtree("photos/plain")
     assert "32 readable images" in cli.refusal("adapt", trained, "--size", 8, "--data.dataset", "photos")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_lessons_are_cropped_only_if_the_teacher_sees_a_crop_as_it_sees_the_whole(monkeypatch, plain):
+    rng, batch, same = np.random.default_rng(0), Course.batch, []
+    Path("images").mkdir()
+    for number in range(48):
+        pixels = rng.integers(256, size=(1, 1, 3) if plain else (4, 4, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((16, 16), Image.Resampling.BICUBIC).save(f"images/{number}.png")
+
+    def watched(course, step):
+        shown, outputs = batch(course, step), course.lessons_at(step).outputs
+        lessons = course.lessons_at(step).take(torch.cdist(shown.outputs, outputs).argmin(1))
+        same.append(torch.allclose(shown.tokens, on_grid(lessons.tokens, course.grid).float(), atol=0.01))
+        return shown
+
+    monkeypatch.setattr(Course, "batch", watched)
+    vitpe.adapt(tiny_vit(), "images", size=20, steps=2, flip=False)
+    assert same == [not plain] * 2

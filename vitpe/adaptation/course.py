@@ -10,14 +10,12 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
 from vitpe import ranks
+from vitpe.adaptation.cropping import CROPS, NO_CROPS
 from vitpe.adaptation.lessons import Lessons, coin_flips, random_boxes
 from vitpe.adaptation.teacher import Teacher
-from vitpe.data.config import AugmentConfig
 from vitpe.hardware import to_device
 from vitpe.model.vit import ViT
 from vitpe.transfer.dense import shared_grid
-
-_CROPS = AugmentConfig(crop_scale=0.55, crop_ratio=1.2)
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,14 @@ class Timetable:
         lessons: In one round, for each rank.
         steps_per_round: None if the first round is the only one.
         steps_per_epoch: An epoch is the stretch between two checks on the held-out images.
+        cropped: Whether each showing of a lesson is another crop of it.
     """
 
     batch_size: int
     lessons: list[int]
     steps_per_round: int | None
     steps_per_epoch: int
+    cropped: bool = True
 
     def epoch_of(self, step: int) -> int:
         return step // self.steps_per_epoch
@@ -73,7 +73,8 @@ class Course(LightningDataModule):
         if teacher.dense:
             return batch.cropped(None, self.size, self.grid, how.interpolation)
         rng = np.random.default_rng([*seed, step, 0, 2])
-        boxes = random_boxes(batch.pictures, None if how.crop_mode == "squash" else self.size, _CROPS, rng)
+        crops = CROPS if self.timetable.cropped else NO_CROPS
+        boxes = random_boxes(batch.pictures, None if how.crop_mode == "squash" else self.size, crops, rng)
         batch = batch.cropped(boxes, self.size, self.grid, how.interpolation)
         return batch.mirrored(coin_flips(batch.pictures, rng)) if teacher.flip else batch
 

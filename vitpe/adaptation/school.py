@@ -1,6 +1,7 @@
 """One teacher and one student, trained by the Trainer and the callbacks that every run uses."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from vitpe import ranks
 from vitpe.adaptation import int8
 from vitpe.adaptation.budget import SpendBudget
 from vitpe.adaptation.course import Course
+from vitpe.adaptation.cropping import crops_help
 from vitpe.adaptation.distiller import Distiller
 from vitpe.adaptation.exam import Exam
 from vitpe.adaptation.goal import Goal
@@ -66,8 +68,8 @@ class School:
         images_per_step = course.timetable.batch_size * ranks.count()
         self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step)
         note(
-            f"Learning from {sum(course.timetable.lessons):,} views at a time, in batches of "
-            f"{course.timetable.batch_size}: {self.capacity}."
+            f"Learning from {'crops of ' * course.timetable.cropped}{sum(course.timetable.lessons):,} views at a time, "
+            f"in batches of {course.timetable.batch_size}: {self.capacity}."
         )
         saver = SaveCheckpoints(self.folder, _TRAINER.checkpoint_minutes, "val_closeness", plan.closeness)
         callbacks = [ResumeAtStep(course.timetable.epoch_of), progress]
@@ -79,7 +81,9 @@ class School:
     def _course(self, plan: Plan, deadline: float | None) -> Course:
         lessons = None
         if plan.timetable is None:
-            lessons, plan.timetable, plan.budget = first_round(self.teacher, self.start, self.exam, self.goal, deadline)
+            cropped = ranks.on_first(lambda: crops_help(self.exam, plan.closeness, self.teacher.config.seed))
+            lessons, timetable, plan.budget = first_round(self.teacher, self.start, self.exam, self.goal, deadline)
+            plan.timetable = replace(timetable, cropped=cropped)
         return Course(self.teacher, self.start, plan.timetable, lessons)
 
     def saved_models(self) -> Iterator[ViT]:
