@@ -66,6 +66,7 @@ def test_a_new_patch_size_ends_in_stock_timm(trained):
 def test_a_stopped_job_writes_a_model_and_resumes_to_the_same_weights(cli, trained, monkeypatch, number, memory):
     # With no memory, the lessons come in many rounds.
     monkeypatch.setattr("vitpe.adaptation.teacher._MOST_CHUNK", 24)
+    monkeypatch.setattr("vitpe.adaptation.distiller._FREE_PASSES", 2)
     flags = ("adapt", trained, "--size", 8, "--steps", 40, "--data.memory_gb", memory, "--out")
     assert "images of 'train'" in cli(*flags, "whole").err
     assert read_adaptation("whole")["kept"] == "adapted" and read_adaptation("whole")["lessons"] >= 80
@@ -157,6 +158,22 @@ def test_the_clock_ends_training_with_the_rate_run_down(cli, trained, monkeypatc
     cli("adapt", trained, "--size", 8, "--minutes", 0.5, "--data.memory_gb", 0.001, "--out", "adapted")
     rates = column("adapted/adaptation", "lr")
     assert read_adaptation("adapted")["steps"] == 30 and rates[-1] < 0.1 * max(rates)
+
+
+@pytest.mark.parametrize(("passes", "full_steps"), [(30, 15), (200, 20)])
+def test_only_a_long_job_is_held_near_its_start(trained, monkeypatch, passes, full_steps):
+    """Under a steady gradient Adam moves by its rate, which is half its peak on average. Decay leaves 20 such steps."""
+    start, moved = vitpe.load(trained).backbone.norm.bias, []
+
+    def steady(module, *_):
+        bias = module.student.backbone.norm.bias
+        moved.append((start - bias).mean().item())
+        return bias.sum()
+
+    monkeypatch.setattr(Distiller, "training_step", steady)
+    vitpe.adapt(trained, {"batch_size": 80}, size=8, steps=passes, out="adapted")
+    assert read_adaptation("adapted")["images"] == 80
+    assert moved[-1] / 2e-3 == pytest.approx(full_steps, rel=0.15)
 
 
 def test_a_spent_time_budget_still_ends_in_a_model(cli, trained, monkeypatch):

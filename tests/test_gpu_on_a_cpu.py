@@ -97,7 +97,7 @@ def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size):
         lessons = Lessons(*(part.to(META) for part in (pixels, *activations(model, pixels, dense))))
     course = Course(teacher, start, Timetable(8, [20], None, 5), lessons)
     module = Distiller(student, groups, SimpleNamespace(dense=dense)).to(META)
-    module.prepare(lessons, 8)
+    module.prepare(lessons, 8, 20)
     with Watch() as watch:
         for step in range(4):
             module.training_step(course.batch(step), step).backward()

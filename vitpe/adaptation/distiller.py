@@ -18,6 +18,8 @@ _IMAGES_AT_THE_PLAIN_RATE, _MOST_RATE_FACTOR = 12, 2
 _SOFTENING = 2.0
 _FEATURE_WEIGHT = 4.0
 _TOKEN_WEIGHT = 20.0
+# In passes over the images: how many do no harm, and how many the student then remembers at the full rate.
+_FREE_PASSES, _REMEMBERED_PASSES = 50, 20
 
 
 class Distiller(ClippedModule):
@@ -37,8 +39,11 @@ class Distiller(ClippedModule):
         super().__init__()
         self.student, self.groups, self.exam, self.done = student, groups, exam, 0.0
         self.strict_loading = False
+        self._learning = [weight for group in groups for weight in group["params"]]
+        self._at_the_start = [weight.detach().clone() for weight in self._learning]
 
-    def prepare(self, sample: Lessons, images_per_step: int) -> None:
+    def prepare(self, sample: Lessons, images_per_step: int, images: int) -> None:
+        self._passes_per_step = images_per_step / images
         factor = min(math.sqrt(images_per_step / _IMAGES_AT_THE_PLAIN_RATE), _MOST_RATE_FACTOR)
         self._peaks = [factor * group["lr"] for group in self.groups]
         # A few channels are huge in every token, and would be all that a cosine sees.
@@ -70,8 +75,16 @@ class Distiller(ClippedModule):
         return torch.optim.Adam(self.groups, betas=(0.9, 0.99), fused=self.can_fuse or None)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        share = max(min(self.done / _WARMUP, 1 - self.done), 0)
         for group, peak in zip(self.trainer.optimizers[0].param_groups, self._peaks, strict=True):
-            group["lr"] = peak * max(min(self.done / _WARMUP, 1 - self.done), 0)
+            group["lr"] = peak * share
+        if self.global_step * self._passes_per_step > _FREE_PASSES:
+            self._forget(share * self._passes_per_step)
+
+    @torch.no_grad()
+    def _forget(self, passes: float) -> None:
+        """Weight decay towards the start. Without it, a long job comes to see its images' classes in every picture."""
+        torch._foreach_lerp_(self._learning, self._at_the_start, -math.expm1(-passes / _REMEMBERED_PASSES))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The frozen weights are the source's, and would make each save a hundred times as large."""

@@ -39,7 +39,7 @@ class School:
 
     def __init__(self, start: ViT, split: Split, exam: Exam, goal: Goal, config: DataConfig, folder: Path) -> None:
         self.start, self.exam, self.goal, self.folder, self.hardware = start, exam, goal, folder, exam.hardware
-        self.capacity = capacity_for(start, len(split))
+        self.images, self.capacity = len(split), capacity_for(start, len(split))
         teacher = self._fastest(exam.teacher)
         student = start if self.capacity.rank is None else self._fastest(start)
         in_int8 = teacher is not exam.teacher or student is not start
@@ -66,7 +66,7 @@ class School:
         if last and last["callbacks"][progress.state_key]["done"] >= 1:
             return
         images_per_step = course.timetable.batch_size * ranks.count()
-        self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step)
+        self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step, self.images)
         note(
             f"Learning from {'crops of ' * course.timetable.cropped}{sum(course.timetable.lessons):,} views at a time, "
             f"in batches of {course.timetable.batch_size}: {self.capacity}."
