@@ -87,7 +87,8 @@ def test_a_stopped_job_writes_a_model_and_resumes_to_the_same_weights(cli, train
 
 def test_a_job_stopped_before_it_trains_writes_auto_and_can_go_on(cli, trained, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(Teacher, "teach", lambda *_: signal.raise_signal(signal.SIGINT))
+        # Not the signal itself, which is ignored where a shell has started the suite in the background.
+        patched.setattr(Teacher, "teach", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         assert cli.attempt("adapt", trained, "--size", 8, "--steps", 5, "--out", "job").status == 130
     assert (read_adaptation("job")["kept"], vitpe.load("job").size) == ("auto", (8, 8))
     cli("adapt", "--resume", "job")
