@@ -46,6 +46,8 @@ def test_adapting_brings_a_model_nearer_its_native_self(cli, stripes, size, meas
     assert (adapted["kept"], adapted["steps"], adapted["images"] + adapted["held_out"]) == ("adapted", 60, 96)
     assert column("adapted/adaptation", "val_agreement") and len(column("adapted/adaptation", "train_loss")) > 5
     assert sorted(path.name for path in Path("adapted/adaptation").iterdir()) == ["metrics.csv", "report.html"]
+    opening = Path("adapted/adaptation/report.html").read_text().partition("<h2>")[0]
+    assert f"native model is {adapted['agreement']['adapted']:.1f} out of 100" in opening
 
     cli("eval", source, "adapted", "--sizes", size, "--methods", "auto", "--data.dataset", stripes, "--out", "report")
     before, after = (row[measure] for row in read_results("report")["rows"])

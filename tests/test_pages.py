@@ -1,3 +1,4 @@
+import html
 import re
 import shutil
 from pathlib import Path
@@ -73,6 +74,18 @@ def test_a_runs_file_shows_what_was_held_out_and_a_fine_tunes_page_its_start(cli
     ]
     before = read_results("run")["before"]["top1"]
     assert f"Fine-tuning {trained} at size 8 took its top-1 from {before:.1f}%" in text_of("run/report.html")
+    *advice, change, step = read_results("run")["recommendation"]
+    text = html.unescape(text_of("run/report.html"))
+    assert "before fine-tuning" in change and text.count(change) == 1
+    assert text.index(change) < text.index(advice[0]) < text.index(step)
+
+
+def test_the_next_command_copies_from_the_page_as_it_was_printed(cli, trained, stripes):
+    shutil.copytree(trained, "my  <b>run")
+    printed = cli("eval", "my  <b>run", "--data.dataset", stripes, "--sizes", 8, "--out", "report").out
+    marked = re.search("<code>(.*)</code>", Path("report/report.html").read_text())[1]
+    copied = html.unescape(re.sub("</?span>", "", marked))
+    assert "<b>" not in marked and "my  <b>run" in copied and f"Next: {copied}\n" in printed
 
 
 def test_many_classes_give_a_small_matrix_and_outputs_that_the_data_lacks_keep_their_names():

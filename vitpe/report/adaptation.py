@@ -99,12 +99,22 @@ def _label_words(record: Adaptation) -> list[str]:
     return lines
 
 
+def _price_words(record: Adaptation) -> str:
+    """The terminal has the agreement just above its verdict. A page that opened without it would show only a saving."""
+    ours, stock = record.agreement[record.kept], record.agreement["timm"]
+    return (
+        f"Its agreement with the native model is {ours:.1f} out of 100, against {stock:.1f} by timm's "
+        "interpolation. Agreement is no accuracy, which vitpe eval measures on labelled images."
+    )
+
+
 def write_adaptation_page(path: Path, record: Adaptation, source: str) -> None:
     curves = {
         "val_agreement": (
             "Agreement on the held-out images",
             "Agreement (%)",
-            "Step 0 is auto. A line that still climbs steeply at the end asks for more minutes.",
+            "Step 0 is auto. A line that still climbs steeply at the end asks for more minutes. The weights that are "
+            "kept have the outputs closest to the native ones, which need not be at this line's peak.",
         ),
         "train_loss": (
             "Training loss",
@@ -117,5 +127,6 @@ def write_adaptation_page(path: Path, record: Adaptation, source: str) -> None:
         steps, values = found["val_agreement"]
         found["val_agreement"] = ([0, *steps], [record.agreement["auto"], *values])
     plots = [curves_plot(found, {name: ""}, *words) for name, words in curves.items() if name in found]
-    words = {"verdict": verdict(record), "agreement": agreement_words(record)}
+    saving, *rest = verdict(record)
+    words = {"verdict": [saving, _price_words(record), *rest], "agreement": agreement_words(record)}
     write_page(path, "adaptation", record=record, source=source, plots=plots, format_size=format_size, **words)
