@@ -111,6 +111,17 @@ def test_an_interval_that_spans_the_tolerance_is_unclear_until_there_are_as_many
         )
 
 
+def test_an_interval_that_seems_to_settle_it_is_explained():
+    native = np.arange(1000) < 800
+    alone, among = (
+        recommend(sweep(native, *((side, "timm", changed(native, 33, 33)) for side in sides)))
+        for sides in ((16,), (8, 12, 16, 20, 24))
+    )
+    assert (alone.verdict, among.verdict) == ("holds", "unclear") and among.row.versus_reference.low > -2
+    assert "Allowing for the number of rows compared, 1,000 images are too few" in among.lines[1]
+    assert "Allowing" not in recommend(sweep(native, (16, "timm", changed(native, 43, 23)))).lines[1]
+
+
 def test_it_says_whether_sources_differ_and_never_overlooks_a_row():
     base = changed(NATIVE, 60)
     cells = (16, "timm", base), (16, "timm", changed(NATIVE, 70, 38), "b"), (16, "timm", changed(base, 100), "c")

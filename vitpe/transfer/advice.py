@@ -131,7 +131,10 @@ def _against_native(row: Row, judge: Judge) -> str:
         return f"{line}; adapt or finetune can narrow the gap."
     needed = judge.images_needed(row)
     more = f"about {needed:,} would" if needed else "so near the line, more would hardly help"
-    return f"{line}. {row.n:,} images are too few to tell whether it loses more than {TOLERANCE:g}; {more}."
+    # Its own interval may seem to settle the question, and the line would seem to contradict it.
+    own = row.versus_reference
+    allowing = "Allowing for the number of rows compared, " if own and not own.low <= -TOLERANCE <= own.high else ""
+    return f"{line}. {allowing}{row.n:,} images are too few to tell whether it loses more than {TOLERANCE:g}; {more}."
 
 
 def _between_sources(results: SweepResults, judge: Judge) -> list[str]:
