@@ -15,6 +15,7 @@ from sklearn import metrics
 import vitpe
 from tests.builders import create_tiny, read_csv, read_results, tiny_vit, write_stripes
 from vitpe.analysis.profile import StoredTable, inspect_table
+from vitpe.data.class_map import unnamed
 from vitpe.report import plots, table_plots, table_words
 from vitpe.report.files import mistakes_of
 from vitpe.report.training_plots import curves_plot
@@ -104,6 +105,22 @@ def test_many_classes_give_a_small_matrix_and_outputs_that_the_data_lacks_keep_t
     matrix = mistakes_of(results, results.close_look).matrix()
     assert len(matrix.names) == 20 and {sum(row) for row in matrix.counts} <= {0, 2}
     assert "Top\u20115" in text_of("report/report.html")
+
+
+@pytest.mark.parametrize(
+    ("head", "in_the_file", "on_the_page"),
+    [("abcd", "3", "a taken for d"), ("0175", "5", "0 taken for 5"), (unnamed(4), "3", "0 taken for 3")],
+)
+def test_numbered_labels_stay_numbers_in_the_files_and_are_named_on_the_page(stripes, head, in_the_file, on_the_page):
+    shutil.copytree(stripes / "val/down", "set/val")
+    Path("set/val.txt").write_text("".join(f"{number}.png {int(number > 14)}\n" for number in range(20)))
+    model = create_tiny(num_classes=4)
+    model.classes = list(head)
+    model.backbone.head.bias.data[3] = 100
+    vitpe.evaluate(model, "set", sizes=[16], methods=["timm"], out="report")
+    said = {(row["label"], row["prediction"]) for row in read_csv("report/predictions.csv")}
+    assert said == {("0", in_the_file), ("1", in_the_file)}
+    assert f"{on_the_page}: 15 of its 15 images" in text_of("report/report.html")
 
 
 def test_neighbours_and_unlabelled_images_have_their_predictions_too(trained, stripes):

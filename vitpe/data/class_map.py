@@ -64,6 +64,13 @@ def head_outputs(
     return [index for index in found if index is not None], notes
 
 
+def are_output_numbers(classes: Sequence[str], outputs: Sequence[int] | None, head: Sequence[str]) -> bool:
+    """Whether `head_outputs` read the classes as indices, and not as names."""
+    if not outputs or any(name.isdecimal() for name in head):
+        return False
+    return list(classes) == [str(output) for output in outputs]
+
+
 def _are_indices(splits: DatasetSplits, head: Sequence[str]) -> bool:
     # A head that was trained on numbers has them as its names, wherever they stand.
     if any(name.isdecimal() for name in head):

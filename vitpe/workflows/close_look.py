@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from vitpe.data.class_map import are_output_numbers, unnamed
 from vitpe.data.loading.views import View, ViewBatches
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.report import layout
@@ -43,10 +44,15 @@ def _answers(scored: Sequence[Scored], split: Split, classes: Sequence[str]) -> 
         words |= model.spec.descriptions
         if row.scored_by != "knn" and logits is None:
             as_the_data_has_it = {output: index for index, output in enumerate(subject.outputs or ())}
-            lookup = np.zeros(model.num_classes, np.int64)
+            lookup, spelt = np.zeros(model.num_classes, np.int64), list(model.classes)
+            if are_output_numbers(classes, subject.outputs, spelt):
+                # So that one column never mixes the data's numbers with the model's names.
+                if tuple(spelt) != unnamed(len(spelt)):
+                    words |= {str(output): words.get(name, name) for output, name in enumerate(spelt)}
+                spelt = [str(output) for output in range(len(spelt))]
             for output in np.unique(found).tolist():
                 own = as_the_data_has_it.get(output)
-                lookup[output] = places.setdefault(model.classes[output], len(places)) if own is None else own
+                lookup[output] = places.setdefault(spelt[output], len(places)) if own is None else own
             found = lookup[found]
         guesses.append(
             Guesses(row, found, np.asarray(tally.in_order("probability")), None if logits is None else logits > 0)
