@@ -3,11 +3,12 @@
     python scripts/benchmark_scaling.py --data cifar10
 
 --data holds class folders under train/ and test/. The copies are hard links, made beside it. The fine-tune is onto
-made-up classes of two images each. The model is as small as can be, so that what grows with the data is not hidden by
-the compute. Linux only. Run nothing else meanwhile.
+made-up classes of two images each, and predict's second turn is on a million files. The model is as small as can be, so
+that what grows with the data is not hidden by the compute. Linux only. Run nothing else meanwhile.
 """
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -68,12 +69,14 @@ def main() -> None:
             report(f"{times * trained:,} images", *TRAIN, "--data.dataset", images, "--out", run)
             flags: tuple[object, ...] = ("--data.limit_val", "null", "--sizes", 16, "--methods", "timm")
             report(f"{times * scored:,} images", "eval", run, *flags, "--out", run / "report")
-            flags = ("--out", run / "answers.csv", "--embeddings", run / "features.npz")
-            report(f"{times * (trained + scored):,} files", "predict", run, images, *flags)
             flags = ("--data.dataset", classes, "--data.limit_val", "null", "--trainer.max_epochs", 1)
             report(
                 f"{2000 * times:,} classes", "finetune", run, *flags, "--sweep.sizes", "[16]", "--out", run / "tuned"
             )
+            read = times if times == 1 else max(times, math.ceil(1e6 / (trained + scored)))
+            link_copies(data, images, range(times, read))
+            flags = ("--out", run / "answers.csv", "--embeddings", run / "features.npz")
+            report(f"{read * (trained + scored):,} files", "predict", run, images, *flags)
 
 
 if __name__ == "__main__":
