@@ -31,7 +31,7 @@ def shades(count, size=lambda index: (6, 4)):
 def test_every_image_keeps_its_label_and_shape_in_memory(workers, odd):
     split = shades(300, lambda index: (3, 5) if index == odd else (6, 4))
     Path("set/7.png").write_bytes(b"")
-    held = keep_in_memory(split, 1, workers=workers)
+    held = keep_in_memory(split, 2**30, workers=workers)
     assert bool(held.stack) == (odd is None)
     assert held.labels.tolist() == [index for index in range(300) if index != 7]
     for pixels, label in zip(held.images.pixels, held.labels, strict=True):
@@ -40,7 +40,7 @@ def test_every_image_keeps_its_label_and_shape_in_memory(workers, odd):
 
 def test_a_split_that_outgrows_its_sample_streams():
     split = shades(100, lambda index: (300, 300) if index == 1 else (2, 2))
-    assert keep_in_memory(split, 10_000 / 2**30) is split
+    assert keep_in_memory(split, 10_000) is split
 
 
 @pytest.mark.parametrize("shape", [(60, 140), (150, 70)])

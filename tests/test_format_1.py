@@ -84,4 +84,4 @@ def test_a_newer_format_asks_for_a_newer_vitpe(cli):
         ("eval", "exported"),
         ("compare", "--config", "study.yaml", "--out", "study"),
     ):
-        assert "has format 99, and this vitpe reads format 1. Upgrade vitpe." in cli.refusal(*command)
+        assert "has format 99, and this vitpe reads up to format" in cli.refusal(*command)

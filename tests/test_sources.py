@@ -221,7 +221,7 @@ def test_truncated_files_are_refused_by_name(trained):
 def test_a_checkpoint_describes_itself(trained):
     described = read_checkpoint(trained / "last.ckpt")["vitpe"]
     model = described["model"]
-    assert (described["format"], described["prefix_rows"], model["name"]) == (1, 1, NAME)
+    assert (described["format"], described["prefix_rows"], model["name"]) == (2, 1, NAME)
     assert (model["grid"], model["position"], model["method"]) == ((4, 4), "learned_1d", "timm")
     assert model["classes"] == ("across", "down", "plain")
     assert model["preprocessing"]["crop_pct"] == 1
@@ -230,7 +230,7 @@ def test_a_checkpoint_describes_itself(trained):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda described: described.update(format=2), "format 2.*Upgrade"),
+        (lambda described: described.update(format=3), "format 3.*Upgrade"),
         (lambda described: described["model"].update(name="hf-hub:someone/else"), "no model"),
         (lambda described: described["model"]["args"].update(checkpoint_path="x.pth"), "Unknown key"),
         (lambda described: described.pop("model"), "damaged"),

@@ -49,8 +49,8 @@ def require_range(key: str, value: float | None, low: float, high: float = float
         raise UserError(f"{key} is {value}, but must be {allowed}.")
 
 
-def check_format(stored: object, known: int, origin: object) -> None:
-    """Refuse stored content whose `format` is not the one that this release reads."""
+def check_format(stored: object, newest: int, origin: object) -> None:
+    """Refuse stored content whose `format` is not from 1 to `newest`, which this release writes."""
     found = stored.get("format") if isinstance(stored, dict) else None
-    if found != known:
-        raise UserError(f"{origin} has format {found}, and this vitpe reads format {known}. Upgrade vitpe.")
+    if found not in range(1, newest + 1):
+        raise UserError(f"{origin} has format {found}, and this vitpe reads up to format {newest}. Upgrade vitpe.")

@@ -1,12 +1,12 @@
 """The choice of device and precision, the same for every command."""
 
-import os
 import warnings
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from vitpe import host
 from vitpe.errors import UserError, first_line
 
 _DTYPES = {
@@ -64,15 +64,21 @@ class Hardware:
 
 
 def choose_hardware(device: str = "auto", precision: str | int = "auto") -> Hardware:
-    """The GPU if there is one, else the CPU. Once the model is known, ask the result for `suited_to`."""
+    """Choose this process's GPU if there is one, else the CPU. Once the model is known, call `suited_to`."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    wanted = {"auto": present[0], "cuda": "cuda:0", "gpu": "mps" if "mps" in present else "cuda:0"}.get(device, device)
+    own_gpu = f"cuda:{host.local_rank() % max(torch.cuda.device_count(), 1)}"
+    wanted = {
+        "auto": own_gpu if own_gpu in present else present[0],
+        "cuda": own_gpu,
+        "gpu": "mps" if "mps" in present else own_gpu,
+    }.get(device, device)
     if wanted not in present:
         raise UserError(f"There is no device '{device}' here. Use auto or one of: {', '.join(present)}.")
     chosen = torch.device(wanted)
     if chosen.type == "cuda":
-        _require_usable(chosen)
+        # A card that is named is the first rank's, and a kernel would leave every other rank with memory on it.
+        require_usable(chosen, run_kernel=wanted != device or host.local_rank() == 0)
     if precision == "auto":
         if chosen.type == "cuda":
             dtype = half_dtype(chosen)
@@ -107,13 +113,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
-def _require_usable(gpu: torch.device) -> None:
+def require_usable(gpu: torch.device, run_kernel: bool = True) -> None:
     """The driver lists a card even if this build of torch has no kernels for it, or needs a newer driver."""
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.get_device_capability(gpu)
-            # A kernel would leave every other rank with memory on the first rank's card.
-            if os.environ.get("LOCAL_RANK", "0") == "0":
+            if run_kernel:
                 torch.ones(1, device=gpu).add(1).item()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         raise UserError(

@@ -9,7 +9,7 @@ import torch
 
 from vitpe import console, ranks
 from vitpe.errors import UserError, first_line, require_range
-from vitpe.hardware import Hardware
+from vitpe.hardware import Hardware, require_usable
 
 Devices = int | list[int] | str
 
@@ -30,6 +30,8 @@ def launch(hardware: Hardware, devices: Devices = 1, nodes: int = 1) -> Hardware
         raise UserError(f"A job on {nodes} nodes would wait for the others. Start this command with torchrun or srun.")
     chosen = tuple(devices) if isinstance(devices, list) else per_node
     device = _join(hardware.device.type, chosen, nodes)
+    if device.type == "cuda":
+        require_usable(device)
     ranks.set_joined(True)
     if ranks.rank():
         console.silence()

@@ -11,6 +11,7 @@ from vitpe import ranks
 from vitpe.adaptation.lessons import Lessons, activations, coin_flips, mirror, random_boxes
 from vitpe.console import progress_bar
 from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.loading.memory import preload_bytes
 from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import crop_batch, resize_batch
@@ -45,7 +46,7 @@ class Teacher:
 
         Unreadable images give none.
         """
-        parts, taken, room = [], 0, self.config.memory_gb * 2**30
+        parts, taken, room = [], 0, preload_bytes(self.config.memory_gb)
         with progress_bar() as bar:
             task = bar.add_task("Reading at the native size", total=None if is_late else count, detail="views")
             for lessons, numbers in self._chunks(first, count):

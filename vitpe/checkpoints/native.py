@@ -16,7 +16,8 @@ from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.private_paths import recall, remember, with_paths, with_tokens
 
-FORMAT = 1
+# In format 2, the data settings may have a `memory_gb` of None.
+FORMAT = 2
 KEY = "vitpe"
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
 

@@ -63,7 +63,9 @@ class DataConfig(PreprocessingConfig):
         seed: Seeds the subsets and the holdout, so that they stay the same across training seeds.
         batch_size: Images in a batch, on each device.
         workers: Processes that decode images. Unset: chosen from the cores and the device.
-        memory_gb: A training split that decodes to no more than this stays in memory. A larger one streams.
+        memory_gb: Memory for decoded training images, in each process. The rest are decoded in every epoch.
+            Unset: sized from the memory that the job may use. It also bounds the validation images that are kept, and
+            adapt's targets, each of which gets 2 if it is unset.
         cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.
         cache_side: The side of each image in that copy. Unset: 1.25 times the longest training side.
         label_file: The table that holds the labels, or none to take them from the folders' names. Unset: it is found.
@@ -85,7 +87,7 @@ class DataConfig(PreprocessingConfig):
     seed: int = 0
     batch_size: int = 128
     workers: int | None = None
-    memory_gb: float = 2.0
+    memory_gb: float | None = None
     cache: str | None = None
     cache_side: int | None = None
     label_file: str | None = None

@@ -23,7 +23,7 @@ from vitpe.data.depth import require_decodable, value_warnings
 from vitpe.data.holdout import Memory, choose_splits, record_of, shared_images_warning
 from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
-from vitpe.data.loading.memory import keep_in_memory
+from vitpe.data.loading.memory import keep_in_memory, preload_bytes
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.loading.views import View
 from vitpe.data.readers.dataset import (
@@ -271,14 +271,14 @@ class ImageDataModule(LightningDataModule):
         if (side, way) not in self._in_memory:
             require_decodable(self.splits.train, way)
             self._say(*value_warnings(self.splits.train, way.decoding) if way.value_range else ())
-            split = keep_in_memory(self.splits.train, config.memory_gb, 2 * side, way, config.workers)
+            split = keep_in_memory(self.splits.train, preload_bytes(config.memory_gb), 2 * side, way, config.workers)
             if config.cache is not None:
                 folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)
                 split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, way, config.workers))
             self.splits.train.require_enough_readable(len(self.splits.train) - len(split), config.max_unreadable)
             self._in_memory = {(side, way): split}
-        served, largest = self._as_served(self._in_memory[side, way]), max(height * width for height, width in sizes)
-        return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), largest)
+        served = self._as_served(self._in_memory[side, way])
+        return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), sizes)
 
     def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:
         assert self.splits.val is not None

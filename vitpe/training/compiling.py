@@ -79,7 +79,7 @@ def compile_run(module: Classifier, loader: ScheduledLoader, config: TrainerConf
     sizes = [stage.size for stage in loader.schedule.stages]
     sides = [axis for axis in (0, 1) if len({size[axis] for size in sizes}) > 1]
     kept = [0, 1] if len({module.patch_drop.count(module.model.grid_at(size)) for size in sizes}) > 1 else [0]
-    pixels = [0] if loader.batches.split.stack else [0, *(axis + 1 for axis in sides)]
+    pixels = [0] if loader.batches.crops_on_device else [0, *(axis + 1 for axis in sides)]
     loader.compiled = Compiled(loader.batches.apply, "the augmentation", [pixels, [0], [0], [0], sides])
     options: dict[str, Any] = {"options": _options_for_cuda(graphs)} if device.type == "cuda" else {}
     images = [0, *(axis + 2 for axis in sides)]

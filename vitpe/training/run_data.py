@@ -86,4 +86,12 @@ class ScheduledLoader(TrainLoader):
         return self.schedule.steps_left_in_epoch(self.step) * self.schedule.parts // ranks.count()
 
     def plans(self) -> Iterator[BatchPlan]:
-        return self.schedule.plans(self.step, range(ranks.rank(), self.schedule.parts, ranks.count()))
+        return self.schedule.plans(self.step, self._own_parts())
+
+    def later_plans(self) -> Iterator[BatchPlan]:
+        schedule = self.schedule
+        parts = self._own_parts()
+        return (plan for step in schedule.epoch_starts_after(self.step) for plan in schedule.plans(step, parts))
+
+    def _own_parts(self) -> range:
+        return range(ranks.rank(), self.schedule.parts, ranks.count())

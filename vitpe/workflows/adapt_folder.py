@@ -23,7 +23,8 @@ from vitpe.model.vit import ViT
 from vitpe.run_folder import BEST, LAST
 from vitpe.settings import Settings, plain
 
-FORMAT = 1
+# In format 2, the data settings may have a `memory_gb` of None.
+FORMAT = 2
 # Not the export's own folder, where a last.ckpt would be taken for the model.
 FOLDER = "adaptation"
 _PLAN = "plan.json"

@@ -40,6 +40,10 @@ class ImageArray(ImageSource):
     def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
         return with_channels(self.pixels[index], decoding.channels, self.name(index))
 
+    def open_array(self, index: int, decoding: Decoding, min_side: int | None = None) -> np.ndarray:
+        pixels = self.pixels[index]
+        return pixels if pixels.shape[2] == decoding.channels else np.array(self.open(index, decoding))
+
     def name(self, index: int) -> str:
         return f"image {index if self.numbers is None else self.numbers[index]}"
 

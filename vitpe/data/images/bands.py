@@ -17,6 +17,9 @@ class Bands:
     def size(self) -> tuple[int, int]:
         return self.planes[0].size
 
+    def reduce(self, factor: int) -> Self:
+        return type(self)([plane.reduce(factor) for plane in self.planes])
+
     def resize(self, *arguments: Any, **options: Any) -> Self:
         return type(self)([plane.resize(*arguments, **options) for plane in self.planes])
 

@@ -1,13 +1,16 @@
 """An image file to upright 8-bit pixels, in the channels that a model takes."""
 
+import io
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps
 
 from vitpe.data.images import deep
 from vitpe.data.images.bands import Bands, Picture
@@ -29,8 +32,47 @@ class UnreadableImage(Exception):
     """The message names the file and the cause."""
 
 
-def decode(file: File, decoding: Decoding = Decoding(), name: object = None) -> Picture:
-    stored, name = read_values(file, decoding, name), name or file
+def decode_array(content: bytes, decoding: Decoding, name: object, min_side: int | None = None) -> np.ndarray:
+    """Decode an image as `decode` does, but to uint8 `[H, W, C]`, and as cheaply as training needs.
+
+    With `min_side`, a large image is shrunk by a whole factor that leaves each side at least that long.
+    """
+    pixels = _decode_plain_jpeg(content, min_side) if decoding.channels == 3 else None
+    if pixels is None:
+        pixels = np.array(decode(io.BytesIO(content), decoding, name, min_side))
+    if min_side is not None and min(pixels.shape[:2]) >= 2 * min_side:
+        factor = min(pixels.shape[:2]) // min_side
+        return np.array(with_channels(pixels, decoding.channels, name).reduce(factor))
+    return pixels
+
+
+def _decode_plain_jpeg(content: bytes, min_side: int | None) -> np.ndarray | None:
+    """Return the pixels of a sound, upright JPEG in colour or grey, and None for any other file.
+
+    They are Pillow's pixels, but decoded straight into an array, which saves a third of the time.
+    """
+    with suppress(ValueError, UnreadableImage):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS and _is_upright(content):
+            excess = min(height, width) // min_side if min_side else 1
+            # libjpeg is fast at a half, a quarter and an eighth of the size.
+            factor = max((each for each in (2, 4, 8) if each <= excess), default=1)
+            return simplejpeg.decode_jpeg(
+                content, min_height=math.ceil(height / factor), min_width=math.ceil(width / factor)
+            )
+    return None
+
+
+def _is_upright(jpeg: bytes) -> bool:
+    # An orientation is in an APP1 segment. Looking for its marker is much quicker than having Pillow read the header.
+    if b"\xff\xe1" not in jpeg:
+        return True
+    with _naming_faults(None):
+        return Image.open(io.BytesIO(jpeg), formats=("JPEG",)).getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
+def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min_side: int | None = None) -> Picture:
+    stored, name = read_values(file, decoding, name, min_side), name or file
     if isinstance(stored, np.ndarray):
         return with_channels(_to_8_bits(stored, decoding, name), decoding.channels, name)
     if decoding.channels > 3:
@@ -46,7 +88,9 @@ def decode(file: File, decoding: Decoding = Decoding(), name: object = None) -> 
     return colour if decoding.channels == 3 else with_channels(np.asarray(colour), decoding.channels, name)
 
 
-def read_values(file: File, decoding: Decoding, name: object = None) -> Image.Image | np.ndarray:
+def read_values(
+    file: File, decoding: Decoding, name: object = None, min_side: int | None = None
+) -> Image.Image | np.ndarray:
     """An ordinary image as Pillow holds it, and any other as `[H, W, C]` values of its own type."""
     with _naming_faults(name or file), _opened(file) as stream:
         try:
@@ -70,6 +114,8 @@ def read_values(file: File, decoding: Decoding, name: object = None) -> Image.Im
             return deep.read_tiff(stream, decoding, MAX_PIXELS)
         if exact:
             return deep.read_png(stream, decoding.channels)
+        if min_side is not None:
+            image.draft(None, (min_side, min_side))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         if deep_colour:

@@ -30,7 +30,8 @@ class ImageFiles(ImageSource):
         return len(self.paths)
 
     def read(self, index: int) -> bytes:
-        return Path(self.name(index)).read_bytes()
+        with open(self.name(index), "rb", buffering=0) as file:  # noqa: PTH123 - once per image read
+            return file.readall()
 
     def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
         return decode(self.name(index), decoding)

@@ -10,7 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from vitpe.data.images.bands import Picture
-from vitpe.data.images.decode import UnreadableImage, decode
+from vitpe.data.images.decode import UnreadableImage, decode, decode_array
 from vitpe.data.images.signature import signature_of
 from vitpe.preprocessing import Decoding
 
@@ -38,8 +38,15 @@ class ImageSource(Protocol):
 
     def open(self, index: int, decoding: Decoding = Decoding()) -> Picture:
         """Raises `UnreadableImage` for a bad one."""
+        return decode(io.BytesIO(self._content(index)), decoding, self.name(index))
+
+    def open_array(self, index: int, decoding: Decoding, min_side: int | None = None) -> np.ndarray:
+        """As `open`, but return uint8 `[H, W, C]` pixels, which may be shrunk until a side is `min_side`."""
+        return decode_array(self._content(index), decoding, self.name(index), min_side)
+
+    def _content(self, index: int) -> bytes:
         try:
-            return decode(io.BytesIO(self.read(index)), decoding, self.name(index))
+            return self.read(index)
         except OSError as error:
             raise UnreadableImage(f"{self.name(index)}: {error.strerror}") from error
 

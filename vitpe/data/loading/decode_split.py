@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vitpe import host
 from vitpe.console import note, progress_bar
 from vitpe.data.images.bands import Picture
-from vitpe.data.loading.workers import batch_loader, cores
+from vitpe.data.loading.workers import MAX_WORKERS, load_batches
 from vitpe.data.split import Split
 from vitpe.preprocessing import Decoding
 
@@ -36,7 +37,7 @@ class _Chunks:
     def __getitem__(self, number: int) -> tuple[list[Decoded], list[str]]:
         indices, unreadable = np.arange(number * _CHUNK, min((number + 1) * _CHUNK, len(self.split))), list[str]()
         images = self.split.readable(indices, unreadable, self.decoding)
-        return [Decoded(at, np.asarray(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
+        return [Decoded(at, np.array(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
 
 
 def leave_out(problem: str) -> None:
@@ -53,12 +54,10 @@ def decode_split(
     """The images that can be read, in the split's order. `resize` must pickle."""
     count = math.ceil(len(split) / _CHUNK)
     if workers is None:
-        worthwhile = min(cores(), count // _CHUNKS_PER_WORKER)
+        worthwhile = min(host.cores(), MAX_WORKERS, count // _CHUNKS_PER_WORKER)
         workers = worthwhile if worthwhile > 1 else 0
     # The workers are forked before the bar starts its thread.
-    chunks = iter(
-        batch_loader(_Chunks(split, resize, decoding), workers, torch.device("cpu"), count, sampler=range(count))
-    )
+    chunks = load_batches(_Chunks(split, resize, decoding), range(count), workers, torch.device("cpu"))
     with progress_bar() as bar:
         task = bar.add_task(f"Decoding {split.name}", total=len(split), detail="")
         for images, problems in chunks:

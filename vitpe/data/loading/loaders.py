@@ -1,8 +1,10 @@
 """Iterables of `(images, labels)`. Workers make uint8 batches, and this process finishes them on the device."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,11 @@ from torch import Tensor
 from vitpe.console import warn
 from vitpe.data.balance import sampling_chances
 from vitpe.data.config import DataConfig
+from vitpe.data.loading.memory import ImageCache, cache_bytes, preload_bytes
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
 from vitpe.data.loading.train_batches import RawBatch, TrainBatches
 from vitpe.data.loading.views import View, ViewBatch, ViewBatches, unshared
-from vitpe.data.loading.workers import batch_loader
+from vitpe.data.loading.workers import WORKERS_ARE_FORKED, default_workers, load_batches
 from vitpe.data.split import Split
 from vitpe.hardware import to_device
 from vitpe.sizes import Size
@@ -47,6 +50,11 @@ class Loader:
         self.classes, self.config, self.placement = classes, config, placement
         self._named: set[str] = set()
 
+    def _num_workers(self, num_batches: int) -> int:
+        if self.config.workers is not None:
+            return self.config.workers
+        return default_workers(self.placement().device, num_batches)
+
     def _name_once(self, unreadable: list[str]) -> None:
         for problem in unreadable:
             if problem not in self._named:
@@ -65,7 +73,10 @@ class TrainLoader(Loader):
         self.epoch = self.served = 0
         # For Lightning's overfit_batches, every pass is the first again.
         self.repeats = False
-        self._resumed, self._workers = False, list[Any]()
+        self._resumed = False
+        # The iterator of batches that the workers feed, once there is one.
+        self._stream: list[Iterator[RawBatch]] = []
+        self._cache: ImageCache | None = None
 
     @property
     def sampler(self) -> "TrainLoader":
@@ -90,7 +101,7 @@ class TrainLoader(Loader):
             self.set_epoch(self.epoch + 1)
         self._resumed, device = False, self.placement().device
         copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        for batch in self._raw_batches():
+        for batch in self.raw_batches():
             self._name_once(batch.unreadable)
             if batch.blank:
                 self._require_any_image()
@@ -106,11 +117,18 @@ class TrainLoader(Loader):
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers cannot be pickled, as a strategy that spawns would."""
-        return vars(self) | {"_workers": []}
+        return vars(self) | {"_stream": [], "_cache": None}
 
     def plans(self) -> Iterator[BatchPlan]:
         rank = self.placement().rank
         return self._schedule().plans(self.served, range(rank, rank + 1), shuffle=0 if self.repeats else self.epoch)
+
+    def later_plans(self) -> Iterator[BatchPlan]:
+        """Return the plans of the epochs after this one. They must not refer to the loader, or it is never freed."""
+        schedule = self._schedule()
+        rank = self.placement().rank
+        epochs = itertools.repeat(0) if self.repeats else itertools.count(self.epoch + 1)
+        return (plan for epoch in epochs for plan in schedule.plans(0, range(rank, rank + 1), shuffle=epoch))
 
     def _schedule(self) -> BatchSchedule:
         stages = [Stage(self.size, 1.0, self.config.batch_size)]
@@ -124,20 +142,34 @@ class TrainLoader(Loader):
         )
 
     def close(self) -> None:
-        """End the workers, which otherwise wait for the next epoch."""
-        self._workers.clear()
+        """End the workers, which otherwise wait for the next epoch, and free the cached images."""
+        self._stream.clear()
+        self._cache = None
 
-    def _raw_batches(self) -> Iterable[RawBatch]:
-        if not self._workers:
-            stack, workers = self.batches.split.stack, self.config.workers
-            if workers is None and stack and not stack.mapped:
-                workers = 0
-            count = math.ceil(len(self.batches.split) / self.config.batch_size)
-            self._workers.append(batch_loader(self.batches, workers, self.placement().device, count, _Plans()))
-            # Collected as part of a cycle, a DataLoader waits five seconds for each worker.
-            weakref.finalize(self, self._workers.clear)
-        self._workers[0].sampler.plans = self.plans()
-        return self._workers[0]
+    def raw_batches(self) -> Iterator[RawBatch]:
+        """Yield the rest of this epoch's batches. The workers read on into the next, so that it starts at once."""
+        for plan in self.plans():
+            batch = next(self._stream[0], None) if self._stream else None
+            # The last pass was left early, or the epoch has been set.
+            if batch is None or batch.seed != plan.seed:
+                self._start_stream()
+                batch = next(self._stream[0])
+            yield batch
+
+    def _start_stream(self) -> None:
+        self._stream.clear()
+        batches = self.batches
+        workers = self._num_workers(math.ceil(len(batches.split) / self.config.batch_size))
+        # A batch that is one slice needs no workers, and a worker that is not forked would get a copy of every image.
+        if self.config.workers is None and batches.is_preloaded and (batches.crops_on_device or not WORKERS_ARE_FORKED):
+            workers = 0
+        has_later_epochs = next(self.later_plans(), None) is not None
+        if has_later_epochs and not batches.is_decoded and (self._cache is None or self._cache.workers != workers):
+            self._cache = ImageCache.create(len(batches.split), cache_bytes(self.config.memory_gb), workers)
+        plans = itertools.chain(self.plans(), self.later_plans())
+        self._stream.append(load_batches(replace(batches, cache=self._cache), plans, workers, self.placement().device))
+        # Collected as part of a cycle, a DataLoader waits five seconds for each worker.
+        weakref.finalize(self, self._stream.clear)
 
 
 class EvalLoader(Loader):
@@ -161,10 +193,9 @@ class EvalLoader(Loader):
 
     def _read(self, placement: Placement) -> Iterator[ViewBatch]:
         indices, kept = self._own_indices(), []
-        fits = (
-            self.preprocessing.channels * math.prod(self.size) * sum(map(len, indices)) <= self.config.memory_gb * 2**30
-        )
-        for batch in batch_loader(self.batches, self.config.workers, placement.device, len(indices), indices):
+        size_in_bytes = self.preprocessing.channels * math.prod(self.size) * sum(map(len, indices))
+        fits = size_in_bytes <= preload_bytes(self.config.memory_gb)
+        for batch in load_batches(self.batches, indices, self._num_workers(len(indices)), placement.device):
             kept += [unshared(batch)] if fits else []
             yield batch
         self._kept = {placement: kept}
@@ -187,12 +218,3 @@ def _sent(batch: RawBatch, device: torch.device, copies: Any) -> RawBatch:
         torch.cuda.current_stream(device).wait_stream(copies)
         batch.images.record_stream(torch.cuda.current_stream(device))
     return batch if device.type == "cpu" else move_data_to_device(batch, device)
-
-
-class _Plans:
-    """A sampler that is given each pass's plans."""
-
-    plans: Iterator[BatchPlan]
-
-    def __iter__(self) -> Iterator[BatchPlan]:
-        return self.plans

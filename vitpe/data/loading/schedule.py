@@ -94,6 +94,10 @@ class BatchSchedule:
     def steps_left_in_epoch(self, step: int) -> int:
         return self._first_steps[self.epoch_of(step) + 1] - step if step < self.steps else 0
 
+    def epoch_starts_after(self, step: int) -> list[int]:
+        """Return the first step of each epoch that begins after `step`."""
+        return self._first_steps[self.epoch_of(step) + 1 : -1]
+
     def plans(self, step: int, parts: range | None = None, shuffle: int | None = None) -> Iterator[BatchPlan]:
         """Some parts (by default, all) of each step from `step` to the end of its epoch.
 

@@ -15,7 +15,7 @@ from vitpe.console import progress_bar, warn
 from vitpe.data.depth import require_decodable
 from vitpe.data.images.bands import Bands
 from vitpe.data.images.decode import UnreadableImage
-from vitpe.data.loading.workers import batch_loader
+from vitpe.data.loading.workers import default_workers, load_batches
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
 from vitpe.preprocessing import Preprocessing
@@ -133,11 +133,11 @@ def read_batches(
     With `numbers`, only those batches are read, and it is no error if they hold nothing.
     """
     found, wanted = False, range(len(batches)) if numbers is None else numbers
+    if workers is None:
+        workers = default_workers(device, len(wanted))
     with progress_bar() as bar:
         task = bar.add_task(title or "", total=len(batches.order), detail="images", visible=title is not None)
-        for batch in batch_loader(
-            batches, workers, device, len(wanted), [batches.indices(number) for number in wanted]
-        ):
+        for batch in load_batches(batches, map(batches.indices, wanted), workers, device):
             for problem in batch.unreadable:
                 warn(f"Left out {problem}")
             if unreadable is not None:

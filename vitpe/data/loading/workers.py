@@ -1,41 +1,85 @@
 """torch's DataLoader, for data sets whose items are whole batches."""
 
+import errno
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vitpe import ranks
+from vitpe import host
+from vitpe.errors import Curable, first_line
 
-_MOST_WORKERS = 16
-
-
-def cores() -> int:
-    """This process's share of the machine's cores."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable // min(ranks.count(), max(torch.cuda.device_count(), 1)), _MOST_WORKERS + 1)
+MAX_WORKERS = 16
+# Forked workers share this process's decoded images. From Python 3.14, fork is no longer Linux's default.
+WORKERS_ARE_FORKED = sys.platform == "linux"
 
 
-def batch_loader(batches: Any, workers: int | None, device: torch.device, count: int, sampler: Any) -> DataLoader[Any]:
-    """For about `count` batches. With `workers` unset: none on a CPU, whose cores the model needs, else most cores."""
-    if workers is None:
-        workers = 0 if device.type == "cpu" else max(min(cores() - 1, count // 4), 0)
-    return DataLoader(
-        batches,
+def default_workers(device: torch.device, num_batches: int) -> int:
+    """Return no workers on a CPU, whose cores the model needs, and else one for all but one of the cores."""
+    if device.type == "cpu":
+        return 0
+    return min(host.cores() - 1, MAX_WORKERS, num_batches // 4)
+
+
+def load_batches(dataset: Any, keys: Iterable[Any], workers: int, device: torch.device) -> Iterator[Any]:
+    """Start the workers, and return an iterator of `dataset[key]` for each key. The workers end with the iterator.
+
+    They are never `persistent_workers`, each of which leaks two file descriptors when memory is pinned.
+    """
+    loader: DataLoader[Any] = DataLoader(
+        dataset,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=_share if workers else _unchanged,
         num_workers=workers,
-        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers and WORKERS_ARE_FORKED else None,
         pin_memory=device.type == "cuda",
         # A loader without a generator of its own draws from the global one, and so shifts dropout's draws.
         generator=torch.Generator(),
-        sampler=sampler,
+        sampler=keys,
         worker_init_fn=_outlast_signals,
     )
+    try:
+        return map(_raise_if_error, iter(loader))
+    except OSError as error:
+        # The locks of the workers' queues are files in /dev/shm too.
+        if error.errno in (errno.ENOSPC, errno.EFBIG):
+            raise _shared_memory_error(error) from error
+        raise
+
+
+def _share(batch: Any) -> Any:
+    """Move a worker's batch into shared memory, or return the error.
+
+    Left to the queue, this would fail in a thread that drops the batch, and the job would wait for it for ever.
+    """
+    try:
+        for field in batch:
+            for value in field if isinstance(field, list) else [field]:
+                if isinstance(value, Tensor):
+                    value.share_memory_()
+    except RuntimeError as error:
+        return _shared_memory_error(error)
+    return batch
+
+
+def _shared_memory_error(cause: Exception) -> Curable:
+    return Curable(
+        f"The workers that decode images have run out of shared memory (/dev/shm): {first_line(cause)}. "
+        "In Docker, start the container with --shm-size 8g or --ipc host. Or lower data.workers: 0 needs none."
+    )
+
+
+def _raise_if_error(batch: Any) -> Any:
+    if isinstance(batch, Curable):
+        raise batch
+    return batch
 
 
 def _outlast_signals(worker: int) -> None:

@@ -6,13 +6,19 @@ Only the images that are scored go another way, through timm's own transform.
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from vitpe.data.images.bands import Picture
+from vitpe.data.images.decode import with_channels
 from vitpe.sizes import Size
+
+_TORCH_KERNELS = ("bilinear", "bicubic")
+# In a smaller crop, rounding the box to whole pixels would show, and torch is no faster than Pillow.
+_MIN_ROUNDED_CROP = 64
 
 
 def _bicubic(offset: Tensor) -> Tensor:
@@ -36,9 +42,29 @@ def resize_image(
     return image.resize(size[::-1], Image.Resampling[kernel.upper()], box=box)
 
 
+def resized_crop(pixels: np.ndarray, box: np.ndarray, size: Size, kernel: str) -> np.ndarray:
+    """Cut a box out of one image and resize it.
+
+    Args:
+        pixels: uint8 `[H, W, C]`, like the result.
+        box: The left, top, width and height, as shares of the image's sides.
+        size: The height and width of the result.
+        kernel: The name of a Pillow filter.
+    """
+    height, width, channels = pixels.shape
+    corners = (box.reshape(2, 2).cumsum(0).clip(0, 1) * (width, height)).ravel().tolist()
+    left, top, right, bottom = map(round, corners)
+    # torch's antialiasing is wrong for a result that is one pixel wide.
+    if kernel not in _TORCH_KERNELS or min(right - left, bottom - top) < _MIN_ROUNDED_CROP or size[1] == 1:
+        return np.asarray(resize_image(with_channels(pixels, channels, name=None), size, kernel, tuple(corners)))
+    # For uint8 with the channels last, torch has Pillow's algorithm in vector instructions, four times as fast.
+    crop = torch.from_numpy(pixels[top:bottom, left:right]).unsqueeze(0).permute(0, 3, 1, 2)
+    return F.interpolate(crop, size, mode=kernel, antialias=True).permute(0, 2, 3, 1).numpy()[0]
+
+
 def resize_batch(images: Tensor, size: Size, kernel: str) -> Tensor:
     """NCHW, on any scale, to float32."""
-    if kernel in ("bilinear", "bicubic"):
+    if kernel in _TORCH_KERNELS:
         return F.interpolate(images.float(), size, mode=kernel, antialias=True)
     whole = F.pad(torch.ones(len(images), 2, device=images.device), (2, 0))
     return crop_batch(images.float(), whole, size, kernel)
