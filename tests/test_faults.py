@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from filelock import FileLock
 from torch.testing import assert_close
 
 from tests.builders import EVERYTHING, column, read_checkpoint, read_csv, read_results, weights
+from vitpe.training import saving
 from vitpe.training.classifier import Classifier
 from vitpe.transfer.sweep import Sweep
 
@@ -105,6 +107,39 @@ def test_the_clock_saves_within_an_epoch_and_a_cut_row_is_dropped(cli, train, mo
         file.write("5,1,0.001,9.9\n1")
     cli("train", "--resume", "run")
     assert rows("run") == rows("whole")
+
+
+def test_short_epochs_spend_under_two_percent_of_a_run_on_saving(train, monkeypatch):
+    """On a made-up clock, an epoch takes 3 seconds and writing a checkpoint 0.7, as for vit_small.yaml on a GPU."""
+    clock = SimpleNamespace(training=0.0, saving=0.0)
+    step, write = Classifier.training_step, saving.write_atomically
+
+    def timed_step(*arguments):
+        clock.training += 3
+        return step(*arguments)
+
+    def timed_write(*arguments):
+        clock.saving += 0.7
+        write(*arguments)
+
+    monkeypatch.setattr(Classifier, "training_step", timed_step)
+    monkeypatch.setattr(saving, "write_atomically", timed_write)
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.training + clock.saving))
+    flags = ("--data.limit_train", 6, "--trainer.max_epochs", 100, "--trainer.check_val_every_n_epoch", 5)
+    train(*flags)
+    assert 3 * 0.7 < clock.saving < 0.02 * clock.training
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 100
+
+
+def test_a_crash_keeps_best_weights_that_are_newer_than_the_last_save(train, monkeypatch):
+    flags = ("--trainer.max_epochs", 8, "--optim.lr", "2e-4", "--optim.warmup", 0.5)
+    for out, share in (("every_epoch", 1e9), ("run", 1e-9)):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(saving, "_MAX_SAVING_SHARE", share)
+            at_batch(22, raising(ZeroDivisionError), patch)
+            train(*flags, out=out)
+    assert read_checkpoint("run/best.ckpt")["global_step"] > read_checkpoint("run/last.ckpt")["global_step"]
+    assert_close(weights("run", "best.ckpt"), weights("every_epoch", "best.ckpt"), rtol=0, atol=0)
 
 
 def test_a_time_limit_ends_a_job_and_not_the_run(cli, train):

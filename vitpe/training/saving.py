@@ -1,9 +1,10 @@
-"""last.ckpt and best.ckpt: after each epoch, by the clock, and when the run is told to stop."""
+"""last.ckpt and best.ckpt: at the ends of epochs, by the clock, and when the run ends or is told to stop."""
 
 import io
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,33 +24,46 @@ from vitpe.training.losses import not_finite
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Below the signals' numbers, so that the ranks agree on the largest wish.
 _GO_ON, _SAVE = 0, 1
+# An epoch's end is saved only if that leaves saving under this share of the time.
+_MAX_SAVING_SHARE = 0.01
 
 
 class AtomicIO(TorchCheckpointIO):
-    """Lightning's own writer goes through the system's temporary folder, so its rename may be a copy."""
+    """Holds a checkpoint in memory until `flush`, which writes it atomically.
 
-    failure: UserError | None = None
+    Lightning's own writer goes through the system's temporary folder, so its rename may be a copy.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pending: dict[Path, dict[str, Any]] = {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        buffer = io.BytesIO()
-        torch.save(checkpoint, buffer)
-        try:
-            write_atomically(Path(path), buffer.getbuffer())
-        except UserError as error:
-            # Raised here, it would leave the other ranks waiting.
-            self.failure = error
+        """Hold the checkpoint. Its weights are copied, so one without an optimizer can wait while training goes on."""
+        weights = checkpoint["state_dict"]
+        for name, tensor in weights.items():
+            weights[name] = tensor.to("cpu", copy=True)
+        self._pending[Path(path)] = checkpoint
+
+    def flush(self) -> None:
+        """Write the checkpoints that are held, in the order in which they came."""
+        pending = self._pending
+        self._pending = {}
+        for path, checkpoint in pending.items():
+            buffer = io.BytesIO()
+            torch.save(checkpoint, buffer)
+            write_atomically(path, buffer.getbuffer())
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         require_intact(Path(path))
         return super().load_checkpoint(path, *args, **kwargs)
 
-    def raise_failure(self) -> None:
-        if self.failure is not None:
-            raise self.failure
-
 
 class SaveCheckpoints(Checkpoint):
-    """Lightning's `save_last` goes stale beside a monitored metric, and its handling of signals saves nothing."""
+    """Lightning's `save_last` goes stale beside a monitored metric, and its handling of signals saves nothing.
+
+    New best weights are held in memory, and written with the next last.ckpt.
+    """
 
     def __init__(self, folder: Path, minutes: float, measure: str, start: float | None) -> None:
         """`measure` is the logged score by which a validation is the best. `start` is that of trained first weights."""
@@ -58,6 +72,7 @@ class SaveCheckpoints(Checkpoint):
         self.best_step: int | None = None
         self.best_top1, self.seconds_before = -1.0, 0.0
         self._started = self._saved_at = time.monotonic()
+        self._seconds_to_save = 0.0
         self._signal = 0
         self._usual_handlers: dict[int, Any] = {}
 
@@ -82,6 +97,7 @@ class SaveCheckpoints(Checkpoint):
         if self.start is not None and trainer.global_step == 0:
             self.best_top1, self.best_step = self.start, 0
             self._save(trainer, BEST, weights_only=True)
+            ranks.on_first(self.io.flush)
 
     def _take_signals(self) -> None:
         """At once: Lightning's SIGTERM handler starts a broadcast, in which a rank signalled alone would wait."""
@@ -102,7 +118,11 @@ class SaveCheckpoints(Checkpoint):
             self._save(trainer, BEST, weights_only=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._save_last(trainer, ranks.largest(self._signal or _SAVE))
+        interval = min(self._seconds_to_save / _MAX_SAVING_SHARE, 60 * self.minutes)
+        due = trainer.should_stop or time.monotonic() - self._saved_at >= interval
+        wish = ranks.largest(self._signal or (_SAVE if due else _GO_ON))
+        if wish != _GO_ON:
+            self._save_last(trainer, wish)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._restore_handlers()
@@ -111,6 +131,9 @@ class SaveCheckpoints(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._restore_handlers()
+        # The best weights may be newer than the last save.
+        with suppress(UserError):
+            self.io.flush()
 
     def _stop_soon(self, number: int, frame: Any) -> None:
         if self._signal == number == signal.SIGINT and ranks.count() == 1:
@@ -123,9 +146,12 @@ class SaveCheckpoints(Checkpoint):
 
     def _save_last(self, trainer: Trainer, wish: int) -> None:
         """`wish` is `_SAVE`, or the number of the signal that ends the run."""
+        started = time.monotonic()
         self._save(trainer, LAST, weights_only=False)
+        ranks.on_first(self.io.flush)
         (self.folder / UNSAVED).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - started
         if wish != _SAVE:
             note(f"Saved step {trainer.global_step:,}.")
             raise Stopped(wish)
@@ -134,4 +160,3 @@ class SaveCheckpoints(Checkpoint):
         if not torch.stack([weight.isfinite().all() for weight in trainer.lightning_module.parameters()]).all():
             raise not_finite("The weights", trainer.global_step)
         trainer.save_checkpoint(self.folder / name, weights_only=weights_only)
-        ranks.on_first(self.io.raise_failure)
