@@ -38,7 +38,7 @@ class Marks(NamedTuple):
 
 
 def percent(values: Tensor) -> float:
-    return 100 * values.double().mean().item()
+    return 100 * values.cpu().double().mean().item()
 
 
 @dataclass

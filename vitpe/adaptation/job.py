@@ -94,7 +94,9 @@ class Job:
             self.stop = stop
         except Diverged:
             note("Warning: training left the finite numbers, and was ended. Under fp16, try --precision 32-true.")
+        # Lightning has moved the student to the CPU, and with it the weights that these two share.
         teacher.to(self.hardware.device)
+        start.to(self.hardware.device)
 
         best, closeness, agreement, by_labels = start, plan.closeness, dict(plan.agreement), None
         trained = [(model, exam.mark(model)) for model in school.saved_models()]

@@ -91,9 +91,7 @@ class School:
         saved = {each["global_step"]: each for each in map(self._saved, (BEST, LAST)) if each and each["global_step"]}
         for checkpoint in saved.values():
             self.module.load_state_dict(checkpoint["state_dict"], strict=False)
-            # Lightning has moved the module to the CPU, and with it the weights that are shared.
-            device = self.hardware.device
-            yield folded(self.module.student.to(device), self.start.to(device))
+            yield folded(self.module.student.to(self.hardware.device), self.start)
 
     def _saved(self, name: str) -> Any:
         path = self.folder / name

@@ -60,7 +60,7 @@ def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float
     measure: Measure = "estimated top-1" if model.classes else "feature cosine"
     if outputs is None:
         # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
-        change = paired_difference(np.zeros(len(exam)), marks.loss.double().cpu().numpy(), padded=bool(model.classes))
+        change = paired_difference(np.zeros(len(exam)), marks.loss.cpu().double().numpy(), padded=bool(model.classes))
     else:
         ours, theirs = (_hits(logits, exam, outputs) for logits in (marks.outputs, exam.native.outputs))
         measure, change = "top-1", paired_difference(ours, theirs)
