@@ -20,6 +20,7 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from PIL import Image
@@ -102,6 +103,11 @@ def describe_images(bundle: Path) -> str:
 
 def unpack_images(bundle: Path, folder: Path, most: int | None = None) -> None:
     """As class folders, with at most `most` images in each. A folder that is there already is kept if it matches."""
+    with FileLock(folder.with_suffix(".lock")):
+        _unpack_images(bundle, folder, most)
+
+
+def _unpack_images(bundle: Path, folder: Path, most: int | None) -> None:
     index = (bundle / "cifar10.json").read_text()
     stamp = folder.with_suffix(".json")
     if folder.exists() and stamp.exists() and stamp.read_text() == index:

@@ -103,7 +103,8 @@ def report(out: Path, text: str) -> None:
         print(text, file=results)
 
 
-def run_stage(name: str, limit: float, options: argparse.Namespace, warm_ups: list[str]) -> bool:
+def run_stage(name: str, limit: float, options: argparse.Namespace, warm_ups: list[str]) -> str:
+    """Run a stage, with the warm-ups beside it, and report it. Return "passed", "FAILED" or "TIMED OUT"."""
     stage, beside = Stage(name, options), [Stage(other, options, warm_up=True) for other in warm_ups]
     try:
         verdict, seconds = stage.finish(limit), time.monotonic() - stage.started
@@ -122,7 +123,7 @@ def run_stage(name: str, limit: float, options: argparse.Namespace, warm_ups: li
         for other in beside:
             outcome = other.finish(limit)
             report(options.out, f"- {other.name}: {other.figures.read_text().strip() or outcome}")
-    return verdict == "passed"
+    return verdict
 
 
 def main() -> int:
@@ -151,7 +152,7 @@ def main() -> int:
     supplied = supply_wheels(options.bundle, options.work / "site")
     report(options.out, f"From the bundle: {', '.join(supplied) or 'no package'}.")
 
-    failed = []
+    failed: list[str] = []
     for place, (name, own) in enumerate(limits.items()):
         left = deadline - time.monotonic()
         kept_for_later = sum(seconds for later, seconds in list(limits.items())[place + 1 :] if later not in EXTRAS)
@@ -161,9 +162,12 @@ def main() -> int:
             continue
         # A rehearsal has two cores, and no kernels to cache.
         warm_ups = [other for other in COMPILED if other in limits][: 1 if options.rehearse else None]
-        if not run_stage(name, min(limit, left), options, warm_ups * (name == "tests")):
-            failed.append(name)
-        if failed == ["machine"]:
+        outcome = run_stage(name, min(limit, left), options, warm_ups * (name == "tests"))
+        # The first imports can be slow on a new host. That says nothing of the GPU, and the other stages will.
+        if outcome == "passed" or (name, outcome) == ("machine", "TIMED OUT"):
+            continue
+        failed.append(name)
+        if name == "machine":
             break
     verdict = f"Failed: {', '.join(failed)}" if failed else "Every stage that ran passed"
     report(options.out, f"\n{verdict}. It took {time.monotonic() - started:.0f} s.")

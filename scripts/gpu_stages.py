@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import torch
 import yaml
 from torch._dynamo.utils import counters
 
+from vitpe import host
 from vitpe.cli.main import main as vitpe_main
 from vitpe.config.files import read_config
 from vitpe.config.run import RunConfig
@@ -49,19 +50,36 @@ def results_of(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "results.json").read_text())
 
 
+def require_no_extra_graphs() -> None:
+    """Fail the stage if a function was compiled twice. Past eight graphs, torch would run it uncompiled."""
+    # The trial of the compiler, the augmentation, the model with its loss and, on a GPU, Muon.
+    expected = 4 if torch.cuda.is_available() else 3
+    graphs = counters["stats"]["unique_graphs"]
+    say(f"Graphs compiled, with the trial of the compiler: {graphs}.")
+    if graphs > expected:
+        sys.exit(f"{graphs} graphs were compiled, where {expected} should do. TORCH_LOGS=recompiles says why.")
+
+
 class Stages:
     def __init__(self, options: argparse.Namespace) -> None:
         self.out, self.work, self.bundle = options.out, options.work, options.bundle
-        self.rehearsing, self.warming_up, self.data = options.rehearse, options.warm_up, options.work / "cifar10"
+        self.rehearsing = options.rehearse
+        self.warming_up = options.warm_up
         self.toy = TOY if self.rehearsing else {}
+
+    @cached_property
+    def data(self) -> Path:
+        """The folder of images, which the first stage that needs it unpacks."""
+        folder = self.work / "cifar10"
+        gpu_bundle.unpack_images(self.bundle, folder, TOY_IMAGES_PER_CLASS if self.rehearsing else None)
+        return folder
 
     def machine(self) -> None:
         hardware = choose_hardware("cpu" if self.rehearsing else "cuda")
         names = ("torch", "torchvision", "timm", "lightning")
-        say(f"{hardware}, with {os.cpu_count()} CPU cores.")
+        say(f"{hardware}, with {host.cores()} CPU cores and {host.memory() / host.GB:.0f} GB of memory.")
         say(f"Python {platform.python_version()}, CUDA {torch.version.cuda}, ", end="")
         say(", ".join(f"{name} {metadata.version(name)}" for name in names) + ".")
-        gpu_bundle.unpack_images(self.bundle, self.data, TOY_IMAGES_PER_CLASS if self.rehearsing else None)
         say(f"Data: {gpu_bundle.describe_images(self.bundle)}.")
 
     def tests(self) -> None:
@@ -88,9 +106,9 @@ class Stages:
         else:
             # A rehearsal stops after a step, so that it has to be resumed.
             self._train(run, {"max_time": "00:00:00:00" if self.rehearsing else SLICE})
-        self._report_run(run)
         ended = results_of(run)["training"]["finished"]
         say(f"The run has ended. To start another, remove {run}." if ended else "Run the same command again to go on.")
+        self._report_run(run)
 
     def timm_eager(self) -> None:
         self._speed("timm", compiled=False)
@@ -120,6 +138,7 @@ class Stages:
         config = self._timed("imagenet_subset.yaml", {"data": data, "resolution": {"grow_from": 1}}, compiled=True)
         speed = loops.ours(config).sustained
         say(f"{speed:,.0f} images/s from JPEG files of noise, at 224 px, compiled, with the recipe's patch dropout.")
+        require_no_extra_graphs()
 
     def resume(self) -> None:
         command = [sys.executable, str(ROOT / "scripts/kill_and_resume.py"), "--out", str(self._fresh("kills"))]
@@ -180,8 +199,8 @@ class Stages:
             f"{rows[-1]['epoch']} epochs{'' if training['finished'] else ' of a longer schedule'} in "
             f"{training['seconds']:.0f} s, at a median of {speed:,.0f} images/s, on {results['hardware']}."
         )
-        say(f"Graphs compiled, with the trial of the compiler: {counters['stats']['unique_graphs']}.")
         shutil.copy(run / "metrics.csv", self.out / f"{run.name}.csv")
+        require_no_extra_graphs()
 
     def _timed(self, name: str, changes: Settings, compiled: bool) -> RunConfig:
         import benchmark

@@ -278,3 +278,11 @@ def test_gradients_are_clipped_as_the_trainer_says(algorithm):
 def test_a_mistake_is_named_at_once(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_loss_on_soft_labels_is_torchs(smoothing):
+    logits, labels = torch.randn(5, 3), torch.rand(5, 3)
+    expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    module = vitpe.Classifier(create_tiny(), label_smoothing=smoothing)
+    torch.testing.assert_close(module.compute_loss(logits, labels), expected)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import gpu_bundle
 import gpu_check
+import gpu_stages
 import numpy as np
 import pytest
+import torch
 from benchmark_operators import PARTS, count_operators
 from PIL import Image
 
@@ -59,17 +61,46 @@ def test_the_limits_fit_their_time():
     assert sum(gpu_check.WHOLE.values()) < 10 * 60
 
 
-def test_a_stage_that_fails_or_hangs_hides_no_other(monkeypatch, tmp_path):
-    for name, text in (("scripts/gpu_stages.py", STAGES), ("gpu_bundle/cifar10.json", "{}")):
-        Path(name).parent.mkdir()
-        Path(name).write_text(text)
-    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
-    monkeypatch.setattr(gpu_check, "supply_wheels", lambda bundle, site: [])
-    monkeypatch.setattr(gpu_check, "STAGES", dict.fromkeys(gpu_check.STAGES, 3))
-    monkeypatch.setattr(gpu_check, "SECONDS", 20)
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "out"])
-    assert gpu_check.main() == 1
-    results = Path("out/results.md").read_text()
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Runs gpu_check with that source as its stages, and gives its status and its results."""
+
+    def run(stages):
+        for name, text in (("scripts/gpu_stages.py", stages), ("gpu_bundle/cifar10.json", "{}")):
+            Path(name).parent.mkdir()
+            Path(name).write_text(text)
+        monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+        monkeypatch.setattr(gpu_check, "supply_wheels", lambda bundle, site: [])
+        monkeypatch.setattr(gpu_check, "STAGES", dict.fromkeys(gpu_check.STAGES, 3))
+        monkeypatch.setattr(gpu_check, "SECONDS", 20)
+        monkeypatch.setattr(sys, "argv", ["gpu_check", "out"])
+        return gpu_check.main(), Path("out/results.md").read_text()
+
+    return run
+
+
+def test_a_slow_start_does_not_end_the_check(check):
+    status, results = check("import sys, time\nif sys.argv[1] == 'machine':\n    time.sleep(600)")
+    assert status == 0 and "machine: TIMED OUT" in results and "commands: passed" in results
+
+
+def test_a_gpu_that_fails_its_probe_ends_the_check(check):
+    status, results = check("raise RuntimeError('no kernel image')")
+    assert status == 1 and "Failed: machine." in results and "## tests" not in results
+
+
+def test_a_graph_too_many_fails_the_stage(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setitem(gpu_stages.counters["stats"], "unique_graphs", 4)
+    gpu_stages.require_no_extra_graphs()
+    gpu_stages.counters["stats"]["unique_graphs"] += 1
+    with pytest.raises(SystemExit, match="5 graphs were compiled"):
+        gpu_stages.require_no_extra_graphs()
+
+
+def test_a_stage_that_fails_or_hangs_hides_no_other(check):
+    status, results = check(STAGES)
+    assert status == 1
     assert "tests: FAILED" in results and "RuntimeError: the cause" in results
     assert "recipe: TIMED OUT" in results and "- a figure of recipe" in results
     assert "cuda_graphs: not run" in results

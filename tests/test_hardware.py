@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import vitpe
 from tests.builders import assert_same_outputs, read_results, tiny_vit, weights
 from tests.test_schemes import RELATIVE
 from vitpe import hardware
+from vitpe.config.run import RunConfig
+from vitpe.config.stored import as_it_was_trained
 from vitpe.errors import UserError
 from vitpe.hardware import choose_hardware, to_device
+from vitpe.training.config import TrainerConfig
 from vitpe.training.muon import orthogonalise
 
 
@@ -64,6 +68,39 @@ def test_a_listed_gpu_that_cannot_run_gives_its_cause_and_both_cures(cause, capa
 def test_a_gpu_gets_the_half_precision_that_it_has(capability, precision, card):
     card(lambda: capability)
     assert choose_hardware().suited_to(tiny_vit()).precision == precision
+
+
+@pytest.mark.parametrize(
+    "environment", [{"SLURM_NTASKS": "8", "SLURM_LOCALID": "5"}, {"LOCAL_WORLD_SIZE": "8", "LOCAL_RANK": "5"}]
+)
+def test_each_task_of_a_job_probes_its_own_gpu_and_no_other(environment, card, monkeypatch):
+    card(lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    probed = []
+    monkeypatch.setattr(torch, "ones", lambda size, device: probed.append(device.index) or torch.zeros(size))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert choose_hardware().device == torch.device("cuda", 5)
+    choose_hardware("cuda:0")
+    assert probed == [5]
+
+
+def test_deterministic_cublas_is_prepared_for_before_a_fine_tunes_first_product(trained, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    seen = set()
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: seen.add(os.environ.get("CUBLAS_WORKSPACE_CONFIG"))
+    )
+    with hook:
+        vitpe.finetune(trained, {"size": 8, "trainer.max_steps": 1, "trainer.deterministic": True, "sweep.sizes": [8]})
+    assert seen == {":4096:8"} and "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((7, 5), "16-mixed"), ((9, 0), "bf16-mixed")])
+def test_a_bf16_run_resumes_in_a_precision_that_the_card_has(capability, precision, card):
+    card(lambda: capability)
+    config = RunConfig(trainer=TrainerConfig(precision="bf16-mixed"))
+    assert as_it_was_trained(config, config.to_settings(), Path("run")).trainer.precision == precision
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e4])

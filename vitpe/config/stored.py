@@ -22,7 +22,7 @@ _VARIANT, _SAID = "variant.yaml", "said.yaml"
 FREE_ON_RESUME = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
     *("trainer.enable_progress_bar", "trainer.compile", "trainer.gradient_checkpointing", "trainer.checkpoint_minutes"),
-    *("trainer.cuda_graphs", "data.workers", "data.root", "data.max_unreadable"),
+    *("trainer.cuda_graphs", "data.workers", "data.memory_gb", "data.root", "data.max_unreadable"),
 )
 # The images are checked by their content, so they may move.
 _FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in PLACE_KEYS))
@@ -58,7 +58,7 @@ def resume_config(folder: Path, given: Settings) -> RunConfig:
 def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunConfig:
     """Check a resumed run's config against its checkpoint's.
 
-    It goes on in the precision that it began in, unless the user names another, or that is fp16 and the GPU is gone.
+    It goes on in the precision that it began in, unless the user names another or the device lacks that one.
     """
     trained = stored_config(recipe)
     for key, before, now in changes(trained, config, (*_FREE_IN_A_RUN, "out")):
@@ -69,7 +69,11 @@ def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunC
     began, trainer = trained.trainer.precision, config.trainer
     if trainer.precision not in ("auto", began):
         return config
-    if replace(trainer, precision="auto").start_hardware().device.type == "cpu":
+    hardware = replace(trainer, precision="auto").start_hardware()
+    if hardware.device.type == "cuda" and began == "bf16-mixed" and hardware.precision != began:
+        note("The run began in bf16, which this GPU lacks. It goes on in fp16.")
+        began = hardware.precision
+    if hardware.device.type == "cpu":
         if began == "16-mixed":
             note("The run began in fp16, which needs a GPU. It goes on in float32.")
         # Format 1 stored auto itself, which on a CPU meant float32.

@@ -119,7 +119,7 @@ class Classifier(CheckpointedModule):
                 logits, labels.float(), pos_weight=weights, reduction="none"
             ).mean(1)
         labels = _as_indices(labels)
-        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        losses = _cross_entropy(logits, labels, smoothing)
         # By each image's own class. As cross_entropy's weight, it would pull smoothed labels towards the rare classes.
         return (
             losses
@@ -228,6 +228,15 @@ class Classifier(CheckpointedModule):
                     f"{first_few(expected[1])}. Give the Trainer the datamodule, or first call its follow(model).",
                     stacklevel=2,
                 )
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """Return each image's loss, for class indices or for `[N, classes]` soft labels."""
+    if labels.ndim != 2 or not labels.is_floating_point():
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    # In torch 2.11, F.cross_entropy with soft labels would make the model compile again for each batch size.
+    targets = labels * (1 - smoothing) + smoothing / logits.shape[1]
+    return -(targets * logits.log_softmax(1)).sum(1)
 
 
 def _as_indices(labels: Tensor) -> Tensor:

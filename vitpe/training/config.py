@@ -1,5 +1,6 @@
 """The `optim` and `trainer` sections of a config."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -96,7 +97,8 @@ class TrainerConfig:
         compile: Use torch.compile. auto does on a GPU, for a run of 5,000 steps or more.
         cuda_graphs: Replay the compiled model and Muon as CUDA graphs, which spares the host their kernels' launches.
         gradient_checkpointing: Compute each block twice, to keep fewer activations.
-        checkpoint_minutes: Save last.ckpt this often, as well as after each epoch.
+        checkpoint_minutes: Save last.ckpt at least this often. An epoch's end is saved too, where that takes under a
+            hundredth of the time.
     """
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
@@ -160,5 +162,8 @@ class TrainerConfig:
         from vitpe.hardware import choose_hardware
         from vitpe.launch import launch
 
+        if self.deterministic:
+            # Lightning sets this too, but torch reads it at the first matrix product, which can be before the fit.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         device = f"cuda:{self.devices[0]}" if isinstance(self.devices, list) else self.accelerator
         return launch(choose_hardware(device, self.precision), self.devices, self.num_nodes)

@@ -43,7 +43,9 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
     names = [name.lower() for name in (*(home.name for home in homes.values()), *FILES)]
     if len(set(names)) < len(names):
         raise UserError("Two variants would share a folder. Give them names that differ in their letters or digits.")
-    next(iter(configs.values())).trainer.start_hardware()
+    # Deterministic kernels have to be prepared for before any variant has run.
+    deterministic = any(config.trainer.deterministic for config in configs.values())
+    replace(next(iter(configs.values())).trainer, deterministic=deterministic).start_hardware()
     # The page of an earlier pass is replaced, but never that of a run or a sweep.
     ranks.on_first(lambda: free_folder(folder, () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
 
