@@ -5,16 +5,18 @@ Lightning is imported only where it is used, so that it adds nothing to the base
 
 import csv
 import itertools
+import math
 import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,7 @@ from vitpe.hardware import Hardware
 from vitpe.sizes import parse_size
 
 WARM_STEPS = 10
+LEARNING_RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 
 
 @dataclass
@@ -84,7 +87,80 @@ def stock_timm(config: RunConfig, optimiser_name: str, rate: float, steps: int, 
     speeds = _loop(forward, optimiser, endless, steps, hardware, schedule)
     seconds = time.perf_counter() - started
     peaks = _peak_memory(hardware)
-    return Outcome(seconds, speeds, _top1(model, loader(_val_name(config)), hardware) if score else None, *peaks)
+    top1 = 100 * hits(model, loader(_val_name(config)), hardware).mean() if score else None
+    return Outcome(seconds, speeds, top1, *peaks)
+
+
+@dataclass
+class Budget:
+    """The length of a run: so many seconds, or so many images."""
+
+    seconds: float = math.inf
+    images: float = math.inf
+
+
+def timm_loader(dataset: Any, batch_size: int, hardware: Hardware, **options: Any) -> Any:
+    """Return timm's loader, with as many workers as vitpe gives itself on that device."""
+    from vitpe.data.loading.workers import default_workers
+
+    workers = default_workers(hardware.device, math.ceil(len(dataset) / batch_size))
+    return create_loader(
+        dataset,
+        batch_size=batch_size,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        use_prefetcher=False,
+        **options,
+    )
+
+
+def train_within(
+    budget: Budget, model: Any, loader: Any, lr: float, hardware: Hardware, mixup: Any = None, warmup: float = 0.1
+) -> int:
+    """Train a timm model with AdamW and a cosine schedule that ends with the budget. Return the images it saw."""
+    model.to(hardware.device).train()
+    optimizer = create_optimizer_v2(model, "adamw", lr=lr, weight_decay=0.05)
+    ticks = 1000
+    schedule = CosineLRScheduler(
+        optimizer, ticks, warmup_t=round(warmup * ticks), warmup_lr_init=lr / 100, t_in_epochs=False
+    )
+    scaler = torch.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
+    seen = 0
+    started = time.perf_counter()
+    for images, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
+        spent = max((time.perf_counter() - started) / budget.seconds, seen / budget.images)
+        if spent >= 1:
+            break
+        schedule.step_update(int(spent * ticks))
+        images, labels = images.to(hardware.device), labels.to(hardware.device)
+        if mixup is not None:
+            images, labels = mixup(images, labels)
+        with hardware.autocast():
+            # timm's Mixup has smoothed its labels already.
+            loss = F.cross_entropy(model(images), labels, label_smoothing=0.1 if mixup is None else 0.0)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        seen += len(images)
+    return seen
+
+
+def tune_lr(score: Callable[[float], float], start: float) -> float:
+    """Climb through `LEARNING_RATES` from `start`, and return a learning rate that scores more than its neighbours."""
+    scores: dict[float, float] = {}
+    best = start
+    while True:
+        index = LEARNING_RATES.index(best)
+        untried = [lr for lr in LEARNING_RATES[max(index - 1, 0) : index + 2] if lr not in scores]
+        if not untried:
+            return best
+        for lr in untried:
+            scores[lr] = score(lr)
+            print(f"timm with lr {lr:g} scores {scores[lr]:.1f} on the tuning split.", flush=True)
+        best = max(scores, key=scores.__getitem__)
 
 
 def bare(config: RunConfig, steps: int) -> Outcome:
@@ -147,10 +223,12 @@ def _loop(
 
 
 @torch.no_grad()
-def _top1(model: Any, batches: Any, hardware: Hardware) -> float:
+def hits(model: Any, batches: Any, hardware: Hardware) -> np.ndarray:
+    """Return whether the model classifies each image correctly."""
+    model.eval()
     with hardware.autocast():
-        hits = torch.cat([model.eval()(images).argmax(1) == labels for images, labels in batches])
-    return 100 * hits.float().mean().item()
+        correct = [model(images.to(hardware.device)).argmax(1).cpu() == labels.cpu() for images, labels in batches]
+    return torch.cat(correct).numpy()
 
 
 def _val_name(config: RunConfig) -> str:
