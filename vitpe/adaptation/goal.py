@@ -18,7 +18,7 @@ class Goal:
     compute: float | None = None
     minutes: float | None = None
     steps: int | None = None
-    flip: bool = True
+    flip: bool | None = None
     batch_size: int | None = None
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ class School:
         student = start if self.capacity.rank is None else self._fastest(start)
         in_int8 = teacher is not exam.teacher or student is not start
         self.precision = f"{self.hardware}{', with frozen matrices in int8' * in_int8}"
-        self.teacher = Teacher(teacher, start, split, config, self.hardware, exam.dense, goal.flip)
+        self.teacher = Teacher(teacher, start, split, config, self.hardware, exam.dense, bool(goal.flip))
         self.module = Distiller(*make_student(student, self.capacity, config.seed), exam)
         self.metrics, self.steps = MetricsFile(folder, ("val_agreement", "val_closeness")), 0
 

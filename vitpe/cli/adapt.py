@@ -34,7 +34,9 @@ def run(arguments: list[str]) -> None:
     )
     parser.add("--steps", "Training steps. Unlike a time budget, this repeats exactly.", type=int)
     parser.add("--resume", "Go on with the interrupted job in this folder, unchanged.")
-    parser.add("--no_flip", "Never mirror the images. For text, digits and the like.", action="store_true")
+    flip_help = "Mirror the images at random. By default, only for a named set or a model of ImageNet or CIFAR-10."
+    parser.add("--flip", flip_help, action="store_true")
+    parser.add("--no_flip", "Never mirror the images.", action="store_true", common=False)
     parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add("--devices", "Train on this many devices on each node.", type=int)
     parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
@@ -51,7 +53,9 @@ def run(arguments: list[str]) -> None:
     if source and "resume" not in options:
         size = f"_{format_size(parse_size(options['size']))}" if "size" in options else ""
         options.setdefault("out", unused_folder(f"runs/{short_name(source)}_adapted{size}"))
-    options |= {"flip": not options.pop("no_flip", False), "architecture": options.pop("model", None)}
+    if options.pop("no_flip", False):
+        options["flip"] = False
+    options["architecture"] = options.pop("model", None)
     keep_freed_memory()
     adapted = run_adapt(source, devices=options.pop("devices", 1), **options)
     folder = Path(options.get("resume") or options["out"]).expanduser()

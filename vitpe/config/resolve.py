@@ -50,6 +50,8 @@ def resolve_run(
     source = source or ranks.first_then_rest(partial(read_source, stated.source, stated.model))
     made = source.model.provenance
     defaults = fine_tuning_defaults(made.recipe, stated.tune)
+    if _names_other_data(defaults["data"], said.get("data") or {}):
+        defaults["augment"] = defaults["augment"] | {"flip": None}
     defaults["data"] = _remembered(
         defaults["data"] if made.recipe else _split_keys(made) | defaults["data"], said.get("data") or {}
     )
@@ -92,7 +94,8 @@ def written_out(config: RunConfig, spec: "ModelSpec", splits: "DatasetSplits", h
     if isinstance(hardware.devices, int) and hardware.devices * hardware.nodes > 1:
         trainer = replace(trainer, devices=hardware.devices, num_nodes=hardware.nodes)
     size: Any = spec.size[0] if spec.size[0] == spec.size[1] else format_size(spec.size)
-    return replace(config, size=size, data=data, trainer=trainer)
+    augment = config.augment.with_default_flip(splits.allows_flip)
+    return replace(config, size=size, data=data, augment=augment, trainer=trainer)
 
 
 def _split_keys(made: "Provenance") -> Settings:
@@ -101,7 +104,13 @@ def _split_keys(made: "Provenance") -> Settings:
 
 def _remembered(remembered: Settings, said: Settings) -> Settings:
     """A source's data settings under the user's. Naming other data forgets the limits and classes of the old."""
-    named, known = said.get("dataset"), remembered.get("dataset")
-    if named and known not in (named, str(Path(named).expanduser().resolve())):
+    if _names_other_data(remembered, said):
         remembered = {key: value for key, value in remembered.items() if key not in DATASET_KEYS}
     return remembered | said
+
+
+def _names_other_data(remembered: Settings, said: Settings) -> bool:
+    named = said.get("dataset")
+    if not named:
+        return False
+    return remembered.get("dataset") not in (named, str(Path(named).expanduser().resolve()))

@@ -1,7 +1,7 @@
 """The `data` and `augment` sections of a config."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Literal, Self
 
 from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
@@ -117,7 +117,8 @@ class AugmentConfig:
     Args:
         crop_scale: The least share of the area that a random resized crop keeps.
         crop_ratio: The most that a crop is stretched, either way.
-        flip: Probability of a left-right flip.
+        flip: Probability of a left-right flip. Unset: 0.5 for the named data sets and for copies of CIFAR-10 and
+            ImageNet, and 0 for any other images, whose class a flip could change.
         policy: RandAugment, TrivialAugment or neither.
         magnitude: RandAugment's strength, from 0 to 30.
         operations: How many operations RandAugment applies to an image.
@@ -131,7 +132,7 @@ class AugmentConfig:
 
     crop_scale: float = 0.7
     crop_ratio: float = 1.25
-    flip: float = 0.5
+    flip: float | None = None
     policy: Literal["none", "rand", "trivial"] = "none"
     magnitude: float = 9
     operations: int = 2
@@ -152,3 +153,9 @@ class AugmentConfig:
             require_range(f"augment.{key}", getattr(self, key), 0, 1)
         for key in ("mixup", "cutmix"):
             require_range(f"augment.{key}", getattr(self, key), 0)
+
+    def with_default_flip(self, allows_flip: bool) -> Self:
+        """Return the config with `flip` set, by whether the data set is known to allow flips."""
+        if self.flip is not None:
+            return self
+        return replace(self, flip=0.5 if allows_flip else 0.0)

@@ -278,7 +278,8 @@ class ImageDataModule(LightningDataModule):
             self.splits.train.require_enough_readable(len(self.splits.train) - len(split), config.max_unreadable)
             self._in_memory = {(side, way): split}
         served = self._as_served(self._in_memory[side, way])
-        return TrainBatches(served, self.augmentation, self.preprocessing, len(self._shared[0]), sizes)
+        augmentation = self.augmentation.with_default_flip(self.splits.allows_flip)
+        return TrainBatches(served, augmentation, self.preprocessing, len(self._shared[0]), sizes)
 
     def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:
         assert self.splits.val is not None

@@ -194,6 +194,7 @@ class DatasetSplits:
         notes: What the user should know about how the set was read.
         location: Its name, or its absolute path.
         holdout: Where `train` and `val` come from, if they are parts of one split.
+        allows_flip: It is a data set whose classes are known to survive a left-right flip.
     """
 
     train: Split | None
@@ -203,6 +204,7 @@ class DatasetSplits:
     notes: tuple[str, ...] = ()
     location: str = ""
     holdout: Holdout | None = None
+    allows_flip: bool = False
 
     @property
     def multi_label(self) -> bool:

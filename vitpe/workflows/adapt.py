@@ -27,6 +27,7 @@ from vitpe.data.class_map import head_outputs
 from vitpe.data.config import PLACE_KEYS, DataConfig
 from vitpe.data.holdout import Memory, choose_splits
 from vitpe.data.readers.dataset import read_images
+from vitpe.data.readers.named import are_known_to_allow_flips
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
 from vitpe.folders import holding
@@ -68,7 +69,7 @@ def adapt(
     patch: SizeLike | None = None,
     minutes: float | None = None,
     steps: int | None = None,
-    flip: bool = True,
+    flip: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
     native_size: SizeLike | None = None,
@@ -92,7 +93,8 @@ def adapt(
         patch: With `size`, a new patch size.
         minutes: The time to take. By default at most 9.4, unless `steps` is given.
         steps: Training steps. Unlike a time budget, this repeats exactly.
-        flip: Mirror images at random. Turn it off for text, digits and the like.
+        flip: Mirror images at random. By default, only for a named data set, or a model of ImageNet's or CIFAR-10's
+            classes.
         out: A folder to export the result to.
         resume: The `out` of an interrupted job, which goes on unchanged. If that was given a model, give it again.
         native_size: As for `evaluate`, like `architecture`, `device`, `precision`, `devices` and `num_nodes`.
@@ -116,7 +118,7 @@ def run_adapt(
 ) -> Adapted:
     """Takes `adapt`'s arguments."""
     started = time.monotonic()
-    asked = {key: value for key, value in asked.items() if value is not None and (key != "flip" or not value)}
+    asked = {key: value for key, value in asked.items() if value is not None}
     if resume is None:
         out, plan = asked.pop("out", None), None
         request = _request(model, **asked)
@@ -168,6 +170,9 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     splits, unseen = read_images(config), None
     memory = memory_of([teacher], {})
     request.data = plain(asdict(replace(config, dataset=splits.location)))
+    if goal.flip is None:
+        goal = replace(goal, flip=splits.allows_flip or are_known_to_allow_flips(teacher.classes))
+        request.goal = goal
     if goal.searches:
         splits = _with_unseen_images(splits, config, memory)
         unseen = splits.val

@@ -11,7 +11,7 @@ from vitpe import ranks
 from vitpe.data.config import DataConfig
 from vitpe.data.readers import hugging_face, shards
 from vitpe.data.readers.formats import read_path
-from vitpe.data.readers.named import NAMES, find_named
+from vitpe.data.readers.named import NAMES, are_known_to_allow_flips, find_named
 from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import SUFFIXES, LabelError, read_class_list
 from vitpe.data.split import DatasetSplits, Split
@@ -83,7 +83,8 @@ def _read(config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
         f"Read {config.label_file}:" in line for line in splits.notes
     ):
         raise UserError(f"data.label_file is {config.label_file}, but {config.dataset} took no labels from it.")
-    return replace(splits, location=config.dataset)
+    allows_flip = splits.allows_flip or are_known_to_allow_flips(splits.classes)
+    return replace(splits, location=config.dataset, allows_flip=allows_flip)
 
 
 def read_dataset(config: DataConfig) -> DatasetSplits:

@@ -1,11 +1,13 @@
 """The data sets that go by a name."""
 
 import gzip
+import re
 import shutil
 import socket
 import tarfile
 import tempfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -41,6 +43,15 @@ DOWNLOADS = {
     "imagewoof": Download(f"{_FASTAI}/imagewoof2-320.tgz", "imagewoof2-320"),
 }
 NAMES = ("fashion_sample", *DOWNLOADS)
+_CIFAR10_CLASSES = {"airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"}
+_WORDNET_ID = re.compile(r"n\d{8}")
+
+
+def are_known_to_allow_flips(classes: Sequence[str]) -> bool:
+    """Return whether these are the classes of CIFAR-10 or of ImageNet, none of which a left-right flip changes."""
+    if set(classes) == _CIFAR10_CLASSES:
+        return True
+    return bool(classes) and all(_WORDNET_ID.fullmatch(name) for name in classes)
 
 
 def find_named(name: str, root: Path) -> Path:
@@ -75,7 +86,7 @@ def _read_fashion_sample() -> DatasetSplits:
             )
             for name in ("train", "test")
         )
-        return DatasetSplits(train, test, tuple(stored["classes"].tolist()))
+        return DatasetSplits(train, test, tuple(stored["classes"].tolist()), allows_flip=True)
 
 
 def _read_cifar(reader: Any, root: Path) -> DatasetSplits:
@@ -88,7 +99,7 @@ def _read_cifar(reader: Any, root: Path) -> DatasetSplits:
     splits = (
         Split(name, ImageArray(part.data), np.array(part.targets)) for name, part in (("train", train), ("test", test))
     )
-    return DatasetSplits(next(splits), next(splits), tuple(train.classes))
+    return DatasetSplits(next(splits), next(splits), tuple(train.classes), allows_flip=True)
 
 
 def _fetch(name: str, download: Download, root: Path) -> Path:
