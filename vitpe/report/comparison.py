@@ -14,7 +14,8 @@ from vitpe.report.layout import by_area
 from vitpe.report.page import Plot, add_legend, new_chart, scale_in_percent, write_page
 from vitpe.report.plots import label_sizes, legend_label, line_styles
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.comparison import FORMAT, Comparison, Spread, Variant
+from vitpe.transfer.advice import RISK
+from vitpe.transfer.comparison import FORMAT, Comparison, Spread, Variant, welch_p_value
 
 FILES = ("comparison.json", "comparison.csv", "report.html")
 
@@ -23,7 +24,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     write_atomically(folder / FILES[0], json.dumps({"format": FORMAT} | asdict(comparison), indent=2) + "\n")
     write_csv(folder / FILES[1], [_csv_row(variant, row) for variant in comparison.variants for row in variant.rows])
     values = {"heading": _heading(comparison), "cells": _cells(comparison), "plots": [_plot(comparison)]}
-    write_page(folder / FILES[2], "comparison", comparison=comparison, verdict=_verdict(comparison), **values)
+    write_page(folder / FILES[2], "comparison", comparison=comparison, verdict=verdict(comparison), **values)
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -32,34 +33,46 @@ def print_comparison(comparison: Comparison) -> None:
     show(f"\n{_heading(comparison)}\n")
     for name, *rest in cells:
         show(name.ljust(widths[0]) + "".join(cell.rjust(2 + wide) for cell, wide in zip(rest, widths[1:], strict=True)))
-    show("\n".join(["", *_verdict(comparison)]))
+    show("\n".join(["", *verdict(comparison)]))
 
 
-def _verdict(comparison: Comparison) -> list[str]:
-    """The leader at each size, and whether its seeds set it apart."""
-    lines, series = [], _series(comparison)
-    for size in _sizes(comparison):
-        (name, first), *rest = sorted(
-            ((name, by[size]) for name, _, by in series if size in by), key=lambda each: -each[1].mean
-        )
-        close = [other for other, row in rest if max(row.top1) >= min(first.top1)]
-        if len(first.top1) == 1:
-            how = ", on one seed, which cannot tell a gain from chance"
+def verdict(comparison: Comparison) -> list[str]:
+    """Say at each size which variant wins, if one does. All these claims together are wrong at most `RISK` of the time.
+
+    A leader wins if a two-sided test sets it apart from each of the others, with the risk divided among the sizes.
+    """
+    lines = []
+    series = _series(comparison)
+    sizes = _sizes(comparison)
+    for size in sizes:
+        entries = [(name, variant, rows[size]) for name, variant, rows in series if size in rows]
+        (name, leader, first), *rest = sorted(entries, key=lambda entry: -entry[2].mean)
+        close = [
+            other
+            for other, variant, row in rest
+            if _scored_on(variant) != _scored_on(leader)
+            or welch_p_value(first.top1, row.top1, leader.n) > RISK / len(sizes)
+        ]
+        if not rest:
+            line = f"{name} scores {first.mean:.1f}%."
+        elif close:
+            line = f"there is no winner: {name} ({first.mean:.1f}%) cannot be told apart from {first_few(close)}."
         else:
-            how = (
-                f", but its seeds overlap those of {first_few(close)}"
-                if close
-                else ", and its worst seed beats all others"
-            )
-        lines.append(
-            f"At {format_size(size)}, {name} "
-            + (f"leads with {first.mean:.1f}%{how}." if rest else f"scores {first.mean:.1f}%.")
-        )
+            line = f"{name} wins with {first.mean:.1f}%."
+        lines.append(f"At {format_size(size)}, {line}")
+    if len(series) > 1 and len(comparison.seeds) == 1:
+        lines.append("One seed cannot tell a gain from chance. Add --seeds 0 1 2.")
+    elif len(series) > 1:
+        lines.append(f"By Welch's t-test over the seeds, on these images, with a {RISK:.0%} risk of any false winner.")
     return lines
 
 
+def _scored_on(variant: Variant) -> str:
+    return f"{variant.n:,} images of '{variant.split}' in {variant.dataset}"
+
+
 def _heading(comparison: Comparison) -> str:
-    scored = dict.fromkeys(f"{each.n:,} images of '{each.split}' in {each.dataset}" for each in comparison.variants)
+    scored = dict.fromkeys(map(_scored_on, comparison.variants))
     count = len(comparison.seeds)
     spread = f"mean +/- standard deviation of {count} seeds" if count > 1 else "one seed"
     warning = " The variants are scored on different images, so they do not compare directly." * (len(scored) > 1)
@@ -108,7 +121,7 @@ def _plot(comparison: Comparison) -> Plot:
     label_sizes(axes, sizes)
     scale_in_percent(axes)
     add_legend(figure)
-    caption = "Each band runs from the worst seed to the best; where two overlap, the seeds do not tell them apart."
+    caption = "Each band runs from the worst seed to the best. With few seeds, bands can lie apart by chance."
     return Plot("Accuracy against size", figure, caption)
 
 

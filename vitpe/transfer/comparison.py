@@ -1,9 +1,12 @@
 """Variants of one config, over seeds. These are the fields of comparison.json."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 from typing import Any
+
+import mpmath
 
 from vitpe.sizes import Size, parse_size
 
@@ -55,3 +58,18 @@ def summarise(name: str, changes: dict[str, Any], runs: list[dict[str, Any]]) ->
     first, seconds = runs[0], [run["training"]["seconds"] for run in runs]
     parameters = first["training"]["parameters"]
     return Variant(name, changes, parameters, seconds, first["dataset"], first["split"], first["native"]["n"], rows)
+
+
+def welch_p_value(ours: list[float], theirs: list[float], images: int) -> float:
+    """Return the two-sided p-value of Welch's t-test, for two variants' top-1 over seeds.
+
+    Seeds can tie by chance, since a score moves in steps of one image. So no variance is taken to be below that step's.
+    """
+    if min(len(ours), len(theirs)) < 2:
+        return 1.0
+    floor = (100 / images) ** 2
+    samples = [(max(variance(scores), floor) / len(scores), len(scores)) for scores in (ours, theirs)]
+    squared_error = sum(part for part, _ in samples)
+    freedom = squared_error**2 / sum(part**2 / (count - 1) for part, count in samples)
+    t = (fmean(ours) - fmean(theirs)) / math.sqrt(squared_error)
+    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True))
