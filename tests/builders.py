@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +80,10 @@ def write_image(path, colour=(200, 30, 30), size=(16, 16), **options):
 
 
 def write_tree(root, *paths):
+    """Each image has a colour of its own, since copies are kept together and left out of scores."""
     for path in paths:
-        write_image(Path(root, path), format="PNG")
+        colour = zlib.crc32(os.fsencode(Path(root, path))).to_bytes(4)[:3]
+        write_image(Path(root, path), tuple(colour), format="PNG")
     return Path(root)
 
 

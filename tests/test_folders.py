@@ -11,6 +11,7 @@ from vitpe.data.class_map import head_outputs
 from vitpe.data.class_names import name_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
+from vitpe.data.holdout_draw import draw_holdout
 from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
@@ -194,11 +195,11 @@ def test_an_unnamed_head_is_matched_in_order_and_says_so():
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
 def test_a_holdout_stays_put_when_classes_or_a_few_files_go(seed, removed):
     whole = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
-    trained_on = set(whole.images.paths[~whole.draw(0.25, seed)])
+    trained_on = set(whole.images.paths[~draw_holdout(whole, 0.25, seed)])
     two_classes = whole.take(np.flatnonzero(whole.labels))
-    assert not trained_on & set(two_classes.images.paths[two_classes.draw(0.25, seed)])
+    assert not trained_on & set(two_classes.images.paths[draw_holdout(two_classes, 0.25, seed)])
     fewer = whole.take(np.delete(np.arange(120), list(removed)))
-    assert len(trained_on & set(fewer.images.paths[fewer.draw(0.25, seed)])) <= len(removed)
+    assert len(trained_on & set(fewer.images.paths[draw_holdout(fewer, 0.25, seed)])) <= len(removed)
 
 
 def test_training_on_a_flat_validation_folder_without_labels_is_refused(cli):

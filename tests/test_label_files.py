@@ -58,7 +58,7 @@ def test_what_spreadsheets_and_pandas_write(content):
         ("1.jpg 7\n2.jpg 8\n", "no label for my photo"),
         ("1.jpg 7\n1.jpg 8\n", "line 2.*two labels"),
         ("1.jpg,\n2.jpg,8\n", "line 1.*no label"),
-        ("1.jpg,7,8\n", "Head its column"),
+        ("1.jpg,7,8\n", "data.label_column"),
         ("1.jpg 7\n".encode("utf-16"), "UTF-8"),
     ],
 )

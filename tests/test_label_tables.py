@@ -90,20 +90,20 @@ def test_row_numbers_never_stand_in_for_names_that_have_a_mistake():
 def test_with_no_header_row_numbers_and_names_cannot_be_told_apart():
     images("set")
     frame().to_csv("set/labels.csv", header=False)
-    with pytest.raises(ValueError, match="column 1, column 2 could name"):
+    with pytest.raises(ValueError, match=r"column 1 \(0, 1 .*column 2 \(9, 2 .* could name"):
         read()
     assert labels(read(file_column=2)) == TRUTH
 
 
-def test_a_table_wins_over_folders_that_are_no_classes():
+@pytest.mark.parametrize(("table", "header"), [("train.csv", "label"), ("who.csv", "animal")])
+def test_where_a_table_and_the_folders_differ_it_shows_both_and_stops(table, header):
     images("set/train/part0", range(6))
     images("set/train/part1", range(6, 12))
-    frame(name="{}.png").to_csv("set/train.csv", index=False)
-    assert labels(read()) == TRUTH
+    frame(label=header, name="{}.png").to_csv(f"set/{table}", index=False)
+    with pytest.raises(ValueError, match=r"9\.png is 'cat' in the file, and is in the folder 'part1'.*label_file none"):
+        read()
+    assert labels(read(label_file=f"set/{table}")) == TRUTH
     assert read(label_file="none").classes == ("part0", "part1")
-    Path("set/train.csv").unlink()
-    frame(label="animal", name="{}.png").to_csv("set/who.csv", index=False)
-    assert "--data.label_file" in read().notes[0] and labels(read(label_file="set/who.csv")) == TRUTH
 
 
 def test_a_table_that_agrees_with_the_folders_leaves_their_names():
@@ -196,10 +196,60 @@ def test_another_column_is_never_taken_for_the_labels(text, outcome):
             read()
 
 
-def test_classes_that_differ_only_in_case_get_a_warning():
+@pytest.mark.parametrize(
+    "cells",
+    [("cat", "Cat"), ("cat", "NA"), ("1", "-1"), ("a", "a|b"), ("1", "01"), ("7", "7.0"), ("a", "a;b"), ("a", "nan")],
+)
+def test_a_label_that_may_be_no_class_stops_until_it_is_to_be_taken_as_written(cells):
     images("set", range(2))
-    Path("set/labels.csv").write_text("0.png,cat\n1.png,Cat")
-    assert "'Cat' and 'cat' are read as two" in read().notes[-1]
+    frame(numbers=range(2)).assign(label=cells).to_csv("set/labels.csv", index=False)
+    with pytest.raises(ValueError, match="labels_as_written"):
+        read()
+    assert labels(read(labels_as_written=True)) == dict(enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    "cells", [("001", "002", "010", "1E3"), ("001", "002", "010", "100"), ("1.0", "1.5", "2.0", "2.5")]
+)
+def test_labels_that_look_like_numbers_keep_their_spelling(cells):
+    images("set", range(4))
+    frame(numbers=range(4)).assign(label=cells).to_csv("set/labels.csv", index=False)
+    assert read().classes == cells and labels(read()) == dict(enumerate(cells))
+
+
+def test_a_pair_of_numbers_in_brackets_may_be_a_range_or_two_labels():
+    cells = ("[0, 10]", "[10, 20]", "[20, 30]")
+    images("set", range(3))
+    frame(numbers=range(3)).assign(label=cells).to_csv("set/labels.csv", index=False)
+    with pytest.raises(ValueError, match=r"\[20, 30] could be one class.*20 and 30.*multi_label"):
+        read()
+    assert read(multi_label=False).classes == cells
+    assert read(multi_label=True).classes == ("0", "10", "20", "30")
+
+
+def test_an_id_never_stands_in_for_file_names_that_are_not_found():
+    """Label Studio puts a hash before each name, and numbers its annotations."""
+    images("set", range(1, 13))
+    rows = [(number, f"/data/upload/1/0a1b2c3d-{at + 1}.png", TRUTH[at]) for number, at in enumerate(ORDER, start=1)]
+    pd.DataFrame(rows, columns=["annotation_id", "image", "label"]).to_csv("set/export.csv", index=False)
+    with pytest.raises(ValueError, match=r"annotation_id .* image .*--data\.file_column"):
+        read()
+
+
+def test_a_blank_finding_is_a_no_and_a_doubtful_one_stops():
+    images("set", range(3))
+    write("set/train.csv", "path,edema,mass\n0.png,1.0,\n1.png,0.0,1.0\n2.png,,")
+    assert read().train.labels.tolist() == [[1, 0], [0, 1], [0, 0]]
+    write("set/train.csv", "path,edema,mass\n0.png,1.0,\n1.png,-1.0,1.0\n2.png,,")
+    with pytest.raises(ValueError, match=r"edema has -1\.0"):
+        read()
+
+
+def test_two_columns_that_are_headed_as_labels_must_agree():
+    images("set")
+    frame().assign(category=list("ab") * 6).to_csv("set/labels.csv", index=False)
+    with pytest.raises(ValueError, match=r"label \(cat, fox.*category \(a, b\)"):
+        read()
 
 
 def test_accents_and_lost_zeros_still_match():
@@ -255,7 +305,12 @@ def test_a_one_hot_class_may_have_any_name(classes):
     images("set/train")
     rows = [f"{at}.png,{','.join(str(int(at % 3 == own)) for own in range(3))}" for at in TRUTH]
     write("set/train/_classes.csv", "\n".join([",".join(["filename", *classes]), *rows]))
-    assert labels(read()) == {at: classes[at % 3] for at in TRUTH}
+    keys = {}
+    if "target" in classes:
+        with pytest.raises(ValueError, match="label_column"):
+            read()
+        keys = {"label_column": list(classes)}
+    assert labels(read(**keys)) == {at: classes[at % 3] for at in TRUTH}
 
 
 @pytest.mark.parametrize("keys", [{}, {"label_column": "label"}])
@@ -302,18 +357,22 @@ def test_numbers_mean_in_validation_what_they_mean_in_training():
 def test_no_file_of_labels_is_passed_over_in_silence():
     write_tree("set", *(f"part{at % 2}/{at}.png" for at in TRUTH))
     write("set/labels.xlsx", "")
-    assert "save it as CSV" in read().notes[0]
+    with pytest.raises(ValueError, match="save it as CSV"):
+        read()
+    Path("set/labels.xlsx").unlink()
     frame(name="x{}").to_csv("other.csv", index=False)
     with pytest.raises(ValueError, match="took no labels from it"):
         read(label_file="other.csv")
     frame(name="{}.png").to_parquet("set/answers.parquet")
-    assert labels(read()) == TRUTH
+    assert labels(read(label_file="set/answers.parquet")) == TRUTH
+    with pytest.raises(ValueError, match="different labels"):
+        read()
 
 
 def test_rs_tables_and_labels_that_look_like_comments():
     images("set", range(3))
     write("set/labels.txt", '"file" "label"\n"1" "0.png" "a b"\n"2" "1.png" "c"\n"3" "2.png" "NA"')
-    assert read().classes == ("NA", "a b", "c") and "'NA' is read as a class" in read().notes[-1]
+    assert read(labels_as_written=True).classes == ("NA", "a b", "c")
     write("set/labels.txt", "label,file\n#a,0.png\n#b,1.png\n#a,2.png")
     assert read().classes == ("#a", "#b")
 

@@ -54,7 +54,8 @@ def test_every_way_to_write_several_labels_gives_the_same(tinted, form):
     )
     if form == "spaces":
         rows.assign(tags=rows.tags.str.join(" ")).replace({"tags": {"": "red"}}).to_csv(table, index=False)
-        assert "--data.label_separator ' '" in read_dataset(DataConfig(dataset="set")).notes[-1]
+        with pytest.raises(ValueError, match="label_separator ' '"):
+            read_dataset(DataConfig(dataset="set"))
         rows.assign(tags=rows.tags.str.join(" ")).to_csv(table, index=False)
         keys = {"label_separator": " "}
     elif form in ("lists", "rows"):

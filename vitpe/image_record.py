@@ -24,6 +24,8 @@ class ImageRecord:
         held: The whole holdout, of which `data.limit_val` may have scored a part. Empty if none was drawn.
         spared: Those outside the holdout that `data.limit_train` left out.
         other: What it has learned from besides: in earlier runs, or without labels.
+        learned_pixels: Hashes of the pixels of `trained` and `other`, as `scored_pixels` are of `scored`. Format 1 has
+            none.
         share: The `data.holdout` that drew the holdout, and `seed` the `data.seed`.
     """
 
@@ -32,6 +34,8 @@ class ImageRecord:
     held: np.ndarray = field(default_factory=_none)
     spared: np.ndarray = field(default_factory=_none)
     other: np.ndarray = field(default_factory=_none)
+    learned_pixels: np.ndarray = field(default_factory=_none)
+    scored_pixels: np.ndarray = field(default_factory=_none)
     share: float = 0.0
     seed: int = 0
 
@@ -39,11 +43,13 @@ class ImageRecord:
         """Whether it tells of a training run."""
         return bool(len(self.trained))
 
-    def has_learned(self, signatures: np.ndarray) -> np.ndarray:
-        return among(signatures, np.concatenate([self.trained, self.other]))
+    def learned(self) -> np.ndarray:
+        """Return every hash by which an image that the model learned from is known."""
+        return np.concatenate([self.trained, self.other, self.learned_pixels])
 
-    def having_learned(self, signatures: np.ndarray) -> Self:
-        return replace(self, other=np.setdiff1d(np.concatenate([self.other, signatures]), self.trained))
+    def having_learned(self, signatures: np.ndarray, pixel_hashes: np.ndarray) -> Self:
+        other = np.setdiff1d(np.concatenate([self.other, signatures]), self.trained)
+        return replace(self, other=other, learned_pixels=np.union1d(self.learned_pixels, pixel_hashes))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,6 +63,7 @@ class ImageRecord:
     def from_dict(cls, stored: dict[str, Any] | None) -> Self:
         if stored is None:
             return cls()
+        stored = {"learned_pixels": "", "scored_pixels": ""} | stored
         lists: dict[str, Any] = {
             each.name: np.frombuffer(base64.b64decode(stored[each.name]), SIGNATURE)
             for each in fields(cls)

@@ -1,6 +1,8 @@
 """What state a run's folder is in, and so which command will get its user further."""
 
+import json
 import shlex
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +17,14 @@ def unused_folder(name: str) -> Path:
     """The first of `name`, `name-2` and so on that does not exist."""
     numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
     return next(folder for folder in numbered if not folder.exists())
+
+
+def default_checkpoint(folder: Path) -> Path:
+    """Return the file that a run's folder stands for: last.ckpt, unless fine-tuning clearly made the model worse."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if json.loads((folder / "results.json").read_bytes())["change"]["high"] < 0 and (folder / BEST).is_file():
+            return folder / BEST
+    return folder / LAST
 
 
 def has_lost_its_checkpoint(folder: Path) -> bool:

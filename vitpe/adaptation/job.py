@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,11 @@ from vitpe.adaptation.verdict import check_labels, final_score
 from vitpe.console import note
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import require_decodable
+from vitpe.data.leakage import Leak, NoScore, without_leaks
 from vitpe.data.split import Split
 from vitpe.errors import Stopped, UserError
 from vitpe.hardware import Hardware
+from vitpe.image_record import NO_CONTENT
 from vitpe.model.cost import forward_flops, relative_cost
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size, patch_grid
@@ -32,6 +35,7 @@ from vitpe.transfer.methods import apply_move, plan_move, with_patch
 _HELD_SHARES, _SEARCH_SHARES, _MOST_HELD = (0.1, 0.1), (0.2, 0.2), 512
 # How often each held-out image is run at the new size, and what a searched size is taken to cost.
 _SITTINGS, _SEARCHED_COMPUTE = 5, 0.5
+_UNREADABLE_NAMED = 10
 _SCORING_SHARE, _LEAST_SCORED, _MOST_SCORED = 0.15, 100, 10_000
 
 
@@ -40,8 +44,8 @@ class Job:
     """`teacher` is on the device, and is the job's own to change.
 
     Attributes:
-        unseen: For a search's closing score.
-        outputs: The model's output for each class of the data, if known. Labels only score, and choose nothing.
+        unseen: For the closing score.
+        outputs: The model's output for each class of the data, if known. Labels are never trained on.
         deadline: On `time.monotonic`'s clock.
         stop: What interrupted the job, once it has run.
     """
@@ -59,13 +63,20 @@ class Job:
     def __post_init__(self) -> None:
         self.split, self.unseen = self._shuffled(self.split), self.unseen and self._shuffled(self.unseen)
         require_decodable(self.split, self.teacher.preprocessing)
-        readable = self.split.readable(np.arange(len(self.split)), [], self.teacher.preprocessing.decoding)
+        unreadable: list[str] = []
+        readable = self.split.readable(np.arange(len(self.split)), unreadable, self.teacher.preprocessing.decoding)
         if (count := sum(1 for _ in zip(range(LEAST_IMAGES), readable, strict=False))) < LEAST_IMAGES:
             raise UserError(
                 f"'{self.split.name}' has {count} readable images, and adapting needs {LEAST_IMAGES} or more"
                 f"{', beside those kept for the closing score' * self.goal.searches}; a few hundred work well. "
                 "With fewer, use: vitpe export SOURCE --method auto"
             )
+        # The sample tells whether it is worth decoding the whole split to count them.
+        if len(unreadable) > self.config.max_unreadable * LEAST_IMAGES / 4:
+            for problem in unreadable[:_UNREADABLE_NAMED]:
+                note(f"Left out {problem}")
+            total = int((self.split.pixel_hashes == NO_CONTENT).sum())
+            self.split.require_enough_readable(total, self.config.max_unreadable)
 
     def hold_out(self, plan: Plan | None) -> tuple[Exam, Plan]:
         """The held-out images, and what to start from. A resume brings its `plan`."""
@@ -85,7 +96,7 @@ class Job:
         split = self.split.take(np.arange(plan.held, len(self.split)))
         school = School(start, split, exam, self.goal, self.config, folder)
         compute = relative_cost(start, teacher)
-        closing = exam.seconds_per_image * (3 * len(exam) * compute + plan.scored * (1 + compute))
+        closing = exam.seconds_per_image * (3 * len(exam) * compute + plan.scored * (1 + 2 * compute))
         note(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
         try:
             store(plan)
@@ -98,14 +109,12 @@ class Job:
         teacher.to(self.hardware.device)
         start.to(self.hardware.device)
 
-        best, closeness, agreement, by_labels = start, plan.closeness, dict(plan.agreement), None
+        best, closeness, agreement = start, plan.closeness, dict(plan.agreement)
         trained = [(model, exam.mark(model)) for model in school.saved_models()]
         if trained:
             found = ranks.on_first(lambda: [percent(marks.closeness) for _, marks in trained])
             model, marks = trained[found.index(max(found))]
             best, agreement["adapted"] = model if max(found) > closeness else start, percent(marks.agreement)
-            if best is not start and self.outputs is not None and exam.split.labelled:
-                by_labels = check_labels(exam, start, marks.outputs, self.outputs)
         agreement.setdefault("adapted", agreement["auto"])
         rounds = plan.timetable.round_of(max(school.steps - 1, 0))[0] + 1 if plan.timetable else 0
         lessons = rounds * sum(plan.timetable.lessons) if plan.timetable else 0
@@ -127,17 +136,47 @@ class Job:
             finished=self.stop is None,
             within=self.goal.within,
             candidates=plan.candidates,
-            by_labels=by_labels,
             curves=ranks.on_first(school.metrics.curves),
         )
         return best, record
 
-    def close(self, model: ViT, plan: Plan, record: Adaptation) -> None:
-        """Add a search's closing score."""
-        if self.unseen is not None and self.stop is None:
-            images = self.unseen.take(np.arange(plan.scored))
+    def close(self, model: ViT, held_out: Exam, plan: Plan, record: Adaptation, leaks: list[Leak]) -> ViT:
+        """Add the closing scores to the record. Return the model, or the start if labels show that to be better."""
+        closing = None
+        try:
+            closing = self._closing_exam(plan, leaks)
+        except KeyboardInterrupt as stop:
+            self.stop = stop
+            record.finished = False
+        # The held-out images chose the weights. Their labels can show a fall, but give no true score.
+        judge = closing if closing and closing.split.labelled else held_out
+        if self.outputs is not None and judge.split.labelled:
+            start = apply_move(self.teacher, plan.move)
+            check = ranks.on_first(partial(check_labels, judge, start, model, self.outputs))
+            if judge is closing:
+                record.by_labels = check
+            if check.change.points < 0:
+                model = start
+                record.kept = "auto"
+                record.less_accurate = True
+        if closing and self.goal.searches:
+            outputs = self.outputs if closing.split.labelled else None
+            record.final = final_score(closing, model, outputs, self.goal.within)
+        return model
+
+    def _closing_exam(self, plan: Plan, leaks: list[Leak]) -> Exam | None:
+        if self.unseen is None or not plan.scored or self.stop is not None:
+            return None
+        try:
+            images, left_out = without_leaks(self.unseen.take(np.arange(min(plan.scored, len(self.unseen)))), leaks)
+            for line in left_out:
+                note(line)
             exam = set_exam(self.teacher, images, self.hardware, self.config.workers, dense=False)
-            record.final = final_score(exam, model, self.outputs if images.labelled else None, self.goal.within)
+            images.require_enough_readable(len(images) - len(exam), self.config.max_unreadable)
+        except NoScore as error:
+            note(str(error))
+            return None
+        return exam
 
     def _plan(self, exam: Exam, seconds: float | None) -> Plan:
         goal, teacher = self.goal, self.teacher

@@ -44,7 +44,8 @@ class Adaptation:
         compute: As a share of the native model's.
         finished: False if it was interrupted.
         candidates: What a search tried. `final` is the score that closes one.
-        by_labels: None unless trained weights were kept, and the held-out images have the model's classes as labels.
+        by_labels: None unless the data has labelled images that the model has not learned from.
+        less_accurate: The trained weights were dropped, because by the labels `auto` is more accurate.
     """
 
     native_size: Size
@@ -66,4 +67,5 @@ class Adaptation:
     candidates: list[Candidate]
     final: FinalScore | None = None
     by_labels: LabelCheck | None = None
+    less_accurate: bool = False
     curves: Curves = field(default_factory=dict)

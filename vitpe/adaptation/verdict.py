@@ -38,20 +38,23 @@ class FinalScore:
 
 @dataclass
 class LabelCheck:
-    """Top-1 on the held-out images, in percent. `change` is what training gained over `auto`."""
+    """Top-1 in percent, on so many `images` of a `split`. `change` is what training gained over `auto`."""
 
+    split: str
+    images: int
     native: float
     auto: float
     adapted: float
     change: Difference
 
 
-def check_labels(exam: Exam, start: ViT, adapted: Tensor, outputs: list[int]) -> LabelCheck:
-    """`adapted` has the kept model's logits. Coming closer to the native model need not make it more accurate."""
-    native, before, after = (
-        _hits(logits, exam, outputs) for logits in (exam.native.outputs, exam.mark(start).outputs, adapted)
-    )
-    return LabelCheck(_top1(native), _top1(before), _top1(after), paired_difference(after, before))
+def check_labels(exam: Exam, start: ViT, adapted: ViT, outputs: list[int]) -> LabelCheck:
+    """Compare the models by the labels. Coming closer to the native model need not make one more accurate."""
+    native = _hits(exam.native.outputs, exam, outputs)
+    before = _hits(exam.mark(start).outputs, exam, outputs)
+    after = _hits(exam.mark(adapted).outputs, exam, outputs)
+    change = paired_difference(after, before)
+    return LabelCheck(exam.split.name, len(exam), _top1(native), _top1(before), _top1(after), change)
 
 
 def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float | None) -> FinalScore:

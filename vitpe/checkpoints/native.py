@@ -10,13 +10,14 @@ from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.scores import scores_of_a_run
 from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
-from vitpe.image_record import ImageRecord
+from vitpe.image_record import ImageRecord, among
 from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.private_paths import recall, remember, with_paths, with_tokens
 
-# In format 2, the data settings may have a `memory_gb` of None.
+# Format 2 adds the hashes of pixels to the record of images, and `group_column` to the data settings, whose
+# `memory_gb` may be None.
 FORMAT = 2
 KEY = "vitpe"
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
@@ -45,7 +46,7 @@ def describe_export(made: Provenance) -> dict[str, Any]:
     origin: dict[str, Any] = {"recipe": made.recipe} | ({} if made.recipe else {"data": made.data})
     if made.images or len(made.images.other):
         origin |= {"images": remember(json.dumps(made.images.to_dict()).encode())}
-    return {"format": FORMAT, "weights": made.weights} | with_tokens(origin)
+    return {"format": FORMAT, "weights": made.weights, "selected": made.selected} | with_tokens(origin)
 
 
 def stored_provenance(description: dict[str, Any]) -> Provenance:
@@ -53,14 +54,19 @@ def stored_provenance(description: dict[str, Any]) -> Provenance:
     description = with_paths(description)
     recipe = description["recipe"]
     if recipe:
-        # Format 1 passed over such a column, so following it would score a run on images that it was trained on.
-        recipe = recipe | {"data": {"split_column": False} | recipe["data"]}
+        # Before it had these keys, format 1 passed over a split column, and took any label for a class.
+        recipe = recipe | {"data": {"split_column": False, "labels_as_written": True} | recipe["data"]}
     data = recipe["data"] if recipe else description.get("data")
     images = description.get("images")
     if isinstance(images, str):
         images = json.loads(recall(images) or "null")
     return Provenance(
-        trained=True, recipe=recipe, data=data, weights=description["weights"], images=ImageRecord.from_dict(images)
+        trained=True,
+        recipe=recipe,
+        data=data,
+        weights=description["weights"],
+        images=ImageRecord.from_dict(images),
+        selected=bool(description.get("selected")),
     )
 
 
@@ -77,12 +83,38 @@ def read_native(
     state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description)
-    if description["recipe"] and description["weights"] == content[KEY]["weights"] and not without_blocks:
-        scores = scores_of_a_run(Path(path).parent, content.get("global_step"), source.model)
-        source.model.provenance = replace(source.model.provenance, scores=scores)
+    if not without_blocks:
+        _add_scores_and_selection(source.model, content, Path(path))
     source.dropped += [key for key in stored if not key.startswith(tuple(_STATE_PREFIX.values()))]
     source.notes += choice_note(description["weights"], held)
     source.trained_on, source.before = description.get("trained_on"), description.get("before")
     source.validated_on, source.resumable = description.get("validated_on"), "optimizer_states" in content
     source.before_outcome = description.get("before_outcome")
     return source
+
+
+def _add_scores_and_selection(model: ViT, content: dict[str, Any], path: Path) -> None:
+    """Give the model its run's closing scores if it is that run's last, and else note whether validation chose it."""
+    made = model.provenance
+    step = content.get("global_step")
+    scores = scores_of_a_run(path.parent, step, model) if made.recipe else ()
+    if made.recipe:
+        # Of a run's checkpoints, only best.ckpt lacks the optimiser.
+        selected = bool(step) and "optimizer_states" not in content and not scores
+    else:
+        selected = _is_among_the_best(content.get("callbacks", {}), path)
+    # Format 1 scored a run on copies of its training images too.
+    leaked = content[KEY]["format"] == 1 and among(made.images.scored, made.images.learned()).any()
+    if leaked or made.weights != content[KEY]["weights"]:
+        scores = ()
+    model.provenance = replace(made, scores=scores, selected=selected)
+
+
+def _is_among_the_best(callbacks: dict[str, Any], path: Path) -> bool:
+    """Return whether one of Lightning's `ModelCheckpoint`s kept this file for a validation score."""
+    for state in callbacks.values():
+        if not isinstance(state, dict) or not str(state.get("monitor")).startswith("val"):
+            continue
+        if path.name in {Path(kept).name for kept in state.get("best_k_models", ())}:
+            return True
+    return False

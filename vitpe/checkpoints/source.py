@@ -20,7 +20,7 @@ from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
-from vitpe.run_folder import LAST, way_on
+from vitpe.run_folder import BEST, LAST, default_checkpoint, way_on
 
 _FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar")
 
@@ -38,7 +38,10 @@ def read_source(
     """`without_blocks` leaves the blocks' weights unread where the format allows. Such a model cannot run."""
     text, architecture = os.fspath(source), architecture or Architecture()
     with reporting_damage(text):
-        loaded = _read(locate_source(text, architecture), architecture, without_blocks)
+        place = locate_source(text, architecture)
+        loaded = _read(place, architecture, without_blocks)
+    if isinstance(place, Path) and place.name == BEST != Path(text).name:
+        loaded.notes.append(f"Fine-tuning made it worse, so these are the weights of {BEST}, and not of {LAST}.")
     loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
     return loaded
 
@@ -49,7 +52,7 @@ def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
         return _folder(text.partition(":")[2])
     path = Path(text.removeprefix("local-dir:")).expanduser()
     if path.is_dir():
-        return path / LAST if (path / LAST).is_file() else _folder(path)
+        return default_checkpoint(path) if (path / LAST).is_file() else _folder(path)
     if path.is_file():
         # The weights of a timm or transformers folder are described by the file beside them.
         described = path.name == "model.safetensors" and path.with_name("config.json").is_file()

@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> None:
     parser.add("--devices", "Train on this many devices on each node.", type=int)
     parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
     parser.add_model_options()
-    parser.add_section(DataConfig, "data", skip=("balance", "max_unreadable", *CACHE_KEYS), common=("dataset",))
+    parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset",))
     options = parser.parse(arguments)
     from vitpe.folders import short_name
     from vitpe.report.adaptation import PAGE, adaptation_text

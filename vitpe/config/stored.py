@@ -12,7 +12,7 @@ from vitpe.atomic import write_atomically
 from vitpe.config.files import read_config
 from vitpe.config.run import RunConfig
 from vitpe.console import note
-from vitpe.data.config import PLACE_KEYS
+from vitpe.data.config import LABEL_KEYS, PLACE_KEYS
 from vitpe.errors import UserError
 from vitpe.run_folder import CONFIG, LAST, command, start_again, way_on
 from vitpe.settings import Settings, build, flattened, layered, nested
@@ -24,14 +24,20 @@ FREE_ON_RESUME = (
     *("trainer.enable_progress_bar", "trainer.compile", "trainer.gradient_checkpointing", "trainer.checkpoint_minutes"),
     *("trainer.cuda_graphs", "data.workers", "data.memory_gb", "data.root", "data.max_unreadable"),
 )
-# The images are checked by their content, so they may move.
-_FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in PLACE_KEYS))
+# The images and their labels are checked by their content, so they may move, or be read in another way.
+_FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in (*PLACE_KEYS, *LABEL_KEYS)))
 
 
 # A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
 _BEFORE_THE_KEY: Settings = {
     "trainer": {"cuda_graphs": False},
-    "data": {"balance": "none", "split_column": False, "max_unreadable": 1.0},
+    "data": {
+        "balance": "none",
+        "split_column": False,
+        "max_unreadable": 1.0,
+        "group_column": "none",
+        "labels_as_written": True,
+    },
 }
 
 

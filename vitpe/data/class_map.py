@@ -68,7 +68,7 @@ def are_output_numbers(classes: Sequence[str], outputs: Sequence[int] | None, he
     """Whether `head_outputs` read the classes as indices, and not as names."""
     if not outputs or any(name.isdecimal() for name in head):
         return False
-    return list(classes) == [str(output) for output in outputs]
+    return list(map(_plain, classes)) == [str(output) for output in outputs]
 
 
 def _are_indices(splits: DatasetSplits, head: Sequence[str]) -> bool:
@@ -97,4 +97,6 @@ def outputs_by_name(classes: Sequence[str], head: Sequence[str], descriptions: M
 
 
 def _plain(name: str) -> str:
+    if name.isdecimal():
+        return name.lstrip("0") or "0"
     return re.sub(r"[\s_/-]+", " ", name).strip().casefold()

@@ -7,7 +7,10 @@ from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
 from vitpe.private_paths import DEFAULT_ROOT
 
-LABEL_KEYS = ("label_file", "file_column", "label_column", "label_separator", "multi_label", "split_column")
+LABEL_KEYS = (
+    *("label_file", "file_column", "label_column", "label_separator", "multi_label", "labels_as_written"),
+    *("split_column", "val_fold", "group_column"),
+)
 # What describes one data set, and so is forgotten when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val", *LABEL_KEYS)
 # Where the data is, which may change when a job resumes.
@@ -73,9 +76,13 @@ class DataConfig(PreprocessingConfig):
         label_column: The column of labels, or a list of columns of 0 and 1, one for each class. Unset: it is found.
         label_separator: What stands between an image's labels within one cell, such as a space.
         multi_label: Whether an image may have any number of labels. Unset: if some cell or row holds several.
-        split_column: Follow a table's column called split, where it has one.
+        labels_as_written: Take each label as a class, even NA, a|b, or Cat beside cat. Otherwise those stop the job.
+        split_column: Follow the split that a label file states, in a column such as split or is_valid.
+        val_fold: The value of a label file's fold column that marks the validation images.
+        group_column: The column of patients, subjects or other groups, each of which stays on one side of a holdout,
+            or none. Unset: the one that is headed so.
         balance: For unequal classes, draw each as often as any other (sample), or weigh the rare ones more (loss).
-        max_unreadable: Training stops when more than this share of a split's images cannot be read.
+        max_unreadable: A job stops when more than this share of a split's images cannot be read.
     """
 
     dataset: str | None = None
@@ -95,7 +102,10 @@ class DataConfig(PreprocessingConfig):
     label_column: int | list[int | str] | str | None = None
     label_separator: str | None = None
     multi_label: bool | None = None
+    labels_as_written: bool = False
     split_column: bool = True
+    val_fold: int | str | None = None
+    group_column: int | str | None = None
     balance: Literal["none", "sample", "loss"] = "none"
     max_unreadable: float = 0.2
 

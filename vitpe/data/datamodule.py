@@ -20,7 +20,8 @@ from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
 from vitpe.data.depth import require_decodable, value_warnings
-from vitpe.data.holdout import Memory, choose_splits, record_of, shared_images_warning
+from vitpe.data.holdout import choose_splits, infer_record, record_of
+from vitpe.data.leakage import Leak, copies_of_training, groups_in_training, learned_by, selected_by, without_leaks
 from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
 from vitpe.data.loading.memory import keep_in_memory, preload_bytes
@@ -34,6 +35,7 @@ from vitpe.data.readers.dataset import (
 )
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
+from vitpe.image_record import ImageRecord
 from vitpe.preprocessing import Preprocessing
 from vitpe.settings import Settings, build, plain
 from vitpe.sizes import Size, SizeLike, format_size, parse_size
@@ -53,6 +55,8 @@ class ImageDataModule(LightningDataModule):
     """
 
     default_size = 224
+    # Whether following another model may change a holdout that has been drawn.
+    _may_redraw = True
 
     def __init__(
         self,
@@ -77,6 +81,10 @@ class ImageDataModule(LightningDataModule):
         self._in_memory: dict[tuple[int, Preprocessing], Split] = {}
         self._said: set[str] = set()
         self._splits: DatasetSplits | None = None
+        # Of the model that is followed: the images that it has met, and whether validation chose its weights.
+        self._record = ImageRecord()
+        self._selected = False
+        self._trains = True
 
     @property
     def batch_size(self) -> int:
@@ -125,6 +133,8 @@ class ImageDataModule(LightningDataModule):
         records the preprocessing, the class names and the images, so that its checkpoints and exports are true.
         """
         self.keep_holdout_of(model)
+        self._trains = training
+        self._selected = model.provenance.selected and not training
         self.size = self._stated_size or model.size
         model.grid_at(self.size)
         self.preprocessing = self.config.preprocessing(model.preprocessing)
@@ -150,8 +160,8 @@ class ImageDataModule(LightningDataModule):
                 model.classes = names
             self.preprocessing = require_decodable(self.splits.train, self.preprocessing)
             model.spec = replace(model.spec, preprocessing=self.preprocessing, multi_label=self.multi_label)
-            images = record_of(self.splits, self.config.seed, model.provenance.images)
-            model.provenance = replace(model.provenance, data=plain(asdict(self.config)), images=images)
+            images = record_of(self.splits, self.config.seed, self._record)
+            model.provenance = replace(model.provenance, data=plain(asdict(self.config)), images=images, selected=False)
         self._head = None
         if model.classes:
             outputs, assumptions = head_outputs(self.splits, model.classes, model.spec.descriptions)
@@ -173,11 +183,13 @@ class ImageDataModule(LightningDataModule):
 
     def test_dataloader(self) -> EvalLoader:
         """The data's test split. If it has none, the validation split."""
-        split = self._as_served(self._test_split)
+        leaks = [selected_by("the model", self._record)] if self._selected else []
+        split = self._as_served(self._scorable(self._test_split, *leaks)[0])
         return EvalLoader(split, np.arange(len(split)), View(self.size, self.preprocessing), *self._shared)
 
     def predict_dataloader(self) -> EvalLoader:
-        return self.test_dataloader()
+        split = self._as_served(self._test_split)
+        return EvalLoader(split, np.arange(len(split)), View(self.size, self.preprocessing), *self._shared)
 
     def teardown(self, stage: str) -> None:
         if self._train_loader is not None:
@@ -209,28 +221,34 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def splits(self) -> DatasetSplits:
-        return self._splits or self._choose(None)
+        return self._splits or self._choose()
 
     def keep_holdout_of(self, model: Any) -> None:
         """Hold out the images that a trained model's run did, under whatever names. `follow` does this too."""
-        if model.provenance.data is not None and (self._splits is None or self._splits.holdout):
-            self._choose(Memory(model.provenance.images, model.classes))
+        self._record = model.provenance.images
+        if model.provenance.data is None:
+            return
+        if not self._record:
+            inferred = infer_record(self._stored, self.config, model.provenance.data, model.classes)
+            self._record = inferred.having_learned(self._record.other, self._record.learned_pixels)
+        if self._splits is None or (self._splits.holdout and self._may_redraw):
+            self._choose()
 
     @cached_property
     def _stored(self) -> DatasetSplits:
         self._stated_holdout = self.config.holdout
         return read_training_dataset(self.config)
 
-    def _choose(self, memory: Memory | None) -> DatasetSplits:
+    def _choose(self) -> DatasetSplits:
         stored, before = self._stored, self._splits
         config = replace(with_full_paths(self.config), holdout=self._stated_holdout)
-        splits = choose_splits(stored, config, need_both=True, memory=memory)
+        splits = choose_splits(stored, config, need_both=True, record=self._record)
         assert splits.train is not None and splits.val is not None
         # Recorded with the model, so that nothing later scores it on the images that it was trained on.
         self.config = replace(config, holdout=splits.holdout.share if splits.holdout else 0.0)
         if before and before.train and np.array_equal(before.train.signatures, splits.train.signatures):
             return before
-        self._splits = replace(splits, notes=(*splits.notes, *shared_images_warning(splits.train, splits.val)))
+        self._splits = splits
         self._in_memory = {}
         self._say(*self._splits.notes)
         return self._splits
@@ -239,6 +257,24 @@ class ImageDataModule(LightningDataModule):
     def train_split(self) -> Split:
         assert self.splits.train is not None
         return self._as_served(self.splits.train)
+
+    @property
+    def val_split(self) -> Split:
+        assert self.splits.val is not None
+        return self._as_served(self.splits.val)
+
+    def scorable_splits(self) -> DatasetSplits:
+        """Return the splits, without the validation images that are trained on or that the model has learned from."""
+        assert self.splits.val is not None
+        val, lines = self._scorable(self.splits.val)
+        return replace(self.splits, val=val, notes=(*self.splits.notes, *lines))
+
+    def _scorable(self, split: Split, *more_leaks: Leak) -> tuple[Split, list[str]]:
+        leaks = [copies_of_training(self.splits)] if self._trains else []
+        leaks += [learned_by("the model", self._record), *groups_in_training(self.splits), *more_leaks]
+        split, lines = without_leaks(split, leaks)
+        self._say(*lines)
+        return split, lines
 
     @cached_property
     def _test_split(self) -> Split:
@@ -282,10 +318,11 @@ class ImageDataModule(LightningDataModule):
         return TrainBatches(served, augmentation, self.preprocessing, len(self._shared[0]), sizes)
 
     def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:
-        assert self.splits.val is not None
+        val = self.scorable_splits().val
+        assert val is not None
         # Shuffled, so that the first batches are a fair sample of the classes.
-        order = np.random.default_rng(0).permutation(len(self.splits.val))[:limit]
-        return EvalLoader(self._as_served(self.splits.val), order, View(size, self.preprocessing), *self._shared)
+        order = np.random.default_rng(0).permutation(len(val))[:limit]
+        return EvalLoader(self._as_served(val), order, View(size, self.preprocessing), *self._shared)
 
     def _say(self, *lines: str) -> None:
         for line in lines if self._placement().rank == 0 else ():

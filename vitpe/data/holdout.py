@@ -1,14 +1,15 @@
-"""Which images are trained on and which are scored, so that a model is never scored unawares on its own."""
+"""Which images are trained on and which are scored, and the record by which a model keeps to that."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vitpe.data.class_map import outputs_by_name
 from vitpe.data.config import DataConfig
+from vitpe.data.holdout_draw import draw_holdout, find_clusters
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.split import DatasetSplits, Holdout, Split
 from vitpe.errors import UserError
@@ -17,45 +18,93 @@ from vitpe.image_record import ImageRecord, among, places_of
 DEFAULT_HOLDOUT = 0.1
 
 
-class Memory(NamedTuple):
-    """What a model knows of the data that it was trained on."""
-
-    images: ImageRecord = ImageRecord()
-    classes: Sequence[str] = ()
-
-
 def choose_splits(
-    splits: DatasetSplits, config: DataConfig, need_both: bool, memory: Memory | None = None
+    splits: DatasetSplits, config: DataConfig, need_both: bool, record: ImageRecord | None = None
 ) -> DatasetSplits:
     """Apply the holdout and the limits.
 
-    A set with one split is cut in two if `need_both`, or if `memory` has cut it before. Otherwise all of it is scored.
+    A set with one split is cut in two if `need_both`, or if a model's `record` has cut it before. Otherwise all of it
+    is scored.
     """
     train, val, notes, holdout = splits.train, splits.val, splits.notes, None
-    whole, share, memory = train or val, config.holdout, memory or Memory()
+    whole, share = train or val, config.holdout
+    record = record or ImageRecord()
     assert whole is not None
     if not share and not (train and val):
-        share = memory.images.share if _was_cut(whole, memory.images) else DEFAULT_HOLDOUT * need_both
+        share = record.share if _was_cut(whole, record) else DEFAULT_HOLDOUT * need_both
     if share:
-        holdout, line = _hold_out(whole, share, config.seed, memory, splits.classes)
+        holdout, line = _hold_out(whole, share, config.seed, record)
         train, val, notes = holdout.rest, holdout.held, (*notes, line)
     elif val is None:
         train, val = None, train
     if not val or (holdout and not train):
-        raise UserError(f"{config.dataset} has too few images to score. It needs two or more of each class.")
+        needs = "images that are not copies of each other"
+        if whole.groups is not None:
+            needs = "groups, or --data.group_column none"
+        raise UserError(f"{config.dataset} has too few images to score. A class needs two or more {needs}.")
     train = train and train.balanced_subset(config.limit_train, config.seed)
     val = val.balanced_subset(config.limit_val, config.seed)
     return replace(splits, train=train, val=val, notes=notes, holdout=holdout)
 
 
 def record_of(splits: DatasetSplits, seed: int, before: ImageRecord) -> ImageRecord:
-    """For a model that trains on these splits."""
+    """Return the record of a model that trains on these splits, and that had the record `before`."""
     assert splits.train is not None and splits.val is not None
-    record = ImageRecord(splits.train.signatures, splits.val.signatures, seed=seed)
+    record = ImageRecord(
+        splits.train.signatures,
+        splits.val.signatures,
+        learned_pixels=splits.train.pixel_hashes,
+        scored_pixels=splits.val.pixel_hashes,
+        seed=seed,
+    )
     if cut := splits.holdout:
         spared = np.setdiff1d(cut.rest.signatures, record.trained)
         record = replace(record, held=cut.held.signatures, spared=spared, share=cut.share)
-    return record.having_learned(np.concatenate([before.trained, before.other]))
+    return record.having_learned(np.concatenate([before.trained, before.other]), before.learned_pixels)
+
+
+def infer_record(
+    splits: DatasetSplits, config: DataConfig, trained_with: Mapping[str, Any], model_classes: Sequence[str]
+) -> ImageRecord:
+    """Work out the record of a model that has none, such as an export from another machine, from its settings.
+
+    A set of one split with the model's classes may be a copy of the model's data, and so is taken for one.
+
+    Args:
+        splits: The data as it is stored.
+        config: Today's data settings.
+        trained_with: The data settings of the model's run.
+        model_classes: The names of the model's outputs.
+    """
+    whole = splits.train or splits.val
+    assert whole is not None
+    share, seed = trained_with.get("holdout", 0.0), trained_with.get("seed", 0)
+    outputs = outputs_by_name(splits.classes, model_classes, {})
+    is_same_place = splits.location == trained_with.get("dataset")
+    is_cut_now = bool(config.holdout) or not (splits.train and splits.val)
+    may_be_a_copy = bool(share and is_cut_now and outputs) and None not in outputs
+    if not (is_same_place or may_be_a_copy):
+        return ImageRecord()
+    if not is_cut_now:
+        assert splits.val is not None
+        return ImageRecord() if share else ImageRecord(scored=splits.val.signatures)
+    if not share:
+        return ImageRecord(whole.signatures, learned_pixels=whole.pixel_hashes)
+
+    # Format 1 drew each image alone.
+    clusters = find_clusters(whole) if "group_column" in trained_with else None
+    held = draw_holdout(whole, share, seed, clusters, _as_once_spelt(whole, splits.classes, model_classes))
+    if len(set(outputs) - {None}) < len(model_classes) and whole.labelled and not whole.multi_label:
+        # A class that has been renamed is drawn differently, so any of its images may have been trained on.
+        held &= np.array([output is not None for output in outputs])[whole.labels]
+    return ImageRecord(
+        trained=whole.signatures[~held],
+        scored=whole.signatures[held],
+        held=whole.signatures[held],
+        learned_pixels=whole.pixel_hashes[~held],
+        share=share,
+        seed=seed,
+    )
 
 
 def as_recorded(split: Split, recorded: np.ndarray) -> Split:
@@ -69,16 +118,6 @@ def as_recorded(split: Split, recorded: np.ndarray) -> Split:
     return split if (places == np.arange(len(split))).all() else split.take(places)
 
 
-def shared_images_warning(train: Split, val: Split) -> list[str]:
-    shared = np.flatnonzero(among(val.signatures, train.signatures))
-    if not len(shared):
-        return []
-    return [
-        f"Warning: {len(shared):,} of the {len(val):,} images of '{val.name}' are also among the training images, "
-        f"such as {val.images.name(shared[0])}, so its scores will be too high. vitpe check lists them."
-    ]
-
-
 def _was_cut(whole: Split, record: ImageRecord) -> bool:
     """Whether this is mostly the split from which the record's holdout came, with images of both its parts."""
     if not len(record.held):
@@ -87,31 +126,44 @@ def _was_cut(whole: Split, record: ImageRecord) -> bool:
     return bool(held.any() and (rest & ~held).any() and (held | rest).mean() > 0.5)
 
 
-def _hold_out(whole: Split, share: float, seed: int, memory: Memory, classes: Sequence[str]) -> tuple[Holdout, str]:
-    record, line = memory.images, f"Holding out {share:.0%} of each class of '{whole.name}' to score"
-    kept, new = np.empty(0, np.int64), np.ones(len(whole), bool)
+def _hold_out(whole: Split, share: float, seed: int, record: ImageRecord) -> tuple[Holdout, str]:
+    """Return the cut, and a line that describes it. With the record's share and seed, its images keep their sides."""
+    line = f"Holding out {share:.0%} of each class of '{whole.name}' to score"
+    clusters = find_clusters(whole)
+    if whole.groups is not None:
+        line += ", in whole groups"
+    new = np.ones(len(whole), bool)
     if (share, seed) == (record.share, record.seed):
         new = ~np.isin(whole.signatures, np.concatenate([record.trained, record.spared, record.held]))
-        kept = places_of(record.held, whole.signatures)
+    drawn = draw_holdout(whole, share, seed, clusters)
     if new.all():
-        held = np.flatnonzero(whole.draw(share, seed, None if record else _as_once_spelt(whole, classes, memory)))
+        held = np.flatnonzero(drawn)
         line += f", with data.seed {seed}."
     else:
-        drawn = whole.draw(share, seed)
-        # The draw tells which of an image's copies was held out, as long as their names last.
-        if np.array_equal(whole.signatures[drawn & ~new], whole.signatures[kept]):
-            kept = np.flatnonzero(drawn & ~new)
-        held = np.concatenate([kept, np.flatnonzero(drawn & new)])
+        kept = _recorded_holdout(whole, record, new)
+        # A new image follows its copies and its group to the side that they are on.
+        recorded_rest = ~new
+        recorded_rest[kept] = False
+        joins = new & (drawn | np.isin(clusters, clusters[kept])) & ~np.isin(clusters, clusters[recorded_rest])
+        held = np.concatenate([kept, np.flatnonzero(joins)])
         line += ": the images that the model's run held out"
-        line += f", and {len(held) - len(kept):,} of {new.sum():,} new ones." if new.any() else "."
+        line += f", and {joins.sum():,} of {new.sum():,} new ones." if new.any() else "."
     rest = np.setdiff1d(np.arange(len(whole)), held)
     return Holdout(whole.take(rest), whole.take(held, "holdout"), share), line
 
 
-def _as_once_spelt(whole: Split, classes: Sequence[str], memory: Memory) -> Callable[[int], bytes] | None:
+def _recorded_holdout(whole: Split, record: ImageRecord, new: np.ndarray) -> np.ndarray:
+    """Return the indices of the record's held-out images, in its order."""
+    kept = places_of(record.held, whole.signatures)
+    # Format 1 could hold out one of two equal files. Its draw tells which, as long as their names last.
+    drawn = draw_holdout(whole, record.share, record.seed) & ~new
+    return np.flatnonzero(drawn) if np.array_equal(whole.signatures[drawn], whole.signatures[kept]) else kept
+
+
+def _as_once_spelt(whole: Split, classes: Sequence[str], model_classes: Sequence[str]) -> Callable[[int], bytes] | None:
     """With no record, the draw follows the paths. So a class folder counts under the name that the model knows."""
-    found = zip(classes, outputs_by_name(classes, memory.classes, {}), strict=True)
-    old = {os.fsencode(name): os.fsencode(memory.classes[at]) for name, at in found if at is not None}
+    found = zip(classes, outputs_by_name(classes, model_classes, {}), strict=True)
+    old = {os.fsencode(name): os.fsencode(model_classes[at]) for name, at in found if at is not None}
     if not isinstance(whole.images, ImageFiles) or all(now == then for now, then in old.items()):
         return None
     return lambda index: b"/".join(old.get(part, part) for part in whole.images.identity(index).split(b"/"))

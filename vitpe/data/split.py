@@ -1,9 +1,8 @@
 """Images with their labels, and seeded ways to take part of them."""
 
-import hashlib
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.images.source import ImageSource
+from vitpe.data.loading.pixel_hashes import hash_images
 from vitpe.errors import Curable, UserError
 from vitpe.image_record import NO_CONTENT, SIGNATURE
 from vitpe.preprocessing import Decoding
@@ -36,11 +36,13 @@ class Split:
         name: What results call it.
         labels: Indices into the data set's classes, or `UNLABELLED`. Where an image may have several, `[N, classes]`
             booleans.
+        groups: A hash of each image's patient, subject or other group, if the data has any. 0 is no group.
     """
 
     name: str
     images: ImageSource
     labels: np.ndarray
+    groups: np.ndarray | None = None
 
     @classmethod
     def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
@@ -113,6 +115,15 @@ class Split:
                 bar.advance(task, len(part))
         return np.concatenate(parts)
 
+    @cached_property
+    def pixel_hashes(self) -> np.ndarray:
+        """One for each image, which its copies in other formats share. It decodes every file."""
+        return hash_images(self.images, f"Comparing {self.name}")
+
+    def hashes(self) -> np.ndarray:
+        """Return every hash by which one of the images is known: the signatures, and those of the pixels."""
+        return np.concatenate([self.signatures, self.pixel_hashes])
+
     def checksum(self) -> int:
         return zlib.crc32(self.labels.astype("<i8").tobytes())
 
@@ -140,9 +151,11 @@ class Split:
             )
 
     def take(self, indices: np.ndarray, name: str | None = None) -> Self:
-        part = replace(self, name=name or self.name, images=self.images.take(indices), labels=self.labels[indices])
-        if "signatures" in vars(self):
-            vars(part)["signatures"] = self.signatures[indices]
+        groups = None if self.groups is None else self.groups[indices]
+        part = type(self)(name or self.name, self.images.take(indices), self.labels[indices], groups)
+        for cached in ("signatures", "pixel_hashes"):
+            if cached in vars(self):
+                vars(part)[cached] = vars(self)[cached][indices]
         return part
 
     def balanced_subset(self, count: int | None, seed: int) -> Self:
@@ -150,24 +163,10 @@ class Split:
         if count is None or count >= len(self):
             return self
         shuffled = np.random.default_rng(seed).permutation(len(self))
-        ranks = self._ranks_within_class(shuffled)
+        ranks = self.ranks_within_class(shuffled)
         return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
 
-    def draw(self, share: float, seed: int, identity: Callable[[int], bytes] | None = None) -> np.ndarray:
-        """Marks `share` of every class: at least one image of a class that has two, and never all.
-
-        An image's turn follows from its own name or pixels. So fewer classes, or a few more files, do not deal
-        the images afresh. Runs that have no record of their images depend on this draw, so it must never change.
-        """
-        salt, identity = f"{seed}/".encode(), identity or self.images.identity
-        turns = [hashlib.sha256(salt + identity(index)).digest() for index in range(len(self))]
-        shuffled, held = np.argsort(turns, kind="stable"), np.empty(len(self), bool)
-        _, classes, counts = np.unique(self.strata()[shuffled], return_inverse=True, return_counts=True)
-        quotas = np.minimum(np.maximum((counts * share).round(), 1), counts - 1)
-        held[shuffled] = self._ranks_within_class(shuffled) < quotas[classes]
-        return held
-
-    def _ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
+    def ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
         """For each place in a shuffled order, how many images of the same class came before."""
         strata = self.strata()[shuffled]
         by_class = np.argsort(strata, kind="stable")

@@ -1,11 +1,9 @@
 """Decoding every image of a data set, to count what is there and find what would spoil a score."""
 
-import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image
 
 from vitpe.data.depth import value_warnings
 from vitpe.data.images.bands import Picture
@@ -43,14 +41,14 @@ class DatasetSummary:
 
 def summarise_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSummary:
     summary = DatasetSummary(splits.classes, list(splits.notes))
-    copies: dict[bytes, list[tuple[Split, int]]] = defaultdict(list)
+    copies: dict[int, list[tuple[Split, int]]] = defaultdict(list)
     for split in filter(None, (splits.train, splits.val)):
         summary.splits.append(found := SplitSummary(split.name))
         summary.notes += value_warnings(split, decoding)
-        for image in decode_split(split, _digest, decoding, None, found.unreadable.append):
+        for image in decode_split(split, _one_pixel, decoding, None, found.unreadable.append):
             found.sizes[image.shape] += 1
             found.per_class.update(_labels(split, image.place, splits.classes))
-            copies[image.pixels.tobytes()].append((split, image.place))
+            copies[int(split.pixel_hashes[image.place] or split.signatures[image.place])].append((split, image.place))
 
     for same in (same for same in copies.values() if len(same) > 1):
         (first, place), names = same[0], [split.images.name(index) for split, index in same]
@@ -70,7 +68,6 @@ def _labels(split: Split, index: int, classes: tuple[str, ...]) -> list[str]:
     return [classes[label] for label in own if label >= 0]
 
 
-def _digest(image: Picture) -> Picture:
-    """As an image, which is what a worker hands back."""
-    content = hashlib.sha1(repr(image.size).encode() + np.asarray(image).tobytes(), usedforsecurity=False).digest()
-    return Image.frombytes("L", (len(content), 1), content)
+def _one_pixel(image: Picture) -> Picture:
+    """Return as little as a worker can hand back, since only the image's size is wanted."""
+    return image.resize((1, 1), 0)

@@ -30,6 +30,7 @@ class Provenance:
         history: What was done to it since, which an export records.
         scores: What is known of it, for an export's card.
         images: Those that it was trained on and those that were held out.
+        selected: Its weights were chosen, among a run's checkpoints, by their score on the validation images.
     """
 
     name: str = "model"
@@ -40,3 +41,4 @@ class Provenance:
     history: dict[str, Any] = field(default_factory=dict)
     scores: tuple[Score, ...] = ()
     images: ImageRecord = field(default_factory=ImageRecord, repr=False, compare=False)
+    selected: bool = False

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vitpe.adaptation.record import Adaptation
+from vitpe.errors import UserError
 from vitpe.report.page import write_page
 from vitpe.report.training_plots import curves_plot
 from vitpe.sizes import format_size
@@ -39,13 +40,30 @@ def agreement_words(record: Adaptation) -> str:
     )
 
 
-def score_words(record: Adaptation) -> str:
-    if (final := record.final) and final.top1 is not None:
-        where = f"on {final.images:,} images of '{final.split}'"
-        return f"{final.top1:.1f}% top-1 accuracy {where}, where its source has {final.native:.1f}%"
-    return (
-        f"{record.agreement[record.kept]:.1f} for agreement with its source, on the {record.held_out} held-out images "
-        f"that chose its weights. That is {_AGREEMENT[record.measure].rstrip(',')}, and no accuracy"
+def score_words(record: Adaptation) -> str | None:
+    """Return the card's score. The held-out images chose the weights, and so give none."""
+    if check := record.by_labels:
+        top1 = check.auto if record.kept == "auto" else check.adapted
+        where = f"on {check.images:,} images of '{check.split}'"
+        return f"{top1:.1f}% top-1 accuracy {where}, where its source has {check.native:.1f}%"
+    if final := record.final:
+        measure = _AGREEMENT["class" if final.measure == "estimated top-1" else "features"]
+        return (
+            f"{final.agreement:.1f} for agreement with its source, on {final.images:,} images of '{final.split}'. "
+            f"That is {measure}, and no accuracy"
+        )
+    return None
+
+
+def require_within_budget(record: Adaptation, out: Path | None) -> None:
+    """Stop a job whose model is measured to lose more than `--within` allows. An estimate may be far too high."""
+    final = record.final
+    if final is None or final.verdict != "loses" or final.measure == "estimated top-1":
+        return
+    kept = f" It is in {out} all the same." if out else ""
+    raise UserError(
+        f"At {format_size(record.size)} the model changes by {final.change} points, so it is not within "
+        f"{record.within:g}.{kept} Give it more images or minutes, or a larger --size."
     )
 
 
@@ -54,6 +72,8 @@ def verdict(record: Adaptation) -> list[str]:
     lines = [f"The model takes {shape}, for {record.compute:.0%} of the native compute."]
     if not record.finished:
         lines.append("The job was interrupted, and this is the best model so far.")
+    elif record.less_accurate:
+        lines.append("By the labels, training made the model less accurate than auto, so auto is kept.")
     elif record.kept == "auto":
         lines.append("Training did not improve on auto. More images or more time may.")
     lines += _label_words(record)
@@ -76,8 +96,7 @@ def verdict(record: Adaptation) -> list[str]:
             {
                 "holds": f"That is within {points}{by_estimate}.",
                 "unclear": f"They are too few to tell whether it is within {points}. Score more with vitpe eval.",
-                "loses": f"Warning: it loses more than {points}{by_estimate}. Give it more images or minutes, or a "
-                "larger --size.",
+                "loses": f"It loses more than {points}{by_estimate}.",
             }[final.verdict]
         )
     return lines
@@ -86,17 +105,13 @@ def verdict(record: Adaptation) -> list[str]:
 def _label_words(record: Adaptation) -> list[str]:
     if (check := record.by_labels) is None:
         return []
-    lines = [
-        f"By the labels of the {record.held_out} held-out images, training took top-1 from {check.auto:.1f}% to "
-        f"{check.adapted:.1f}%: {check.change} points. Natively it is {check.native:.1f}%."
+    where = f"On {check.images:,} labelled images of '{check.split}'"
+    if record.kept == "auto" and not record.less_accurate:
+        return [f"{where}, top-1 is {check.auto:.1f}%. Natively it is {check.native:.1f}%."]
+    return [
+        f"{where}, training took top-1 from {check.auto:.1f}% to {check.adapted:.1f}%: {check.change} points. "
+        f"Natively it is {check.native:.1f}%."
     ]
-    if check.change.points < 0:
-        surely = "is" if check.change.clear else "may be"
-        lines.append(
-            f"Warning: this model is closer to the native one than auto is, but {surely} less accurate. "
-            "Before you use it, give both it and its source to vitpe eval."
-        )
-    return lines
 
 
 def _price_words(record: Adaptation) -> str:

@@ -28,7 +28,7 @@ def print_summary(summary: DatasetSummary) -> None:
     for line in summary.notes:
         show(line)
     shared = [f"{scored} is {trained}" for scored, trained in summary.shared]
-    _show_some("images that are scored are also trained on, so scores will be too high", shared)
+    _show_some("held-out images are among the training images too, and will be left out of scores", shared)
     conflicts = [", ".join(f"{name} ({label})" for label, name in copies.items()) for copies in summary.conflicts]
     _show_some("images each stand under more than one label", conflicts)
     unreadable = [problem for split in summary.splits for problem in split.unreadable]

@@ -19,6 +19,8 @@ from vitpe.training.config import TrainerConfig
 
 
 class RunData(ImageDataModule):
+    _may_redraw = False
+
     def __init__(self, data: DataConfig, augment: AugmentConfig) -> None:
         super().__init__(augment=asdict(replace(augment, patch_drop=0.0)), **asdict(data))
 
@@ -29,11 +31,6 @@ class RunData(ImageDataModule):
         self._splits = replace(
             self.splits, train=as_recorded(train, record.trained), val=as_recorded(val, record.scored)
         )
-
-    def keep_holdout_of(self, model: Any) -> None:
-        """A run's splits are chosen once."""
-        if self._splits is None:
-            super().keep_holdout_of(model)
 
     def plan(self, model: ViT, resolution: ResolutionConfig, trainer: TrainerConfig, seed: int) -> None:
         """Decode what is kept decoded, and lay out every step."""

@@ -120,6 +120,7 @@ class Sweep:
         passes, partial = list(self._passes.values()), False
         if split.labelled and bank is not None:
             self._fill_banks([item for item in passes if item.subject.outputs is None], bank)
+        unreadable_in_bank = len(self.unreadable)
         firsts = []
         try:
             for batch, images in self._batches(passes, split, "Scoring"):
@@ -140,6 +141,8 @@ class Sweep:
         partial = any(ranks.gather(partial))
         if not scored[0]:
             raise KeyboardInterrupt if partial else split.nothing_readable()
+        unreadable = sum(ranks.gather(len(self.unreadable) - unreadable_in_bank))
+        split.require_enough_readable(unreadable, self.config.max_unreadable)
 
         baselines: dict[Size, _Pass] = {}
         for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
@@ -204,6 +207,7 @@ class Sweep:
         labels, *banks = _from_all_ranks(firsts, columns)
         if not labels:
             raise bank.nothing_readable()
+        bank.require_enough_readable(sum(ranks.gather(len(self.unreadable))), self.config.max_unreadable)
         self._bank_labels = torch.cat(labels).to(self.hardware.device)
         for item, parts in zip(passes, banks, strict=True):
             item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))

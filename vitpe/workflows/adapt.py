@@ -25,17 +25,18 @@ from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import PLACE_KEYS, DataConfig
-from vitpe.data.holdout import Memory, choose_splits
+from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.readers.named import are_known_to_allow_flips
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
 from vitpe.folders import holding
 from vitpe.hardware import Hardware, choose_hardware
+from vitpe.image_record import NO_CONTENT, ImageRecord
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
 from vitpe.private_paths import public_name
-from vitpe.report.adaptation import PAGE, score_words, verdict, write_adaptation_page
+from vitpe.report.adaptation import PAGE, require_within_budget, score_words, verdict, write_adaptation_page
 from vitpe.report.model_card import remove_card
 from vitpe.settings import Settings, plain
 from vitpe.sizes import SizeLike, format_size, parse_size, patch_grid
@@ -43,8 +44,8 @@ from vitpe.workflows import adapt_folder
 from vitpe.workflows.adapt_folder import FOLDER, Request
 from vitpe.workflows.export import write_export
 from vitpe.workflows.isolation import isolated
-from vitpe.workflows.overlap import memory_of, overlap_warning
 from vitpe.workflows.rescue import rescuing
+from vitpe.workflows.seen_images import complete_record, leaks_of, record_as_learned
 from vitpe.workflows.sources import ModelLike, data_settings, open_source
 
 # Of a data set with one split, what a search keeps for its closing score.
@@ -167,19 +168,17 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     teacher, goal = source.model, request.goal
     _check_goal(teacher, goal)
     config = resolve_data([teacher.provenance], request.data)
-    splits, unseen = read_images(config), None
-    memory = memory_of([teacher], {})
+    splits = read_images(config)
+    complete_record(teacher, splits, config)
+    record = teacher.provenance.images
     request.data = plain(asdict(replace(config, dataset=splits.location)))
     if goal.flip is None:
         goal = replace(goal, flip=splits.allows_flip or are_known_to_allow_flips(teacher.classes))
         request.goal = goal
     if goal.searches:
-        splits = _with_unseen_images(splits, config, memory)
-        unseen = splits.val
-        for line in overlap_warning(source, splits, config):
-            note(line)
-    elif config.holdout or (memory and memory.images.share and not (splits.train and splits.val)):
-        splits = choose_splits(splits, config, False, memory)
+        splits = _with_unseen_images(splits, config, record)
+    elif config.holdout or record.share or (splits.train and splits.val):
+        splits = choose_splits(splits, config, False, record)
     split = splits.train or splits.val
     assert split is not None
     split, hardware = split.balanced_subset(config.limit_train, config.seed), hardware.suited_to(teacher)
@@ -193,6 +192,9 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     request.setting = setting
     note(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
     outputs = _outputs_for_labels(splits, teacher, goal.searches)
+    unseen = splits.val if splits.train else None
+    if not goal.searches and not (unseen and unseen.labelled and outputs):
+        unseen = None
     return Job(teacher.to(hardware.device), split, unseen, outputs, goal, config, hardware, deadline)
 
 
@@ -208,8 +210,8 @@ def _check_goal(model: ViT, goal: Goal) -> None:
         raise UserError(f"{format_size(goal.size)} is the model's own size already. Give another --size.")
 
 
-def _with_unseen_images(splits: DatasetSplits, config: DataConfig, memory: Memory | None) -> DatasetSplits:
-    chosen = choose_splits(splits, config, False, memory)
+def _with_unseen_images(splits: DatasetSplits, config: DataConfig, record: ImageRecord) -> DatasetSplits:
+    chosen = choose_splits(splits, config, False, record)
     return chosen if chosen.train else choose_splits(splits, replace(config, holdout=_UNSEEN_SHARE), True)
 
 
@@ -239,18 +241,17 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
         if out is not None:
             stack.enter_context(adapt_folder.advising(out))
         model, record = job.run(exam, plan, home / FOLDER, store)
-        try:
-            job.close(model, plan, record)
-        except KeyboardInterrupt as stop:
-            job.stop, record.finished = stop, False
-        made, kept = model.provenance, {key: value for key, value in asdict(record).items() if key != "curves"}
         read = job.split.take(np.arange(plan.held + record.images))
+        record_as_learned(job.teacher, read)
+        record.images -= int((read.pixel_hashes[plan.held :] == NO_CONTENT).sum())
+        made = job.teacher.provenance
+        model = job.close(model, exam, plan, record, leaks_of("the model", job.teacher))
+        kept = {key: value for key, value in asdict(record).items() if key != "curves"}
         model.provenance = replace(
             made,
             name=f"{made.name}, adapted",
             history={"adapted": plain(kept)},
             scores=own_score(model, score_words(record)),
-            images=made.images.having_learned(read.signatures),
         )
         model.cpu().requires_grad_().zero_grad()
         if out is not None:
@@ -259,6 +260,7 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
     if job.stop is not None:
         how = f"To go on: {adapt_folder.resume_command(out)}" if out else "Only a job with an out can be resumed."
         note(f"Stopped at step {record.steps:,}, with the best model so far. {how}")
+    require_within_budget(record, out)
     return Adapted(model, record, job.stop)
 
 
@@ -267,7 +269,7 @@ def _write(model: ViT, record: Adaptation, source: str, out: Path) -> None:
     # An interrupted job's card would outlive its model.
     if (out / FOLDER / PAGE).exists():
         remove_card(out)
-    write_export(model, TIMM, out, source, [story, *verdict(record)[:1]])
+    write_export(model, TIMM, out, source, [story, *verdict(record)])
     write_adaptation_page(out / FOLDER / PAGE, record, public_name(source))
     if record.finished:
         adapt_folder.forget_job(out)

@@ -1,10 +1,16 @@
-"""What a fine-tune changed, so that it never leaves its user worse off unawares."""
+"""What a fine-tune changed, so that it never leaves its user with a worse model."""
 
-import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
+from vitpe import ranks
+from vitpe.checkpoints.source import read_source
+from vitpe.model.vit import ViT
 from vitpe.report.results import Results
+from vitpe.run_folder import BEST, LAST, command, unused_folder
 from vitpe.sizes import format_size
 from vitpe.training.trainer import Fit
 from vitpe.transfer.results import Row
@@ -18,21 +24,37 @@ class Before(NamedTuple):
     outcome: Outcome | None
 
 
-def compare_with_start(results: Results, before: Before, fit: Fit, best: Path | None) -> None:
-    """Fills in `before` and `change`, and says them just before the next step, which it may replace."""
+def compare_with_start(results: Results, before: Before, fit: Fit, folder: Path | None) -> bool:
+    """Fill in `before` and `change`, and say them just before the next step. Return whether the score clearly fell."""
     start, end = before.row, results.native
-    results.before, results.change = start, gain(results.native_outcome, before.outcome or {})
+    results.before = start
+    results.change = gain(results.native_outcome, before.outcome or {})
     measure = "mAP" if end.map is not None else "Top-1"
     line = f"{measure} at {format_size(end.size)}: {start.score:.1f}% before fine-tuning, {end.score:.1f}% after"
     if results.change is not None:
         line += f". That is {results.change} points, {'a clear change' if results.change.clear else 'within the noise'}"
     *advice, step = results.recommendation
-    if end.score >= start.score:
+    if results.change is None or results.change.high >= 0:
         results.recommendation = [*advice, f"{line}.", step]
-        return
-    line = f"Warning: the score fell. {line}."
-    if best is not None and fit.best_step is not None and fit.best_step < fit.steps:
-        weights = f"the better weights of step {fit.best_step:,}" if fit.best_step else "the starting weights"
-        line += f" {best} holds {weights}."
-        step = f"Next: {shlex.join(['vitpe', 'eval', str(best), str(best.parent), '--sizes', format_size(end.size)])}"
-    results.recommendation = [*advice, line, step]
+        return False
+    weights = f"the better weights of step {fit.best_step:,}" if fit.best_step else "the starting weights"
+    if folder is None:
+        results.recommendation = [f"{line}. So the model that is returned has {weights}."]
+    else:
+        results.recommendation = [
+            f"{line}. So {folder} now stands for {weights}, in {BEST}. The scores above are those of {LAST}.",
+            f"Next: {command('export', folder, '--out', unused_folder(f'{folder.name}_{format_size(end.size)}'))}",
+        ]
+    return True
+
+
+def restore_best(model: ViT, folder: Path) -> None:
+    """Give the model the weights of the run's best.ckpt."""
+
+    def read() -> tuple[dict[str, Tensor], bool]:
+        best = read_source(folder / BEST).model
+        return best.state_dict(), best.provenance.selected
+
+    state, selected = ranks.on_first(read)
+    model.load_state_dict(state)
+    model.provenance = replace(model.provenance, scores=(), selected=selected)

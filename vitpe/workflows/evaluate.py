@@ -12,8 +12,8 @@ from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
-from vitpe.data.readers.dataset import read_dataset
-from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.readers.dataset import read_dataset, read_test_split
+from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError
 from vitpe.folders import free_folder
 from vitpe.hardware import choose_hardware
@@ -26,8 +26,8 @@ from vitpe.sizes import Size, SizeLike, format_size, parse_size, scaled_sizes
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import calibration_images
 from vitpe.workflows.next_step import Context
-from vitpe.workflows.overlap import memory_of, overlap_warning
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
+from vitpe.workflows.seen_images import complete_record
 from vitpe.workflows.sources import ModelLike, data_settings, open_source
 
 
@@ -54,7 +54,7 @@ def evaluate(
     Args:
         model: A model or a SOURCE, or a list of them, of which the first is the reference for the rest.
         data: A datamodule, a folder, a data set's name or `data` settings. By default, what the model was trained with.
-            Its validation split is scored.
+            Its validation split is scored, without the images that the model learned from or was chosen by.
         sizes: By default, half to twice the native size.
         methods: By default, the model's own convention, crop, auto and rescale.
         out: A folder to save the results in.
@@ -93,12 +93,10 @@ def evaluate(
     _check_sizes(list(models.values()), wanted, methods)
 
     config = resolve_data([source.model.provenance for source in loaded], said)
-    splits = read_dataset(config)
-    by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models.values()))
-    splits = choose_splits(splits, config, by_neighbours, memory_of(list(models.values()), said))
-    warnings = [line for source in loaded for line in overlap_warning(source, splits, config)]
-    splits = replace(splits, notes=(*splits.notes, *warnings))
-    images = _calibration(calibration and os.fspath(calibration), splits, config)
+    splits = _choose_scored(list(models.values()), config, said, knn)
+    images = splits.train if splits.train and len(splits.train) >= 8 else None
+    if calibration is not None:
+        images = calibration_images(os.fspath(calibration), config.root)
     methods = methods or [first.spec.method, "crop", "auto", "rescale"]
     hardware = hardware.suited_to(*models.values())
     note(f"Running on {hardware.explained}.")
@@ -130,13 +128,22 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
                 model.grid_at(size)
 
 
-def _calibration(dataset: Any, splits: DatasetSplits, config: DataConfig) -> Split | None:
-    """The images that the user names, else the training split. Never the images being scored."""
-    if dataset is None:
-        return splits.train if splits.train and len(splits.train) >= 8 else None
-    images, scored = calibration_images(dataset, config.root), splits.val
-    if images and scored and images.images.location and scored.images.location:
-        own = {images.images.name(index) for index in range(len(images))}
-        if any(scored.images.name(index) in own for index in range(len(scored))):
-            raise UserError(f"{dataset} holds images that are being scored. Calibrate on others, or leave it out.")
-    return images
+def _choose_scored(models: list[ViT], config: DataConfig, said: Settings, knn: bool) -> DatasetSplits:
+    """Read the data, and keep the holdout of the first model that has one, unless the user asks for none."""
+    splits = read_dataset(config)
+    wants_all = said.get("holdout") == 0
+    for model in models:
+        is_elsewhere = (model.provenance.data or {}).get("dataset") != splits.location
+        if wants_all and is_elsewhere:
+            continue
+        if complete_record(model, splits, config) and is_elsewhere:
+            line = (
+                f"{model.provenance.name} has no record of its images, so these are taken for a copy of its data. "
+                "If they are new, add --data.holdout 0 to score them all."
+            )
+            splits = replace(splits, notes=(*splits.notes, line))
+    if splits.train and splits.val and not config.holdout and any(model.provenance.selected for model in models):
+        splits = replace(splits, val=read_test_split(config, splits.classes) or splits.val)
+    records = [model.provenance.images for model in models if model.provenance.images and not wants_all]
+    by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models))
+    return choose_splits(splits, config, by_neighbours, next(iter(records), None))

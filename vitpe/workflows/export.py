@@ -26,7 +26,8 @@ from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
 from vitpe.workflows.evaluate import evaluate
 from vitpe.workflows.isolation import isolated
-from vitpe.workflows.moves import Mover, calibration_images
+from vitpe.workflows.moves import Mover, calibration_images, calibration_sample
+from vitpe.workflows.seen_images import record_as_learned
 from vitpe.workflows.sources import ModelLike, open_source
 
 # Rounding, and a layer norm's epsilon that timm cannot store, stay far below this.
@@ -138,6 +139,10 @@ def export(
         return Export(target)
     kind.require(moved)
     story, score = _story(native, move)
+    if images:
+        record_as_learned(moved, calibration_sample(images))
+        # A score that was measured before may have used them.
+        score = None
     if score_on is not None:
         results = evaluate(
             moved, score_on, sizes=[move.size], methods=[moved.spec.method], device=device, precision=precision
@@ -145,6 +150,8 @@ def export(
         if not (found := scores_in(asdict(results), moved)):
             raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
         score = found[0].words
+        for line in results.notes:
+            note(line)
     history = moved.provenance.history | {"moved": move.settings(moved)}
     moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
     return Export(target, write_export(moved, kind, target, loaded.name, story), bool(moved.classes))

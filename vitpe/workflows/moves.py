@@ -19,7 +19,7 @@ class Mover:
 
     def __init__(self, model: ViT, hardware: Hardware, images: Split | None = None) -> None:
         self.model = model
-        self.calibration = images and Calibration(model, images.balanced_subset(CALIBRATION_IMAGES, 0), hardware)
+        self.calibration = images and Calibration(model, calibration_sample(images), hardware)
 
     def plan(self, size: Size, method: str | None) -> Move:
         if method != "auto":
@@ -31,6 +31,11 @@ class Mover:
         if method == "rescale":
             raise UserError("'rescale' resizes the images and leaves the model as it is. Keep the model's own size.")
         return self.plan(self.model.size if size is None else parse_size(size), method)
+
+
+def calibration_sample(images: Split) -> Split:
+    """Return those of the images that `auto` runs."""
+    return images.balanced_subset(CALIBRATION_IMAGES, 0)
 
 
 def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:

@@ -15,7 +15,7 @@ from vitpe.sizes import format_size
 from vitpe.transfer.advice import Advice, export_flags
 from vitpe.transfer.results import SweepResults
 
-_ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side", "max_unreadable")
+_ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side")
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,18 @@ def next_step(
         ]
         return f"Next: {shlex.join(['vitpe', name, row.source, *words, *flags])}"
 
-    python = row.source in context.in_memory
+    python = bool({row.source, results.native.source} & set(context.in_memory))
     if advice.verdict == "unclear" and limited:
         count = advice.images_needed or 10 * results.images
         words = ("--sizes", size, "--methods", row.method, "--data.limit_val", str(count))
         return (
             f"Next: evaluate again with limit_val={count}" if python else command("eval", *words, without=["limit_val"])
         )
-    if advice.verdict == "holds":
+    if advice.verdict == "unclear":
+        # Training is advised only after a clear loss. The native size is the one that is known to hold.
+        row = results.native
+        size = format_size(row.size)
+    if advice.verdict != "loses":
         # timm cannot hold a relative scheme.
         onnx = model.relative is not None
         if python:

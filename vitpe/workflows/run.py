@@ -13,7 +13,7 @@ from vitpe.config.resolve import written_out
 from vitpe.config.run import RunConfig
 from vitpe.config.stored import stored_config
 from vitpe.console import note
-from vitpe.data.config import PLACE_KEYS
+from vitpe.data.config import LABEL_KEYS, PLACE_KEYS
 from vitpe.data.readers.dataset import locate
 from vitpe.data.split import DatasetSplits
 from vitpe.folders import free_folder, holding, short_name
@@ -29,7 +29,7 @@ from vitpe.training.classifier import Classifier
 from vitpe.training.run_data import RunData
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Training
-from vitpe.workflows.before_after import Before, compare_with_start
+from vitpe.workflows.before_after import Before, compare_with_start, restore_best
 from vitpe.workflows.endings import explaining_the_end, how_to_resume
 from vitpe.workflows.next_step import Context
 from vitpe.workflows.rescue import rescuing
@@ -48,7 +48,8 @@ class Run:
     """What a run ends with.
 
     Attributes:
-        model: The last weights, or their moving average, on the CPU and in eval mode.
+        model: The last weights, or their moving average, on the CPU and in eval mode. After a fine-tune whose score
+            clearly fell, the best weights, which may be the first.
         results: The closing sweep.
         folder: Where its files are. None if the settings named no `out`.
         config: Every setting that it ran with. `vitpe.train(run.config)` repeats it, given another `out`.
@@ -78,7 +79,7 @@ class Runner:
         self.out = resuming or ranks.on_first(lambda: free_folder(config.out or unused_folder(default), FILES))
         self.kept = not self.out.name.startswith(SCRATCH)
         self.data = RunData(config.data, config.augment)
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
 
     def read_data(self, trained: ViT | None = None) -> DatasetSplits:
         """The holdout of a model that is `trained` already is kept."""
@@ -89,7 +90,7 @@ class Runner:
         return self.data.splits
 
     def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str], closely: bool = True) -> Results:
-        splits = replace(self.data.splits, notes=(*self.data.splits.notes, *self.warnings))
+        splits = self.data.scorable_splits()
         return score(
             {name: model},
             splits,
@@ -119,10 +120,10 @@ class Runner:
         model.provenance = replace(model.provenance, name=config.out or "run")
         methods = config.sweep.methods or [model.spec.method, *(["crop"] if model.position else [])]
         results = self.score(model.provenance.name, model, _sweep_sizes(config, model), methods)
+        results.notes += self.notes
         parameters = sum(parameter.numel() for parameter in model.parameters())
         results.training_plots = training_plots(outcome) if ranks.rank() == 0 else ()
-        if before is not None:
-            compare_with_start(results, before, outcome, self.out / BEST if self.kept else None)
+        fell = before is not None and compare_with_start(results, before, outcome, self.out if self.kept else None)
         results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
         model.provenance = replace(
             model.provenance, scores=() if results.partial else scores_in(asdict(results), model)
@@ -137,6 +138,8 @@ class Runner:
 
         if self.kept:
             ranks.on_first(write)
+        if fell and ranks.on_first((self.out / BEST).is_file):
+            restore_best(model, self.out)
         return results
 
     def _train(self, config: RunConfig, model: ViT, before: Before | None, resumed: Source | None) -> Fit:
@@ -171,11 +174,11 @@ class Runner:
         return fit(module, data, config.trainer, self.hardware, self.out, before.row if before else None)
 
     def _store(self, config: RunConfig) -> None:
-        """Of what a resume changes, only the precision and the data's place last."""
+        """Of what a resume changes, only the precision and how the data is found and read last."""
         stored = None
         if self.resuming:
             stored = stored_config(read_config(self.out / CONFIG))
-            places = {key: getattr(config.data, key) for key in PLACE_KEYS}
+            places = {key: getattr(config.data, key) for key in (*PLACE_KEYS, *LABEL_KEYS)}
             trainer = replace(stored.trainer, precision=config.trainer.precision)
             config = replace(stored, trainer=trainer, data=replace(stored.data, **places))
             (self.out / DIVERGED).unlink(missing_ok=True)

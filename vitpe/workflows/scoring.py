@@ -1,12 +1,16 @@
 """The sweep that `eval` runs and that closes a run, with its notes and advice."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from vitpe import ranks
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import value_warnings
+from vitpe.data.leakage import Leak, copies_of_training, groups_in_training, without_leaks
 from vitpe.data.readers.dataset import require_labels
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.hardware import Hardware
@@ -18,8 +22,9 @@ from vitpe.transfer.methods import NotApplicable
 from vitpe.transfer.scores import NEIGHBOURS
 from vitpe.transfer.sweep import Subject, Sweep
 from vitpe.workflows.close_look import close_look
-from vitpe.workflows.moves import Mover
+from vitpe.workflows.moves import Mover, calibration_sample
 from vitpe.workflows.next_step import Context, next_step
+from vitpe.workflows.seen_images import leaks_of
 
 HALF_TO_TWICE = (0.5, 0.75, 1.0, 1.5, 2.0)
 
@@ -40,7 +45,14 @@ def score(
 ) -> Results:
     """Sweep the validation split. Methods that cannot reach a size leave its cell empty."""
     assert splits.val is not None
-    notes = list(splits.notes)
+    limited = config.limit_val == len(splits.val)
+    if "auto" not in methods:
+        calibration = None
+    uses_neighbours = splits.val.labelled and (knn or not all(model.spec.classes for model in models.values()))
+    val, left_out = without_leaks(splits.val, _leaks(models, splits, calibration, uses_neighbours))
+    splits = replace(splits, val=val)
+    assert splits.val is not None
+    notes = [*splits.notes, *left_out]
     outputs: dict[str, list[int] | None] = dict.fromkeys(models)
     for name, model in models.items():
         if splits.val.labelled and model.spec.classes and not knn:
@@ -66,6 +78,11 @@ def score(
             f"k-NN: the {NEIGHBOURS} nearest of {len(splits.train):,} images of '{splits.train.name}', "
             "at the same size and by the same method."
         )
+    if hardware.dtype != torch.float32:
+        notes.append(
+            "In 16 bits, rounding depends on the batch size, which follows from the sizes that are scored together. "
+            "So a few images may change class between sweeps. --precision 32-true avoids that."
+        )
     if "auto" in methods:
         notes.append(f"auto calibrated on '{calibration.name}'." if calibration else "auto followed its rule.")
 
@@ -84,7 +101,7 @@ def score(
     sweep = Sweep(subjects, config, hardware, mask_logits)
     results = Results(**vars(sweep.run(splits.val, splits.train)))
     results.notes = list(dict.fromkeys(notes)) + _chance_warning(results, splits)
-    advice, limited = recommend(results), config.limit_val == len(splits.val)
+    advice = recommend(results)
     last = next_step(advice, results, models[advice.row.source], context, limited, len(splits.train or splits.val))
     results.recommendation, results.native_outcome = [*advice.lines, last], sweep.native_outcome()
     by_head = results.native.scored_by == "head" and not mask_logits
@@ -92,6 +109,20 @@ def score(
     if closely and ranks.rank() == 0:
         results.close_look = close_look(results, sweep.scored(results), splits)
     return results
+
+
+def _leaks(
+    models: dict[str, ViT], splits: DatasetSplits, calibration: Split | None, uses_neighbours: bool
+) -> list[Leak]:
+    """Return the leaks of all the models together, so that they are compared on the same images."""
+    leaks = [leak for name, model in models.items() for leak in leaks_of(name, model)]
+    leaks += groups_in_training(splits)
+    if uses_neighbours and splits.train:
+        leaks.append(copies_of_training(splits))
+    if calibration:
+        hint = "Name other images with --calibration, or add --calibration none."
+        leaks.append(Leak(calibration_sample(calibration).hashes(), "auto calibrates on", hint))
+    return leaks
 
 
 def _chance_warning(results: Results, splits: DatasetSplits) -> list[str]:

@@ -11,8 +11,11 @@ from vitpe.config.run import RunConfig
 from vitpe.config.stored import as_it_was_trained
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
-from vitpe.data.readers.dataset import locate
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import locate, read_dataset
+from vitpe.data.readers.split_columns import SplitError
 from vitpe.errors import UserError
+from vitpe.image_record import among
 from vitpe.model.roles import with_roles
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
@@ -25,7 +28,6 @@ from vitpe.workflows.before_after import Before
 from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.create import check_move, moved_model, new_model, new_spec
 from vitpe.workflows.isolation import isolated
-from vitpe.workflows.overlap import overlap_warning
 from vitpe.workflows.run import Run, Runner
 
 
@@ -77,8 +79,9 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
         config = replace(config, source=str(path.resolve()))
     runner = Runner(config, source.name, size, resuming, old)
     splits = runner.read_data(old)
-    runner.warnings += overlap_warning(source, splits, runner.config.data)
     assert splits.train is not None
+    # Before any work, in case there can be no score.
+    runner.data.scorable_splits()
 
     torch.default_generator.manual_seed(config.seed)
     new_head = config.new_head or not names_every_class(splits, old.classes, old.spec.descriptions)
@@ -90,11 +93,16 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     if new_head:
         fit_head(model, splits.train, runner.hardware, config.data.workers)
 
+    # The validation images may have chosen the source. They did not choose the weights that this run ends with.
+    model.provenance = replace(model.provenance, selected=False)
     zero_shot = runner.score(source.name, model, [size], [model.spec.method], closely=False)
     if zero_shot.partial:
         raise KeyboardInterrupt
     before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))
-    note(f"Before fine-tuning: {before.score:.1f}% {before.measure} at {format_size(size)}.")
+    line = f"Before fine-tuning: {before.score:.1f}% {before.measure} at {format_size(size)}."
+    if old.provenance.selected and splits.val and among(splits.val.signatures, old.provenance.images.scored).any():
+        runner.notes.append(f"The score before fine-tuning is too high, since these images chose {source.name}.")
+    note(" ".join([line, *runner.notes]))
     # Recorded, so that a resumed run trains the same parameters.
     runner.config = replace(runner.config, new_head=new_head)
     _freeze(model, runner.config)
@@ -102,7 +110,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
 
 
 def _resume(config: RunConfig, folder: Path) -> Run:
-    source = read_source(folder)
+    source = read_source(folder / LAST)
     if source.recipe is None or not source.resumable:
         raise UserError(
             f"{folder / LAST} holds weights, but not a run's state. Start from them with: {command('finetune', folder)}"
@@ -113,13 +121,25 @@ def _resume(config: RunConfig, folder: Path) -> Run:
         raise UserError(
             f"The run's data, {config.data.dataset}, is not there. If it has moved, add --data.dataset with its place."
         ) from error
-    runner = Runner(as_it_was_trained(config, source.recipe, folder), "", source.model.size, folder, source.model)
-    splits = runner.read_data(source.model)
-    if len(source.model.provenance.images.other):
-        runner.warnings += overlap_warning(source, splits, runner.config.data)
+    config = as_it_was_trained(config, source.recipe, folder)
+    if "group_column" not in source.recipe["data"] and _trained_across_the_split(config.data, source.model):
+        config = replace(config, data=replace(config.data, split_column=False))
+    runner = Runner(config, "", source.model.size, folder, source.model)
+    runner.read_data(source.model)
     _freeze(source.model, config)
     before = Before(Row(**source.before), source.before_outcome) if source.before else None
     return runner.fit(source.model, before, source)
+
+
+def _trained_across_the_split(config: DataConfig, model: ViT) -> bool:
+    """Return whether a run of format 1 passed over the data's split, as it did `is_valid` and `fold` columns."""
+    if not config.split_column:
+        return False
+    try:
+        val = read_dataset(config).val
+    except SplitError:
+        return True
+    return val is not None and bool(among(val.signatures, model.provenance.images.trained).mean() > 0.5)
 
 
 def _freeze(model: ViT, config: RunConfig) -> None:

@@ -12,10 +12,10 @@ from vitpe.training.run_data import RunData
 
 def data_record(data: RunData) -> Settings:
     """What a checkpoint says of the labels and the ranks. The model's own record has the images."""
-    train, val = data.train_loader.batches.split, data.val_loaders[0].batches.split
+    train = data.train_loader.batches.split
     return {
         "trained_on": f"{len(train):,} images (labels {train.checksum():08x}) on {ranks.count()} device(s)",
-        "validated_on": val.checksum(),
+        "validated_on": data.val_split.checksum(),
     }
 
 

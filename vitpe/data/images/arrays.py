@@ -44,6 +44,9 @@ class ImageArray(ImageSource):
         pixels = self.pixels[index]
         return pixels if pixels.shape[2] == decoding.channels else np.array(self.open(index, decoding))
 
+    def stored_pixels(self, index: int) -> np.ndarray:
+        return self.pixels[index]
+
     def name(self, index: int) -> str:
         return f"image {index if self.numbers is None else self.numbers[index]}"
 

@@ -88,10 +88,30 @@ def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min
     return colour if decoding.channels == 3 else with_channels(np.asarray(colour), decoding.channels, name)
 
 
+def stored_pixels(content: bytes) -> np.ndarray:
+    """Return every value of a file as `[H, W, C]`, so that two files of one picture give equal arrays.
+
+    An ordinary image is RGB, with its opacity if that is not full.
+    """
+    pixels = _decode_plain_jpeg(content, None)
+    if pixels is not None:
+        return pixels
+    stored = read_values(io.BytesIO(content), Decoding(), all_bits=True)
+    if isinstance(stored, np.ndarray):
+        return stored
+    if stored.has_transparency_data:
+        pixels = np.asarray(stored.convert("RGBA"))
+        return pixels[..., :3] if pixels[..., 3].min() == 255 else pixels
+    return np.asarray(stored if stored.mode == "RGB" else stored.convert("RGB"))
+
+
 def read_values(
-    file: File, decoding: Decoding, name: object = None, min_side: int | None = None
+    file: File, decoding: Decoding, name: object = None, min_side: int | None = None, all_bits: bool = False
 ) -> Image.Image | np.ndarray:
-    """An ordinary image as Pillow holds it, and any other as `[H, W, C]` values of its own type."""
+    """An ordinary image as Pillow holds it, and any other as `[H, W, C]` values of its own type.
+
+    Of 16-bit colour, the lower 8 bits are read only for `all_bits`, or for a value range that needs them.
+    """
     with _naming_faults(name or file), _opened(file) as stream:
         try:
             image = Image.open(stream, formats=_FORMATS)
@@ -109,7 +129,7 @@ def read_values(
         _check_size(image.size)
         deep_colour = deep.is_deep_colour(image)
         # Pillow's top 8 bits are right for the whole range, and need no further library.
-        exact = deep_colour and decoding.value_range not in (None, (0, 65_535))
+        exact = deep_colour and (all_bits or decoding.value_range not in (None, (0, 65_535)))
         if image.format == "TIFF" and (exact or deep.needs_tifffile(image, decoding.channels)):
             return deep.read_tiff(stream, decoding, MAX_PIXELS)
         if exact:

@@ -10,7 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from vitpe.data.images.bands import Picture
-from vitpe.data.images.decode import UnreadableImage, decode, decode_array
+from vitpe.data.images.decode import UnreadableImage, decode, decode_array, stored_pixels
 from vitpe.data.images.signature import signature_of
 from vitpe.preprocessing import Decoding
 
@@ -43,6 +43,10 @@ class ImageSource(Protocol):
     def open_array(self, index: int, decoding: Decoding, min_side: int | None = None) -> np.ndarray:
         """As `open`, but return uint8 `[H, W, C]` pixels, which may be shrunk until a side is `min_side`."""
         return decode_array(self._content(index), decoding, self.name(index), min_side)
+
+    def stored_pixels(self, index: int) -> np.ndarray:
+        """Return the image's values as `[H, W, C]`, whatever its format. Raises `UnreadableImage` for a bad one."""
+        return stored_pixels(self._content(index))
 
     def _content(self, index: int) -> bytes:
         try:

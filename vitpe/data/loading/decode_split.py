@@ -8,16 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vitpe import host
 from vitpe.console import note, progress_bar
 from vitpe.data.images.bands import Picture
-from vitpe.data.loading.workers import MAX_WORKERS, load_batches
+from vitpe.data.loading.workers import load_batches, workers_for_one_pass
 from vitpe.data.split import Split
 from vitpe.preprocessing import Decoding
 
 _CHUNK = 128
-# Starting a worker takes about as long as decoding this many chunks of small images.
-_CHUNKS_PER_WORKER = 16
 
 
 class Decoded(NamedTuple):
@@ -54,8 +51,7 @@ def decode_split(
     """The images that can be read, in the split's order. `resize` must pickle."""
     count = math.ceil(len(split) / _CHUNK)
     if workers is None:
-        worthwhile = min(host.cores(), MAX_WORKERS, count // _CHUNKS_PER_WORKER)
-        workers = worthwhile if worthwhile > 1 else 0
+        workers = workers_for_one_pass(len(split))
     # The workers are forked before the bar starts its thread.
     chunks = load_batches(_Chunks(split, resize, decoding), range(count), workers, torch.device("cpu"))
     with progress_bar() as bar:

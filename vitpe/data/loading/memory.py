@@ -3,7 +3,6 @@
 import itertools
 import math
 import mmap
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -79,7 +78,7 @@ def keep_in_memory(
         kept.append(place)
     if not kept:
         raise split.nothing_readable()
-    return replace(split, images=ImageArray(images[: len(kept)]), labels=split.labels[kept])
+    return Split(split.name, ImageArray(images[: len(kept)]), split.labels[kept])
 
 
 def _shrunk(image: Picture, short_side: int | None, kernel: str) -> Picture:

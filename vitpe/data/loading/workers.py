@@ -17,6 +17,8 @@ from vitpe import host
 from vitpe.errors import Curable, first_line
 
 MAX_WORKERS = 16
+# Starting a worker takes about as long as decoding this many small images.
+_IMAGES_PER_WORKER = 2_048
 # Forked workers share this process's decoded images. From Python 3.14, fork is no longer Linux's default.
 WORKERS_ARE_FORKED = sys.platform == "linux"
 
@@ -26,6 +28,12 @@ def default_workers(device: torch.device, num_batches: int) -> int:
     if device.type == "cpu":
         return 0
     return min(host.cores() - 1, MAX_WORKERS, num_batches // 4)
+
+
+def workers_for_one_pass(num_images: int) -> int:
+    """Return the workers that decode a split once while nothing else runs: one for each core, if that pays."""
+    workers = min(host.cores(), MAX_WORKERS, num_images // _IMAGES_PER_WORKER)
+    return workers if workers > 1 else 0
 
 
 def load_batches(dataset: Any, keys: Iterable[Any], workers: int, device: torch.device) -> Iterator[Any]:

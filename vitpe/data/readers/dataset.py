@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from vitpe.data.config import DataConfig
 from vitpe.data.readers import hugging_face, shards
 from vitpe.data.readers.formats import read_path
 from vitpe.data.readers.named import NAMES, are_known_to_allow_flips, find_named
+from vitpe.data.readers.split_columns import SplitError
 from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import SUFFIXES, LabelError, read_class_list
 from vitpe.data.split import DatasetSplits, Split
@@ -83,6 +85,10 @@ def _read(config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
         f"Read {config.label_file}:" in line for line in splits.notes
     ):
         raise UserError(f"data.label_file is {config.label_file}, but {config.dataset} took no labels from it.")
+    if config.group_column not in (None, "none") and not any(
+        split and split.groups is not None for split in (splits.train, splits.val)
+    ):
+        raise UserError(f"data.group_column is '{config.group_column}', but {config.dataset} has no such column.")
     allows_flip = splits.allows_flip or are_known_to_allow_flips(splits.classes)
     return replace(splits, location=config.dataset, allows_flip=allows_flip)
 
@@ -95,10 +101,12 @@ def read_dataset(config: DataConfig) -> DatasetSplits:
 
 def read_images(config: DataConfig) -> DatasetSplits:
     """As `read_dataset`, for a job that needs no labels, and so is not stopped by a table that cannot be read."""
-    try:
+    with suppress(LabelError, SplitError):
         return read_dataset(config)
-    except LabelError:
-        return read_dataset(replace(config, label_file="none"))
+    config = replace(config, label_file="none")
+    with suppress(SplitError):
+        return read_dataset(config)
+    return read_dataset(replace(config, split_column=False, group_column="none"))
 
 
 def read_test_split(config: DataConfig, classes: Sequence[str]) -> Split | None:

@@ -12,7 +12,7 @@ from vitpe.data.readers.listing import list_folder, list_images
 from vitpe.data.readers.split_names import choose_roles, not_used, role
 from vitpe.data.readers.table_search import is_usual
 from vitpe.data.split import DatasetSplits
-from vitpe.errors import UserError, first_few
+from vitpe.errors import UserError
 
 _FOLDERS_OF_TABLES = ("annotations", "labels", "meta", "metadata", "splits", "csv")
 
@@ -25,7 +25,7 @@ def read_folder(root: Path, config: DataConfig, prefer_test: bool = False) -> Da
     folders = {name: _list(place, root, config) for name, place in filter(None, (train, val))}
     first = train and _read_split(train[0], folders, None)
     second = val and _read_split(val[0], folders, first)
-    return assemble(first, second, not_used(unused, (), base))
+    return assemble(first, second, config, prefer_test, not_used(unused, (), base))
 
 
 def read_table_of_files(path: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
@@ -40,7 +40,7 @@ def read_table_of_files(path: Path, config: DataConfig, prefer_test: bool = Fals
     for skipped in [others, set()] if others else [others]:
         folder = ImageFolder(place, list_images(place, skipped=skipped), place, config)
         if (table := read_table(path, folder.finder, config)).named:
-            return _by_split_column(folder, path.stem, table.named, table, prefer_test)
+            return assemble(folder.listing(path.stem, table.named, table), None, config, prefer_test)
     raise UserError(f"{path} names no image under {place}. Put it beside the images, or above them.")
 
 
@@ -51,7 +51,9 @@ def _list(place: Path, root: Path, config: DataConfig) -> ImageFolder:
 
 
 def _read_split(name: str, folders: dict[str, ImageFolder], training: Listing | None) -> Listing:
-    folder, tables = folders[name], []
+    folder = folders[name]
+    tables = []
+    unlabelled = []
     for path in folder.tables():
         inside = path.is_relative_to(folder.place)
         if not inside and role(path.stem) not in (None, role(name)):
@@ -65,7 +67,10 @@ def _read_split(name: str, folders: dict[str, ImageFolder], training: Listing | 
             top for each in (folder, *rivals) for top in each.class_folders or [""] * len(each.paths)
         ]
         table = folder.read(path, finder, tops, training.choice if training else None)
-        if not table or not any(image < len(folder.paths) for image in table.labels):
+        if not table:
+            continue
+        if not any(image < len(folder.paths) for image in table.labels):
+            unlabelled.append(table)
             continue
         # Any other file that gives test images classes is likelier to hold somebody's guesses.
         vouched_for = not rivals or is_usual(path, folder.place) or str(path) == folder.config.label_file
@@ -75,13 +80,15 @@ def _read_split(name: str, folders: dict[str, ImageFolder], training: Listing | 
             )
         else:
             tables.append(table)
-    return (
-        folder.listing(name, range(len(folder.paths)), folder.one_of(tables)) if tables else folder.by_its_folders(name)
-    )
+    if not tables:
+        return folder.by_its_folders(name, unlabelled)
+    return folder.listing(name, range(len(folder.paths)), folder.one_of(tables), unlabelled)
 
 
 def _read_whole(folder: ImageFolder, prefer_test: bool) -> DatasetSplits:
-    name, read, by_role = folder.place.name, [], dict[str, list[LabelTable]]()
+    name, config = folder.place.name, folder.config
+    read = []
+    by_role: dict[str, list[LabelTable]] = {}
     # A lone folder of images under a table is no class.
     tops = folder.class_folders if len(set(folder.class_folders or ())) > 1 else None
     for path in folder.tables():
@@ -94,31 +101,29 @@ def _read_whole(folder: ImageFolder, prefer_test: bool) -> DatasetSplits:
             if table.labels:
                 by_role.setdefault(own or "train", []).append(table)
     if not by_role:
-        return assemble(folder.by_its_folders(name), None)
+        lists = [_split_lists(read, len(folder.paths))] if tops and config.split_column else []
+        return assemble(folder.by_its_folders(name, [*lists, *read]), None, config, prefer_test)
     chosen = {own: folder.one_of(tables) for own, tables in by_role.items()}
     train, val = (own and chosen[own] for own in choose_roles(chosen, prefer_test))
     first = train or val
     assert first
+    others = [table for table in read if not table.labels]
     # Whatever another table names belongs to another split.
     elsewhere = {image for table in read if table is not first for image in table.named} - first.named
     rest = set(range(len(folder.paths))) - elsewhere
     if train and val:
-        return assemble(folder.listing(train.path.stem, rest, train), folder.listing(val.path.stem, val.named, val))
-    return _by_split_column(folder, name, rest, first, prefer_test)
+        scored = folder.listing(val.path.stem, val.named, val)
+        return assemble(folder.listing(train.path.stem, rest, train, others), scored, config, prefer_test)
+    return assemble(folder.listing(name, rest, first, others), None, config, prefer_test)
 
 
-def _by_split_column(
-    folder: ImageFolder, name: str, images: set[int], table: LabelTable, prefer_test: bool
-) -> DatasetSplits:
-    if not table.splits or images - table.named:
-        return assemble(folder.listing(name, images, table), None)
-    roles = {cell: role(cell) for cell in sorted(set(table.splits.values()))}
-    chosen = choose_roles(filter(roles.get, roles), prefer_test)
-    train, val = (
-        None
-        if own is None
-        else folder.listing(own, (at for at in images if roles[table.splits[at]] == roles[own]), table)
-        for own in chosen
-    )
-    unused = [repr(cell) for cell, own in roles.items() if own not in [roles[each] for each in chosen if each]]
-    return assemble(train, val, [f"Not used, in {table.path}: the rows of {first_few(unused)}."] if unused else [])
+def _split_lists(tables: list[LabelTable], count: int) -> LabelTable:
+    """Return the split of `count` images that files such as train.txt and test.txt state by listing them."""
+    lists = {own: [table for table in tables if role(table.path.stem) == own] for own in ("train", "val", "test")}
+    merged = LabelTable(Path())
+    if any(table.named for table in lists["val"] + lists["test"]):
+        has_training_list = any(table.named for table in lists["train"])
+        merged.splits = dict.fromkeys(range(count), "unlisted" if has_training_list else "train")
+        for own, listing in lists.items():
+            merged.splits |= {image: own for table in listing for image in table.named}
+    return merged

@@ -1,6 +1,7 @@
 """Hugging Face data sets: by their id on the Hub, as `save_to_disk` folders, and as parquet files."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from vitpe.data.class_names import name_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.images.arrow_rows import ArrowRows
 from vitpe.data.readers.assemble import Listing, assemble
-from vitpe.data.readers.label_columns import choose_labels, find_column, is_label_header
-from vitpe.data.readers.shards import by_split, give_labels
-from vitpe.data.readers.split_names import choose_roles, is_split_column, not_used, role
+from vitpe.data.readers.label_columns import find_column, is_label_header
+from vitpe.data.readers.shards import by_split, read_columns
+from vitpe.data.readers.split_columns import may_hold_membership
+from vitpe.data.readers.split_names import choose_roles, not_used
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few, first_line
@@ -76,21 +78,7 @@ def _read(
     chosen = choose_roles(parts, prefer_test)
     train = _listing(chosen[0], parts[chosen[0]], origin, config, None) if chosen[0] else None
     val = _listing(chosen[1], parts[chosen[1]], origin, config, train) if chosen[1] else None
-    if config.split_column and train and not val and (cells := _split_column(parts[train.name])) is not None:
-        names = sorted(set(cells.tolist()))
-        chosen = choose_roles(filter(role, names), prefer_test)
-        whole = train
-        train, val = (whole.part(name, np.flatnonzero(cells == name)) if name else None for name in chosen)
-        return assemble(train, val, not_used(names, chosen, origin))
-    return assemble(train, val, not_used([*parts, *unread], chosen, origin))
-
-
-def _split_column(dataset: Any) -> np.ndarray | None:
-    # The header alone is asked about first, so that no column of images is read.
-    for name in (name for name in dataset.column_names if is_split_column(name, ["train"])):
-        if is_split_column(name, cells := [as_cell(value) for value in dataset.data.column(name).to_pylist()]):
-            return np.array(cells)
-    return None
+    return assemble(train, val, config, prefer_test, not_used([*parts, *unread], chosen, origin))
 
 
 def _listing(name: str, dataset: Any, origin: str, config: DataConfig, training: Listing | None) -> Listing:
@@ -116,19 +104,18 @@ def _listing(name: str, dataset: Any, origin: str, config: DataConfig, training:
         column.name for column in dataset.data.schema if not _is_image(column) and "struct<" not in str(column.type)
     ]
     # A column that the data set itself declares as classes comes before any guess.
-    if config.label_column is None:
-        others = [column for column in others if class_names(column) or is_label_header(column)] or others
+    labelling = [column for column in others if class_names(column) or is_label_header(column)]
+    if config.label_column is None and labelling:
+        first_cells = {column: as_cell(dataset.data.column(column)[0].as_py()) for column in others}
+        others = labelling + [column for column in others if may_hold_membership(column, first_cells[column], config)]
     cells = {column: [as_cell(value) for value in dataset.data.column(column).to_pylist()] for column in others}
-    cells = {column: own for column, own in cells.items() if not is_split_column(column, own)}
-    # -1 stands for the hidden label of a test image.
-    cells = {
-        column: ["" if cell == "-1" else cell for cell in own] if class_names(column) or set(own) == {"-1"} else own
-        for column, own in cells.items()
-    }
-    chosen = choose_labels(cells, names, config, origin, training=training.choice if training else None)
-    if chosen is None or not any(chosen.rows):
+    for column in filter(class_names, cells):
+        cells[column] = ["" if cell == "-1" else cell for cell in cells[column]]
+    if config.label_column is None and len(labelling) == 1:
+        config = replace(config, label_column=labelling[0])
+    chosen = read_columns(listing, cells, names, config, training)
+    if chosen is None:
         return listing
-    give_labels(listing, chosen)
     stated = class_names(chosen.columns[0]) if len(chosen.columns) == 1 else []
     # ImageNet's classes go by WordNet id, as in its folders. Two of their words are the same.
     stated = list(name_outputs(len(stated), stated)[0]) if stated else []

@@ -16,11 +16,10 @@ def composed(text: str) -> str:
 
 def whole_number(cell: str) -> str:
     """pandas and NumPy write whole numbers as 7.0 and 7.000e+00. Any other cell is given back."""
-    if (
-        re.fullmatch(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+?0?\d", cell)
-        and (number := float(cell.replace(",", "."))).is_integer()
-    ):
-        return str(int(number))
+    if re.fullmatch(r"\d{1,15}[.,]0+|\d([.,]\d+)?[eE]\+0\d", cell):
+        number = float(cell.replace(",", "."))
+        if number.is_integer():
+            return str(int(number))
     return cell
 
 

@@ -1,7 +1,7 @@
 """One folder's images, and whether their labels come from its class folders or from a table."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from vitpe.data.readers.image_finder import ImageFinder, composed
 from vitpe.data.readers.label_columns import Labels, same_groups
 from vitpe.data.readers.label_tables import LabelTable, read_table
 from vitpe.data.readers.layout import GENERIC_NAMES
+from vitpe.data.readers.split_columns import SplitError
 from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import LabelError
 from vitpe.data.readers.table_search import holds_guesses, is_about, is_usual, tables_near, unread_tables
@@ -45,13 +46,12 @@ class ImageFolder:
 
     def tables(self) -> list[Path]:
         """Those that may be about it, with any for training first."""
-        if (named := self.config.label_file) == "none":
-            return []
+        named = self.config.label_file
         found = sorted(
             tables_near(self.place, self.root, self.class_folders is None),
             key=lambda path: role(path.stem) not in ("train", None),
         )
-        if named is None:
+        if named is None or named == "none":
             return found
         rivals = (None, role(Path(named).stem) or "train")
         return [
@@ -62,55 +62,65 @@ class ImageFolder:
     def read(
         self, path: Path, finder: ImageFinder, tops: list[str] | None, training: Labels | None
     ) -> LabelTable | None:
-        """The table, unless it is about something else, or yields to the class folders `tops`."""
+        """Return the table, unless it is about something else. It has no labels if the class folders `tops` are."""
         if str(path) == self.config.label_file:
             return read_table(path, finder, self.config, training=training)
         if not is_about(path, self.place, self.root, finder):
             return None
+        if self.config.label_file == "none" or holds_guesses(path):
+            return self._read_without_labels(path, finder)
         try:
             table = read_table(path, finder, self.config, tops, training)
         except LabelError as error:
-            if (tops is None or self.config.label_column or self.config.file_column) and not holds_guesses(path):
+            if tops is None or self.config.label_column or self.config.file_column or self._is_named_as_labels(path):
                 raise
-            self.notes.append(f"Warning: a table is not used. {error}")
-            return None
-        if holds_guesses(path):
-            table.labels = {}
+            self.notes.append(f"The labels are the folders' names, and not from {path.name}. {error}")
+            return self._read_without_labels(path, finder)
         if tops is None and not table.named and is_usual(path, self.place):
             message = f"{path} names none of the images in {self.place}, such as {self.paths[0]}."
             if path.parent == self.place or role(path.stem):
                 raise LabelError(f"{message} If it holds no labels for them, add --data.label_file none.")
             self.notes.append(message)
-        return (
-            table
-            if tops is None or not table.labels or self.config.label_file or self._overrules(table, tops)
-            else None
-        )
+        if tops is not None and table.labels and not (self.config.label_file or self.config.label_column):
+            self._require_agreement(table, finder, tops)
+            table.labels = {}
+        return table
 
-    def _overrules(self, table: LabelTable, tops: list[str]) -> bool:
+    def _read_without_labels(self, path: Path, finder: ImageFinder) -> LabelTable | None:
+        """Return the images that a table names, with their splits and groups."""
+        try:
+            return read_table(path, finder, replace(self.config, label_file="none"), [""] * len(finder.paths))
+        except LabelError:
+            return None
+
+    def _is_named_as_labels(self, path: Path) -> bool:
+        return is_usual(path, self.place) and path.stem.lower() != "metadata"
+
+    def _require_agreement(self, table: LabelTable, finder: ImageFinder, tops: list[str]) -> None:
+        """Stop if a table could hold the labels, and they are not the class folders'."""
         assert table.choice is not None
-        path, folders = table.path, [composed(tops[image]) for image in table.labels]
-        if not table.choice.several and same_groups(list(table.labels.values()), folders):
-            aliases = {label: top for (label,), top in zip(table.labels.values(), folders, strict=True)}
+        labels = list(table.labels.values())
+        folders = [composed(tops[image]) for image in table.labels]
+        if not table.choice.several and same_groups(labels, folders):
+            aliases = {label: top for (label,), top in zip(labels, folders, strict=True)}
             if all(label == top or label not in aliases.values() for label, top in aliases.items()):
                 self.aliases |= aliases
-                self.notes.append(
-                    f"{path} groups the images as their folders do, so the folders' names are the labels."
-                )
-                if table.splits or (role(path.stem) and role(path.stem) != role(self.place.name)):
-                    self.notes.append(
-                        f"Warning: the split that it gives is not used. Add --data.label_file {path} for that."
-                    )
-                return False
+                self.notes.append(f"{table.path} groups the images as their folders do, whose names are the labels.")
+                return
         # A file of metadata may say anything of an image, and a list of classes may happen to name a few.
-        meant = table.choice.headed or (is_usual(path, self.place) and path.stem.lower() != "metadata")
-        if meant and 2 * len(table.labels) >= len(self.paths):
-            table.account += " They differ from the folders' names, which --data.label_file none would use."
-            return True
-        self.notes.append(
-            f"Warning: the folders' names are the labels. For those in {path}, add --data.label_file {path}."
+        is_metadata = table.path.stem.lower() == "metadata" or 2 * len(labels) < len(self.paths)
+        if is_metadata and not table.choice.headed:
+            self.notes.append(f"The labels are the folders' names. For those in {table.path}, set data.label_file.")
+            return
+        image, label, top = next(
+            (entry for entry in zip(table.labels, labels, folders, strict=True) if entry[1] != (entry[2],)),
+            (next(iter(table.labels)), labels[0], folders[0]),
         )
-        return False
+        raise LabelError(
+            f"{table.path} and the folders give different labels: {finder.paths[image]} is '{', '.join(label)}' in the "
+            f"file, and is in the folder '{top}'. Add --data.label_file {table.path}, or --data.label_file none for "
+            "the folders."
+        )
 
     def one_of(self, tables: list[LabelTable]) -> LabelTable:
         named = [table for table in tables if str(table.path) == self.config.label_file]
@@ -123,26 +133,60 @@ class ImageFolder:
                 )
         return first
 
-    def listing(self, name: str, chosen: Iterable[int], table: LabelTable | None = None) -> Listing:
+    def listing(
+        self, name: str, chosen: Iterable[int], table: LabelTable | None = None, others: Sequence[LabelTable] = ()
+    ) -> Listing:
+        """Return the chosen images with the labels of `table`, and the splits and groups of it or of the `others`."""
         kept = sorted(chosen)
         found = Listing(name, ImageFiles.under(str(self.place), [self.paths[at] for at in kept]), notes=self.notes)
-        if table is not None and table.choice and any(at in table.labels for at in kept):
-            if lacking := [self.paths[at] for at in kept if at not in table.labels]:
-                hint = f" It names images that are not there: {first_few(table.absent)}." if table.absent else ""
-                raise LabelError(
-                    f"{table.path} has no label for {first_few(lacking)}. Add a line for each, or move them.{hint}"
-                )
-            found.labels, found.choice = [table.labels[at] for at in kept], table.choice
-            found.table, found.several, found.notes = table.path, table.choice.several, [table.account, *self.notes]
+        tables = [table, *others] if table else others
+        grouped = next((each for each in tables if each.groups), None)
+        if grouped:
+            found.groups = [grouped.groups.get(at, "") for at in kept]
+        stating = next((each for each in tables if any(at in each.splits for at in kept)), None)
+        if stating:
+            found.splits = self._splits(stating, kept, name)
+        if table is None or table.choice is None or not any(at in table.labels for at in kept):
+            return found
+        # A row of the test split may have no label.
+        if lacking := [self.paths[at] for at in kept if at not in table.labels and at not in table.splits]:
+            hint = f" It names images that are not there: {first_few(table.absent)}." if table.absent else ""
+            raise LabelError(
+                f"{table.path} has no label for {first_few(lacking)}. Add a line for each, or move them.{hint}"
+            )
+        found.labels = [table.labels.get(at, ()) for at in kept]
+        found.choice = table.choice
+        found.table = table.path
+        found.several = table.choice.several
+        found.notes = [table.account, *self.notes]
         return found
 
-    def by_its_folders(self, name: str) -> Listing:
-        self.notes += [] if self.config.label_file else unread_tables(self.place, self.root)
-        if (tops := self.class_folders) is None:
-            return self.listing(name, range(len(self.paths)))
+    def _splits(self, table: LabelTable, kept: list[int], name: str) -> list[str]:
+        lacking = [self.paths[at] for at in kept if at not in table.splits]
+        if lacking and not role(name) and self.class_folders:
+            raise SplitError(
+                f"{table.path} gives a split, but has no row for {first_few(lacking)}. Add a line for each, or add "
+                "--data.split_column false."
+            )
+        return [table.splits.get(at, name) for at in kept]
+
+    def by_its_folders(self, name: str, tables: Sequence[LabelTable] = ()) -> Listing:
+        """Return the images under their class folders' names, with the splits and groups of `tables`."""
+        tops = self.class_folders
+        if not self.config.label_file:
+            self._check_unread_files()
+        if tops is None:
+            return self.listing(name, range(len(self.paths)), others=tables)
         labels = {top: (composed(top),) for top in set(tops)}
-        found = self.listing(name, (at for at, top in enumerate(tops) if top))
+        found = self.listing(name, (at for at, top in enumerate(tops) if top), others=tables)
         found.labels, found.aliases = [labels[top] for top in tops if top], self.aliases
         if loose := [path for path, top in zip(self.paths, tops, strict=True) if not top]:
             found.notes.append(f"Left out, being in no class folder of {self.place}: {first_few(loose)}.")
         return found
+
+    def _check_unread_files(self) -> None:
+        for file in unread_tables(self.place, self.root):
+            message = f"{file} is in a format that is not read. If it holds the labels, save it as CSV."
+            if self.class_folders and "label" in file.stem.lower():
+                raise LabelError(f"{message} For the folders' names, add --data.label_file none.")
+            self.notes.append(message)

@@ -1,5 +1,6 @@
 """A table that gives images their labels. Its file column is chosen once, for the whole table."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +15,14 @@ from vitpe.data.readers.label_columns import (
     find_column,
     is_label_header,
     is_row_number_header,
+    with_examples,
 )
-from vitpe.data.readers.split_names import is_split_column, role
+from vitpe.data.readers.split_columns import read_membership
+from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import LabelError, Rows, read_rows
 from vitpe.errors import first_few
+
+_FILE_HEADER = re.compile(r"file|image|img|path|^id$", re.IGNORECASE)
 
 
 @dataclass
@@ -26,7 +31,7 @@ class LabelTable:
 
     Attributes:
         named: Those that it has a row for, with or without labels.
-        splits: Each one's split, if a column gives that.
+        splits: Each one's split, if a column gives that, and `groups` its patient or other group.
         absent: The names in it of images that are not there.
     """
 
@@ -34,6 +39,7 @@ class LabelTable:
     named: set[int] = field(default_factory=set)
     labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
     splits: dict[int, str] = field(default_factory=dict)
+    groups: dict[int, str] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
     choice: Labels | None = None
     account: str = ""
@@ -57,9 +63,12 @@ def read_table(
     table = LabelTable(path, set(images.values()), absent=absent)
 
     others = {name: [own[row] for row in images] for name, own in columns.items() if name != file_column}
-    for name in [name for name, own in others.items() if is_split_column(name, own)]:
-        splits = dict(zip(images.values(), others.pop(name), strict=True))
-        table.splits = splits if config.split_column else {}
+    membership = read_membership(others, list(columns), config, path, needs_labels=folders is None)
+    if membership.splits:
+        table.splits = dict(zip(images.values(), membership.splits, strict=True))
+    if membership.groups:
+        table.groups = dict(zip(images.values(), membership.groups, strict=True))
+    others = {name: own for name, own in others.items() if name not in membership.columns}
     own_folders = None if folders is None else [folders[image] for image in images.values()]
     table.choice = chosen = (
         choose_labels(others, list(columns), config, path, own_folders, training) if images else None
@@ -155,29 +164,37 @@ def _header(above: list[list[str]], first: list[str]) -> list[str] | None:
 
 
 def _file_column(columns: Columns, finder: ImageFinder, config: DataConfig, path: Path) -> str | None:
+    """Return the column that names the images. Where two would pair the rows with different images, stop."""
     if config.file_column is not None and columns:
         return find_column(config.file_column, list(columns), "file_column", path)
     counts = {name: sum(bool(finder.find(cell)[0]) for cell in set(cells) if cell) for name, cells in columns.items()}
-    fitting = [name for name, count in counts.items() if count]
-    # A number may be a row's, or a label, as well as an image's name. So whatever says more comes first.
-    for says_more in (
-        lambda name: any(has_extension(cell) and finder.find(cell)[0] for cell in columns[name]),
-        lambda name: not is_label_header(name) and name != config.label_column,
-        lambda name: len(set(columns[name])) > len(columns[name]) / 2 or counts[name] == max(counts.values()),
-        lambda name: not is_row_number_header(name),
-    ):
-        fitting = [name for name in fitting if says_more(name)] or fitting
-    most = max((counts[name] for name in fitting), default=0)
-    # Row numbers name every image, even where the true names have a mistake among them.
-    share = 0.25 if any(counts_rows(columns[name]) for name in fitting) else 0.9
-    rivals = [name for name in fitting if counts[name] >= share * most]
-    if len(rivals) == 1 and is_row_number_header(rivals[0]) and counts_rows(columns[rivals[0]]):
-        # Beside a saved index, a column in which no cell repeats may be the names, however misspelt.
-        unique = [name for name, cells in columns.items() if len(set(cells)) == len(cells)]
-        rivals += [name for name in unique if name not in rivals and not is_label_header(name)]
-    if len(rivals) > 1 and len({str([finder.find(cell)[0] for cell in columns[name]]) for name in rivals}) > 1:
+    file_names = [name for name, cells in columns.items() if 2 * sum(map(has_extension, cells)) > len(cells)]
+    readings = [name for name in file_names if counts[name]]
+    if not readings:
+        readings = _bare_name_columns(columns, counts, config)
+        # Numbers fit images such as 7.png by chance, so they never stand in for names that are not found.
+        if any(cell.isdecimal() for name in readings for cell in columns[name]):
+            readings += file_names
+    if len({str([finder.find(cell)[0] for cell in columns[name]]) for name in readings}) > 1:
         raise LabelError(
-            f"In {path}, any of {first_few(rivals)} could name the images. Say which with --data.file_column, "
-            "and which holds the labels with --data.label_column."
+            f"In {path}, any of {with_examples(columns, readings)} could name the images, such as {finder.paths[0]}. "
+            "Say which with --data.file_column, or correct the names."
         )
-    return next(iter(rivals), None)
+    return next(iter(readings), None)
+
+
+def _bare_name_columns(columns: Columns, counts: dict[str, int], config: DataConfig) -> list[str]:
+    """Return the columns that could name the images without extensions. `counts` is how many each of them finds."""
+    others = [name for name in columns if not is_label_header(name) and name != config.label_column]
+    distinct = [name for name in others if 2 * len(set(columns[name])) > len(columns[name])]
+    # What pandas saves as its index is the images' names only if no other column could be.
+    indexes = [name for name in others if is_row_number_header(name) and counts_rows(columns[name])]
+    named = [name for name in others if name not in indexes]
+    most = max((counts[name] for name in named), default=0)
+    readings = [name for name in named if counts[name] and (name in distinct or counts[name] == most)]
+    if any(name in distinct for name in readings):
+        return readings
+    indexes = [name for name in indexes if counts[name]]
+    if not indexes:
+        return readings
+    return indexes + [name for name in named if name in distinct or _FILE_HEADER.search(name)]

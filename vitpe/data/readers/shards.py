@@ -1,12 +1,14 @@
-"""What formats of many large files share: which files are meant, and which split each is of."""
+"""What formats of many large files share: which files are meant, which split each is of, and their columns."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from vitpe.data.config import DataConfig
 from vitpe.data.readers.assemble import Listing
-from vitpe.data.readers.label_columns import Labels
+from vitpe.data.readers.label_columns import Columns, Labels, choose_labels
+from vitpe.data.readers.split_columns import read_membership
 from vitpe.data.readers.split_names import split_word
-from vitpe.data.readers.table_files import LabelError
 from vitpe.errors import UserError, first_few
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -48,10 +50,19 @@ def by_split(files: list[Path], origin: Path) -> dict[str, list[Path]]:
     return groups
 
 
-def give_labels(listing: Listing, labels: Labels) -> None:
-    listing.labels, listing.several, listing.choice = labels.rows, labels.several, labels
-    if not listing.several and (odd := [at for at, own in enumerate(labels.rows) if len(own) != 1]):
-        raise LabelError(
-            f"{len(odd):,} images, such as {listing.images.name(odd[0])}, have no label or several. "
-            "Give each one, or set --data.multi_label true."
-        )
+def read_columns(
+    listing: Listing, columns: Columns, names: Sequence[str], config: DataConfig, training: Listing | None
+) -> Labels | None:
+    """Give the listing the splits and groups among its columns, and return its labels. `names` are all the headers."""
+    membership = read_membership(columns, names, config, listing.table)
+    listing.splits = membership.splits
+    listing.groups = membership.groups
+    others = {name: cells for name, cells in columns.items() if name not in membership.columns}
+    labels = choose_labels(others, names, config, listing.table, training=training.choice if training else None)
+    # -1 stands for the hidden label of a test image.
+    if labels is None or set(labels.rows) <= {(), ("-1",)}:
+        return None
+    listing.labels = labels.rows
+    listing.several = labels.several
+    listing.choice = labels
+    return labels

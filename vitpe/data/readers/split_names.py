@@ -23,10 +23,6 @@ def role(name: str) -> str | None:
     return word and ("train" if word in TRAIN_WORDS else "test" if word in TEST_WORDS else "val")
 
 
-def is_split_column(name: str, cells: Iterable[str]) -> bool:
-    return name.lower() in ("split", "set", "subset", "partition") and any(map(role, set(cells)))
-
-
 def choose_roles(names: Iterable[str], prefer_test: bool) -> tuple[str | None, str | None]:
     """Of some splits' names, the one to train on and the one to score. A name of no split is trained on."""
     by_role = {role(name): name for name in reversed(list(names))}

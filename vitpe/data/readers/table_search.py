@@ -29,17 +29,13 @@ def tables_near(folder: Path, root: Path, flat: bool) -> list[Path]:
     return found
 
 
-def unread_tables(folder: Path, root: Path) -> list[str]:
-    """A warning for each file that is named as the labels are, in a format that is no table."""
+def unread_tables(folder: Path, root: Path) -> list[Path]:
+    """Return the files that are named as the labels are, in a format that is not read."""
     places = (place for place in (folder, *folder.parents) if place.is_relative_to(root))
     files = (
         file for place in places for suffix in ("xlsx", "xls", "ods", "json") for file in place.glob(f"*.{suffix}")
     )
-    return [
-        f"Warning: {file} is not read. If it holds the labels, save it as CSV."
-        for file in files
-        if is_usual(file, folder)
-    ]
+    return [file for file in files if is_usual(file, folder)]
 
 
 def is_about(path: Path, folder: Path, root: Path, finder: ImageFinder) -> bool:

@@ -20,8 +20,7 @@ from vitpe.data.images.source import fingerprint_of
 from vitpe.data.images.tar_members import TarMembers
 from vitpe.data.readers.assemble import Listing, assemble
 from vitpe.data.readers.image_finder import has_extension
-from vitpe.data.readers.label_columns import choose_labels
-from vitpe.data.readers.shards import by_split, give_labels
+from vitpe.data.readers.shards import by_split, read_columns
 from vitpe.data.readers.split_names import choose_roles, not_used
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
@@ -39,7 +38,7 @@ def read_shards(files: list[Path], origin: Path, config: DataConfig, prefer_test
     chosen = choose_roles(groups, prefer_test)
     train = _listing(chosen[0], groups[chosen[0]], origin, config, None) if chosen[0] else None
     val = _listing(chosen[1], groups[chosen[1]], origin, config, train) if chosen[1] else None
-    return assemble(train, val, not_used(groups, chosen, origin))
+    return assemble(train, val, config, prefer_test, not_used(groups, chosen, origin))
 
 
 def _listing(name: str, shards: list[Path], origin: Path, config: DataConfig, training: Listing | None) -> Listing:
@@ -61,9 +60,7 @@ def _listing(name: str, shards: list[Path], origin: Path, config: DataConfig, tr
         Listing(name, members, table=origin),
         {field: cells + [""] * (len(keys) - len(cells)) for field, cells in fields.items()},
     )
-    labels = choose_labels(columns, list(columns), config, origin, training=training.choice if training else None)
-    if labels is not None and set(labels.rows) != {("-1",)}:
-        give_labels(listing, labels)
+    if labels := read_columns(listing, columns, list(columns), config, training):
         listing.notes.append(f"Read {origin}: labels from each sample's {first_few(labels.columns)}.")
     return listing
 
