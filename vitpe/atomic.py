@@ -1,7 +1,8 @@
-"""Writing a file so that a kill or a full disk leaves the previous one whole."""
+"""Writing files so that a kill or a full disk leaves the previous ones whole, and nobody else's are replaced."""
 
 import errno
 import io
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, TextIO
 
-from vitpe.errors import Curable
+from vitpe.errors import Curable, UserError
+from vitpe.run_folder import unused_folder
 
 
 def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
@@ -18,15 +20,20 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
 
 
 @contextmanager
-def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f"{path.name}.partial")
+def writing_atomically(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that gets its name once it is whole. Unless `replace`, a file that has appeared there is kept."""
+    partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if replace:
+            partial.replace(path)
+        elif not _rename_if_free(partial, path):
+            others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+            raise _appeared(path, next(other for other in others if _rename_if_free(partial, other)))
     except OSError as error:
         raise cannot_write(path, error) from error
     finally:
@@ -35,8 +42,8 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing_text(path: Path) -> Iterator[TextIO]:
-    with writing_atomically(path) as file:
+def writing_text(path: Path, replace: bool = True) -> Iterator[TextIO]:
+    with writing_atomically(path, replace) as file:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="", write_through=True)
         try:
             yield text
@@ -50,21 +57,39 @@ def cannot_write(path: Path, error: OSError) -> Curable:
 
 
 @contextmanager
-def staging(folder: Path, last: str) -> Iterator[Path]:
-    """A place for files that go into `folder` together, `last` last, and only if nothing fails."""
-    is_new = not folder.exists()
+def staging(folder: Path, last: str, replace: bool = False) -> Iterator[Path]:
+    """Yield a place for files that go into `folder` together, `last` last, and only if nothing fails.
+
+    Unless `replace`, a file that has appeared in the folder is kept, and the new files go to another folder.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
             yield Path(stage)
-            for path in sorted(Path(stage).iterdir(), key=lambda path: path.name == last):
-                path.replace(folder / path.name)
+            paths = sorted(Path(stage).iterdir(), key=lambda path: path.name == last)
+            taken = [folder / path.name for path in paths if os.path.lexists(folder / path.name) and not replace]
+            target = folder
+            if taken:
+                target = unused_folder(str(folder / "new"))
+                target.mkdir()
+            for path in paths:
+                path.replace(target / path.name)
+            if taken:
+                raise _appeared(taken[0], target)
     except OSError as error:
         raise cannot_write(folder, error) from error
     except Curable as error:
         # The stage's own name would mean nothing to the user.
         raise (cannot_write(folder, cause) if isinstance(cause := error.__cause__, OSError) else error) from cause
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
+
+
+def _rename_if_free(source: Path, target: Path) -> bool:
+    """Return False, and change nothing, if the name is taken."""
+    if os.path.lexists(target):
+        return False
+    source.replace(target)
+    return True
+
+
+def _appeared(path: Path, instead: Path) -> UserError:
+    return UserError(f"{path} appeared while the job ran, and is left as it is. The job wrote {instead} instead.")

@@ -1,9 +1,9 @@
-"""Output folders, which are never overwritten."""
+"""Claiming a command's output: lock first, check under the lock, and refuse what is not the command's own."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,45 +17,71 @@ from vitpe.run_folder import way_on
 _ORPHAN_SECONDS = 6
 
 
-def free_folder(out: str | os.PathLike[str], files: Iterable[str]) -> Path:
-    """`out`, if it holds none of `files`."""
+@contextmanager
+def claim_folder(out: str | os.PathLike[str], files: Iterable[str] = ()) -> Iterator[Path]:
+    """Keep other jobs out of a folder, and yield its path. Every rank of a job calls this.
+
+    Args:
+        out: The folder. If it is made here and stays empty, it is removed again.
+        files: The names that the job will write, none of which may be there. A job that resumes gives none, and
+            checks for itself that the folder is its own.
+    """
     folder = Path(out).expanduser()
-    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    files = tuple(files)
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            stack.enter_context(_locked(folder, folder / ".lock", wait=not files))
+            require_absent(folder, files)
+
+        ranks.on_first(claim)
+        yield folder
+
+
+@contextmanager
+def claim_file(path: Path) -> Iterator[Path]:
+    """Keep other jobs from writing a file that must not be there yet, and yield its path."""
+    with _locked(path, path.with_name(f".{path.name}.lock"), wait=False):
+        if os.path.lexists(path):
+            raise UserError(f"{path} is there already. Choose another name.")
+        yield path
+
+
+def require_absent(folder: Path, files: Iterable[str]) -> None:
+    taken = [name for name in files if os.path.lexists(folder / name)]
+    if not taken:
+        return
+    hint = way_on(folder)
+    raise UserError(f"{folder} already holds {'a run' if hint else taken[0]}. Choose another --out. {hint}".rstrip())
+
+
+@contextmanager
+def _locked(output: Path, lock_file: Path, wait: bool) -> Iterator[None]:
+    """Hold a lock that the system frees if this job is killed."""
+    folder = lock_file.parent
+    missing = [place for place in (folder, *folder.parents) if not place.exists()]
+    nearest = missing[-1].parent if missing else folder
     if not nearest.is_dir():
         raise UserError(f"{nearest} is a file, so {folder} cannot be a folder. Choose another --out.")
     if not os.access(nearest, os.W_OK):
         raise UserError(f"{nearest} is not writable. Choose another --out.")
-    if taken := [name for name in files if (folder / name).exists()]:
-        then = way_on(folder)
-        raise UserError(
-            f"{folder} already holds {'a run' if then else taken[0]}. Choose another --out. {then}".rstrip()
-        )
-    return folder
-
-
-@contextmanager
-def holding(folder: Path, files: Iterable[str]) -> Iterator[None]:
-    """Keep other jobs out of a folder, which must hold none of `files`. The system frees it if this job is killed."""
-    lock = FileLock(folder / ".lock")
-
-    def take() -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(_ORPHAN_SECONDS if not files else 0)
-        except Timeout:
-            raise UserError(f"Another job is running in {folder}. Stop it, or choose another --out.") from None
-        except OSError as error:
-            raise cannot_write(folder, error) from error
-        free_folder(folder, files)
-
+    lock = FileLock(lock_file)
     try:
-        ranks.on_first(take)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(_ORPHAN_SECONDS if wait else 0)
+    except Timeout:
+        raise UserError(f"Another job is writing to {output}. Stop it, or choose another --out.") from None
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    try:
         yield
     finally:
-        if lock.is_locked:
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
-            lock.release()
+        with suppress(OSError):
+            lock_file.unlink()
+        lock.release()
+        with suppress(OSError):
+            for place in missing:
+                place.rmdir()
 
 
 def short_name(source: str) -> str:

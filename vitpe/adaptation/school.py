@@ -21,6 +21,7 @@ from vitpe.checkpoints.files import read_weights_file
 from vitpe.console import note
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
+from vitpe.errors import UserError
 from vitpe.model.vit import ViT
 from vitpe.run_folder import BEST, LAST
 from vitpe.training.config import TrainerConfig
@@ -94,5 +95,16 @@ class School:
             yield folded(self.module.student.to(self.hardware.device), self.start)
 
     def _saved(self, name: str) -> Any:
-        path = self.folder / name
-        return ranks.on_first(lambda: read_weights_file(path) if path.exists() else None)
+        return ranks.on_first(lambda: _read_checkpoint(self.folder / name))
+
+
+def _read_checkpoint(path: Path) -> Any:
+    """Return None if there is none. A damaged one is deleted, so that the job can go on from its plan."""
+    if not path.exists():
+        return None
+    try:
+        return read_weights_file(path)
+    except UserError:
+        note(f"{path} is damaged, so the job goes on without it.")
+        path.unlink()
+        return None

@@ -1,9 +1,12 @@
 """vitpe's own checkpoint: Lightning's, with a description of the model under one more key."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
@@ -15,17 +18,19 @@ from vitpe.model.provenance import Provenance
 from vitpe.model.spec import ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.private_paths import recall, remember, with_paths, with_tokens
+from vitpe.run_folder import CONFIG
 
 # Format 2 adds the hashes of pixels to the record of images, and `group_column` to the data settings, whose
 # `memory_gb` may be None.
 FORMAT = 2
 KEY = "vitpe"
+_MAX_CONFIG_BYTES = 1_000_000
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}
 
 
-def describe(model: ViT, weights: str | None) -> dict[str, Any]:
-    """Plain values only, so that `torch.load(weights_only=True)` opens the file."""
-    return {
+def describe(model: ViT, weights: str | None, run_record: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's entry, in plain values, so that `torch.load(weights_only=True)` opens the file."""
+    description = {
         "format": FORMAT,
         "model": model.spec.to_dict(),
         "prefix_rows": model.prefix_rows,
@@ -34,6 +39,7 @@ def describe(model: ViT, weights: str | None) -> dict[str, Any]:
         "data": model.provenance.data,
         "images": model.provenance.images.to_dict(),
     }
+    return with_tokens(description | run_record)
 
 
 def uncompiled(state: dict[str, Any]) -> dict[str, Any]:
@@ -49,9 +55,9 @@ def describe_export(made: Provenance) -> dict[str, Any]:
     return {"format": FORMAT, "weights": made.weights, "selected": made.selected} | with_tokens(origin)
 
 
-def stored_provenance(description: dict[str, Any]) -> Provenance:
-    """From a checkpoint's or an export's entry."""
-    description = with_paths(description)
+def stored_provenance(description: dict[str, Any], run_config: Any = None) -> Provenance:
+    """From a checkpoint's or an export's entry. The config of the run's folder has the paths that it lacks."""
+    description = with_paths(description, {"recipe": run_config})
     recipe = description["recipe"]
     if recipe:
         # Before it had these keys, format 1 passed over a split column, and took any label for a class.
@@ -82,7 +88,7 @@ def read_native(
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
     source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
-    source.model.provenance = stored_provenance(description)
+    source.model.provenance = stored_provenance(description, _config_beside(Path(path)))
     if not without_blocks:
         _add_scores_and_selection(source.model, content, Path(path))
     source.dropped += [key for key in stored if not key.startswith(tuple(_STATE_PREFIX.values()))]
@@ -91,6 +97,14 @@ def read_native(
     source.validated_on, source.resumable = description.get("validated_on"), "optimizer_states" in content
     source.before_outcome = description.get("before_outcome")
     return source
+
+
+def _config_beside(checkpoint: Path) -> Any:
+    path = checkpoint.with_name(CONFIG)
+    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        if path.stat().st_size <= _MAX_CONFIG_BYTES:
+            return yaml.safe_load(path.read_bytes())
+    return None
 
 
 def _add_scores_and_selection(model: ViT, content: dict[str, Any], path: Path) -> None:

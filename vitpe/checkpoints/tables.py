@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from vitpe.atomic import write_atomically
+from vitpe.atomic import writing_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
@@ -72,9 +72,10 @@ def load_table(
 def write_table(model: ViT, path: Path) -> None:
     table = _vitpe_table(model, model.grid_at(model.spec.size))
     description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
-    write_atomically(
-        path, checked_safetensors({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)})
-    )
+    with writing_atomically(path, replace=False) as file:
+        file.write(
+            checked_safetensors({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)})
+        )
 
 
 def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from vitpe.errors import UserError
 from vitpe.run_folder import CONFIG, LAST, command, start_again, way_on
 from vitpe.settings import Settings, build, flattened, layered, nested
 
-_VARIANT, _SAID = "variant.yaml", "said.yaml"
+_VARIANT = "variant.yaml"
+_SAID = "said.yaml"
+VARIANT_FILES = (_VARIANT, _SAID)
 # Where and how fast a run computes may change when it resumes. What it computes may not.
 FREE_ON_RESUME = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.max_time"),
@@ -29,16 +32,14 @@ _FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in (*PLACE_KEYS, *LAB
 
 
 # A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
-_BEFORE_THE_KEY: Settings = {
-    "trainer": {"cuda_graphs": False},
-    "data": {
-        "balance": "none",
-        "split_column": False,
-        "max_unreadable": 1.0,
-        "group_column": "none",
-        "labels_as_written": True,
-    },
+FORMAT_1_DATA: Settings = {
+    "balance": "none",
+    "split_column": False,
+    "max_unreadable": 1.0,
+    "group_column": "none",
+    "labels_as_written": True,
 }
+_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": FORMAT_1_DATA}
 
 
 def stored_config(stored: Settings) -> RunConfig:
@@ -85,6 +86,12 @@ def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunC
         # Format 1 stored auto itself, which on a CPU meant float32.
         began = "32-true" if began in ("auto", "16-mixed") else began
     return replace(config, trainer=replace(trainer, precision=began))
+
+
+def holds_a_variant(home: Path) -> bool:
+    with suppress(UserError):
+        return {"model", "data", "optim", "trainer", "sweep"} <= read_config((home / _VARIANT).absolute()).keys()
+    return False
 
 
 def variant_config(home: Path, config: RunConfig, said: Settings, own: Settings) -> RunConfig:

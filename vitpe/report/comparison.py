@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from vitpe.atomic import write_atomically
+from vitpe.atomic import staging, write_atomically
 from vitpe.console import format_duration, show
 from vitpe.errors import first_few
 from vitpe.report.files import write_csv
@@ -20,11 +20,14 @@ from vitpe.transfer.comparison import FORMAT, Comparison, Spread, Variant, welch
 FILES = ("comparison.json", "comparison.csv", "report.html")
 
 
-def write_comparison(comparison: Comparison, folder: Path) -> None:
-    write_atomically(folder / FILES[0], json.dumps({"format": FORMAT} | asdict(comparison), indent=2) + "\n")
-    write_csv(folder / FILES[1], [_csv_row(variant, row) for variant in comparison.variants for row in variant.rows])
+def write_comparison(comparison: Comparison, folder: Path, replace: bool) -> None:
+    """`replace` is whether the folder holds the report of an earlier pass."""
+    rows = [_csv_row(variant, row) for variant in comparison.variants for row in variant.rows]
     values = {"heading": _heading(comparison), "cells": _cells(comparison), "plots": [_plot(comparison)]}
-    write_page(folder / FILES[2], "comparison", comparison=comparison, verdict=verdict(comparison), **values)
+    with staging(folder, FILES[0], replace) as stage:
+        write_atomically(stage / FILES[0], json.dumps({"format": FORMAT} | asdict(comparison), indent=2) + "\n")
+        write_csv(stage / FILES[1], rows)
+        write_page(stage / FILES[2], "comparison", comparison=comparison, verdict=verdict(comparison), **values)
 
 
 def print_comparison(comparison: Comparison) -> None:

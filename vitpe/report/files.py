@@ -21,10 +21,10 @@ FILES = ("results.json", "results.csv", "report.html", "predictions.csv", "per_c
 
 
 def write_results(
-    results: SweepResults, folder: Path, training_plots: Sequence[Plot] = (), close: CloseLook | None = None
+    results: SweepResults, folder: Path, training_plots: Sequence[Plot], close: CloseLook | None, replace: bool
 ) -> None:
     # Together, so that a failed write leaves nothing that would bar the same command.
-    with staging(folder, last=FILES[0]) as stage:
+    with staging(folder, FILES[0], replace) as stage:
         as_json, as_csv, page, by_image, by_class = (stage / name for name in FILES)
         write_csv(as_csv, [_csv_row(row, results) for row in results.rows])
         if close and close.answers:

@@ -22,8 +22,8 @@ _CROPS = {
 }
 
 
-def write_card(model: ViT, kind: Format, folder: Path, source: str, story: Sequence[str]) -> None:
-    """`story` says what was done to the source. A README.md that is there already is left alone."""
+def write_card(model: ViT, kind: Format, folder: Path, stage: Path, source: str, story: Sequence[str]) -> None:
+    """Write the card of `folder` into `stage`, unless it has a README.md. `story` is what was done to the source."""
     if (folder / CARD).exists():
         note(f"{folder / CARD} is there already, so no model card was written.")
         return
@@ -49,7 +49,7 @@ def write_card(model: ViT, kind: Format, folder: Path, source: str, story: Seque
         classes=[printable(json.dumps(name, ensure_ascii=False)) for name in names[:_MOST_CLASSES]],
         example=kind.example(model, folder.resolve().name),
     )
-    write_atomically(folder / CARD, text)
+    write_atomically(stage / CARD, text)
 
 
 def remove_card(folder: Path) -> None:

@@ -55,7 +55,7 @@ def writing_answers(path: Path, top: int, described: bool) -> Iterator[Callable[
         best = cells(next(iter(found.guesses), None))
         return json.dumps({"file": found.file, **best, "top": list(map(cells, found.guesses)), "error": found.error})
 
-    with writing_text(path) as file:
+    with writing_text(path, replace=False) as file:
         add_row = csv_writer(file)
         if path.suffix.lower() == ".csv":
             yield lambda found: add_row(as_row(found))
@@ -67,7 +67,7 @@ def writing_answers(path: Path, top: int, described: bool) -> Iterator[Callable[
 def writing_embeddings(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[Prediction], None]]:
     """An .npz of `files` and `features`. A header holds its array's length, so both wait on disk until the end."""
     with (
-        writing_atomically(path) as file,
+        writing_atomically(path, replace=False) as file,
         tempfile.TemporaryFile(dir=path.parent) as features,
         tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as names,
     ):

@@ -1,11 +1,14 @@
 """A sweep as its user holds it."""
 
+import dataclasses
 import html
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from vitpe.folders import free_folder
+from vitpe import ranks
+from vitpe.folders import claim_folder
+from vitpe.private_paths import PrivatePaths
 from vitpe.report import layout
 from vitpe.report.files import FILES, mistakes_of, sweep_page, write_results
 from vitpe.report.page import Plot
@@ -24,12 +27,26 @@ class Results(SweepResults):
     training_plots: Sequence[Plot] = ()
     close_look: CloseLook | None = None
     native_outcome: Outcome
+    paths = PrivatePaths()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.html, results.json and the CSV files. A folder that holds results already is refused."""
-        free = free_folder(Path(folder), FILES)
-        write_results(self, free, self.training_plots, self.close_look)
-        return free
+        with claim_folder(folder, FILES) as claimed:
+            ranks.on_first(lambda: self.write_into(claimed))
+        return claimed
+
+    def write_into(self, folder: Path, replace: bool = False) -> None:
+        """Write the files into a folder that the job has claimed."""
+        write_results(self._shareable(), folder, self.training_plots, self.close_look, replace)
+
+    def _shareable(self) -> SweepResults:
+        """Return the results with no path of the user's in their text. The other fields never hold one."""
+        return dataclasses.replace(
+            self,
+            notes=list(map(self.paths.hide, self.notes)),
+            unreadable=list(map(self.paths.hide, self.unreadable)),
+            recommendation=list(map(self.paths.hide, self.recommendation)),
+        )
 
     def __str__(self) -> str:
         mistakes = mistakes_of(self, self.close_look)
@@ -40,5 +57,5 @@ class Results(SweepResults):
 
     def _repr_html_(self) -> str:
         # In a frame, so that the page's styles and the notebook's leave each other alone.
-        page = html.escape(sweep_page(self, self.training_plots, self.close_look))
+        page = html.escape(sweep_page(self._shareable(), self.training_plots, self.close_look))
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 44rem; border: 0"></iframe>'

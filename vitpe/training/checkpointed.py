@@ -38,9 +38,8 @@ class CheckpointedModule(OptimisedModule):
                 del saved[key]
         checkpoint["own_loss"], checkpoint["averaged"] = self.loss is not None, self.ema is not None and self.in_fit
         if self._is_vit:
-            checkpoint[native.KEY] = (
-                native.describe(self.model, "ema" if checkpoint["averaged"] else "last") | self.run_record
-            )
+            weights = "ema" if checkpoint["averaged"] else "last"
+            checkpoint[native.KEY] = native.describe(self.model, weights, self.run_record)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

@@ -8,6 +8,7 @@ from typing import Any
 
 import mpmath
 
+from vitpe.private_paths import public_name
 from vitpe.sizes import Size, parse_size
 
 FORMAT = 1
@@ -57,7 +58,9 @@ def summarise(name: str, changes: dict[str, Any], runs: list[dict[str, Any]]) ->
     ]
     first, seconds = runs[0], [run["training"]["seconds"] for run in runs]
     parameters = first["training"]["parameters"]
-    return Variant(name, changes, parameters, seconds, first["dataset"], first["split"], first["native"]["n"], rows)
+    # Results of format 1 may hold the whole path.
+    dataset = public_name(first["dataset"])
+    return Variant(name, changes, parameters, seconds, dataset, first["split"], first["native"]["n"], rows)
 
 
 def welch_p_value(ours: list[float], theirs: list[float], images: int) -> float:

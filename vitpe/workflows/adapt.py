@@ -4,7 +4,7 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from vitpe.adaptation.record import Adaptation, Plan
 from vitpe.adaptation.search import affordable
 from vitpe.checkpoints.formats import TIMM
 from vitpe.checkpoints.scores import own_score
-from vitpe.checkpoints.timm_writer import FILES, require_exportable
+from vitpe.checkpoints.timm_writer import require_exportable
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
@@ -30,7 +30,6 @@ from vitpe.data.readers.dataset import read_images
 from vitpe.data.readers.named import are_known_to_allow_flips
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import Stopped, UserError
-from vitpe.folders import holding
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.image_record import NO_CONTENT, ImageRecord
 from vitpe.launch import launch
@@ -120,27 +119,33 @@ def run_adapt(
     """Takes `adapt`'s arguments."""
     started = time.monotonic()
     asked = {key: value for key, value in asked.items() if value is not None}
-    if resume is None:
-        out, plan = asked.pop("out", None), None
-        request = _request(model, **asked)
-    else:
-        out, moved = resume, data_settings(asked.pop("data", None))
-        if others := [*asked, *(f"data.{key}" for key in moved if key not in PLACE_KEYS)]:
-            raise UserError(f"--resume goes on with a job unchanged, so it takes no {others[0]}. Leave that out.")
-        request, plan = adapt_folder.read_job(Path(resume).expanduser())
-        request.data |= moved
-    if model is None and request.source is None:
-        raise UserError(f"That job began from a model in memory. Go on with: vitpe.adapt(model, resume={str(out)!r})")
+    out = asked.pop("out", None) if resume is None else resume
+    request = _request(model, **asked) if resume is None else None
     hardware = choose_hardware(device, precision)
     hardware = hardware if devices is None else launch(hardware, devices, num_nodes)
-    folder = None if out is None else Path(out).expanduser()
-    if folder is not None and plan is None:
-        ranks.on_first(lambda: adapt_folder.require_free(folder))
+    with ExitStack() as stack:
+        home = out or ranks.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = stack.enter_context(adapt_folder.claim(home, resuming=request is None))
+        plan = None
+        if request is None:
+            request, plan = _stored_request(folder, asked)
+        if model is None and request.source is None:
+            raise UserError(
+                f"That job began from a model in memory. Go on with: vitpe.adapt(model, resume={str(out)!r})"
+            )
+        minutes = request.goal.minutes or (None if request.goal.steps else ADAPT_MINUTES)
+        job = _job(request.source if model is None else model, request, hardware, minutes and started + 60 * minutes)
+        return _run(job, request, plan, folder, is_kept=out is not None)
 
-    goal = request.goal
-    minutes = goal.minutes or (None if goal.steps else ADAPT_MINUTES)
-    job = _job(request.source if model is None else model, request, hardware, minutes and started + 60 * minutes)
-    return _run(job, request, plan, folder)
+
+def _stored_request(folder: Path, asked: dict[str, Any]) -> tuple[Request, Plan]:
+    """Return the job that a resume goes on with. Only the place of its data may change."""
+    moved = data_settings(asked.pop("data", None))
+    if others := [*asked, *(f"data.{key}" for key in moved if key not in PLACE_KEYS)]:
+        raise UserError(f"--resume goes on with a job unchanged, so it takes no {others[0]}. Leave that out.")
+    request, plan = adapt_folder.read_job(folder)
+    request.data |= moved
+    return request, plan
 
 
 def _request(
@@ -228,18 +233,15 @@ def _outputs_for_labels(splits: DatasetSplits, model: ViT, searches: bool) -> li
     return outputs
 
 
-def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Adapted:
-    taken = () if plan else FILES
+def _run(job: Job, request: Request, plan: Plan | None, home: Path, is_kept: bool) -> Adapted:
+    out = home if is_kept else None
+    resuming = plan is not None
     exam, plan = job.hold_out(plan)
-    with ExitStack() as stack:
-        home = out or Path(ranks.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.enter_context(holding(home, taken))
 
-        def store(plan: Plan) -> None:
-            ranks.on_first(lambda: adapt_folder.store_job(home, request, plan))
+    def store(plan: Plan) -> None:
+        ranks.on_first(lambda: adapt_folder.store_job(home, request, plan))
 
-        if out is not None:
-            stack.enter_context(adapt_folder.advising(out))
+    with nullcontext() if out is None else adapt_folder.advising(out):
         model, record = job.run(exam, plan, home / FOLDER, store)
         read = job.split.take(np.arange(plan.held + record.images))
         record_as_learned(job.teacher, read)
@@ -256,7 +258,7 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
         model.cpu().requires_grad_().zero_grad()
         if out is not None:
             with rescuing(model, out):
-                ranks.on_first(lambda: _write(model, record, made.name, out))
+                ranks.on_first(lambda: _write(model, record, made.name, out, resuming))
     if job.stop is not None:
         how = f"To go on: {adapt_folder.resume_command(out)}" if out else "Only a job with an out can be resumed."
         note(f"Stopped at step {record.steps:,}, with the best model so far. {how}")
@@ -264,12 +266,12 @@ def _run(job: Job, request: Request, plan: Plan | None, out: Path | None) -> Ada
     return Adapted(model, record, job.stop)
 
 
-def _write(model: ViT, record: Adaptation, source: str, out: Path) -> None:
+def _write(model: ViT, record: Adaptation, source: str, out: Path, resuming: bool) -> None:
     story = f"Adapted from size {format_size(record.native_size)}, without labels, to give the source's outputs."
     # An interrupted job's card would outlive its model.
-    if (out / FOLDER / PAGE).exists():
+    if resuming:
         remove_card(out)
-    write_export(model, TIMM, out, source, [story, *verdict(record)])
+    write_export(model, TIMM, out, source, [story, *verdict(record)], replace=resuming)
     write_adaptation_page(out / FOLDER / PAGE, record, public_name(source))
     if record.finished:
         adapt_folder.forget_job(out)

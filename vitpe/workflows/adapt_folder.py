@@ -1,6 +1,7 @@
 """The folder in which an unfinished `adapt` keeps what it needs to go on."""
 
 import json
+import os
 import shlex
 import zlib
 from collections.abc import Iterator
@@ -11,23 +12,31 @@ from pathlib import Path
 import numpy as np
 from jsonargparse import ArgumentError, ArgumentParser
 
+from vitpe import ranks
 from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.record import Plan
 from vitpe.atomic import write_atomically
+from vitpe.checkpoints import native
 from vitpe.checkpoints.files import read_json
 from vitpe.checkpoints.timm_writer import FILES
+from vitpe.config.stored import FORMAT_1_DATA
+from vitpe.console import note
 from vitpe.data.split import Split
 from vitpe.errors import Curable, UserError, check_format, first_line
-from vitpe.folders import free_folder
+from vitpe.folders import claim_folder, require_absent
 from vitpe.model.vit import ViT
+from vitpe.report.adaptation import PAGE
 from vitpe.run_folder import BEST, LAST
 from vitpe.settings import Settings, plain
+from vitpe.training import metrics_file
 
-# In format 2, the data settings may have a `memory_gb` of None.
+# Format 2 has the data settings of a checkpoint of format 2.
 FORMAT = 2
 # Not the export's own folder, where a last.ckpt would be taken for the model.
 FOLDER = "adaptation"
 _PLAN = "plan.json"
+UNFINISHED_JOB = f"{FOLDER}/{_PLAN}"
+_FILES = (*FILES, *(f"{FOLDER}/{name}" for name in (LAST, BEST, metrics_file.FILE, PAGE)))
 _IMAGES_CHECKED = 10_000
 
 
@@ -60,19 +69,37 @@ def resume_command(out: Path) -> str:
 
 @contextmanager
 def advising(out: Path) -> Iterator[None]:
-    """Ends an error that the user can cure with the way to go on."""
+    """Say how to go on after Ctrl-C, and after an error that the user can cure."""
     try:
         yield
+    except KeyboardInterrupt:
+        if (out / UNFINISHED_JOB).is_file():
+            note(f"Stopped. To go on: {resume_command(out)}")
+        raise
     except Curable as error:
         if (out / FOLDER / _PLAN).is_file():
             error.then = f"Then go on with: {resume_command(out)}"
         raise
 
 
-def require_free(out: Path) -> None:
-    if (out / FOLDER / _PLAN).exists():
+@contextmanager
+def claim(out: str | os.PathLike[str], resuming: bool) -> Iterator[Path]:
+    """Claim the folder of a new job, or of an interrupted one, whose export is then replaced."""
+    with claim_folder(out) as folder:
+        ranks.on_first(lambda: _require_own_export(folder) if resuming else _require_free(folder))
+        yield folder
+
+
+def _require_free(out: Path) -> None:
+    if (out / UNFINISHED_JOB).exists():
         raise UserError(f"{out} holds an unfinished job. Choose another --out, or go on with it: {resume_command(out)}")
-    free_folder(out, FILES)
+    require_absent(out, _FILES)
+
+
+def _require_own_export(out: Path) -> None:
+    config = out / FILES[0]
+    if (out / UNFINISHED_JOB).is_file() and config.exists() and "adapted" not in read_json(config).get(native.KEY, {}):
+        raise UserError(f"{config} is not this job's, which would replace it. Move that model out of the folder.")
 
 
 def store_job(out: Path, request: Request, plan: Plan) -> None:
@@ -93,6 +120,8 @@ def read_job(out: Path) -> tuple[Request, Plan]:
         found = parser.instantiate(parser.parse_object({key: content.get(key) for key in ("request", "plan")}))
     except (ArgumentError, TypeError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Start again with another --out.") from error
+    if content["format"] == 1:
+        found.request.data = FORMAT_1_DATA | found.request.data
     return found.request, found.plan
 
 

@@ -1,6 +1,7 @@
 """From a finished sweep to its answers image by image, its surest mistakes, and maps of a few images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from vitpe.data.class_map import are_output_numbers, unnamed
 from vitpe.data.loading.views import View, ViewBatches
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.private_paths import PrivatePaths
 from vitpe.report import layout
 from vitpe.report.pictures import CloseLook, Panel, attention_picture, picture
 from vitpe.sizes import Size
@@ -20,7 +22,9 @@ _MISTAKES, _THUMBNAIL = 24, 128
 _IMAGES_MAPPED, _SIZES_MAPPED = 3, 5
 
 
-def close_look(results: SweepResults, scored: Sequence[Scored], splits: DatasetSplits) -> CloseLook:
+def close_look(
+    results: SweepResults, scored: Sequence[Scored], splits: DatasetSplits, paths: PrivatePaths
+) -> CloseLook:
     native = scored[0]
     assert splits.val is not None
     split = splits.val.take(np.asarray(native.tally.in_order("index")))
@@ -29,9 +33,11 @@ def close_look(results: SweepResults, scored: Sequence[Scored], splits: DatasetS
     # As the model saw it, but with the detail that the file has.
     height, width = (max(round(_THUMBNAIL * side / max(native.row.size)), 1) for side in native.row.size)
     thumbnails = {at: picture(views[0], "JPEG") for at, views in _read(split, wrong, native, [(height, width)])}
-    return CloseLook(
-        split.images.location, answers, thumbnails, {} if results.partial else _maps(results, scored, split)
-    )
+    if answers:
+        answers = replace(answers, files=list(map(paths.hide, answers.files)))
+    maps = {} if results.partial else _maps(results, scored, split)
+    maps = {paths.hide(file): panels for file, panels in maps.items()}
+    return CloseLook(paths.hide(split.images.location), answers, thumbnails, maps)
 
 
 def _answers(scored: Sequence[Scored], split: Split, classes: Sequence[str]) -> Answers:

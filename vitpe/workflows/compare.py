@@ -1,6 +1,7 @@
 """`vitpe compare`: variants of one config, over seeds, in one report."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,12 @@ from vitpe import ranks
 from vitpe.checkpoints.files import read_json
 from vitpe.config.resolve import resolve_run
 from vitpe.config.run import RunConfig
-from vitpe.config.stored import resume_config, variant_config
+from vitpe.config.stored import VARIANT_FILES, holds_a_variant, resume_config, variant_config
 from vitpe.console import note
 from vitpe.data.readers.dataset import locate
 from vitpe.errors import UserError, check_format
-from vitpe.folders import free_folder, holding
+from vitpe.folders import claim_folder, require_absent
+from vitpe.private_paths import shareable_name
 from vitpe.report.comparison import FILES, write_comparison
 from vitpe.run_folder import CONFIG
 from vitpe.settings import Settings, flattened, layered
@@ -46,10 +48,9 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
     # Deterministic kernels have to be prepared for before any variant has run.
     deterministic = any(config.trainer.deterministic for config in configs.values())
     replace(next(iter(configs.values())).trainer, deterministic=deterministic).start_hardware()
-    # The page of an earlier pass is replaced, but never that of a run or a sweep.
-    ranks.on_first(lambda: free_folder(folder, () if (folder / FILES[0]).exists() else (CONFIG, *FILES)))
 
-    with holding(folder, ()):
+    with claim_folder(folder):
+        has_report = ranks.on_first(lambda: _require_a_study(folder, list(homes.values())))
         for name, own in variants.items():
             configs[name] = ranks.on_first(partial(variant_config, homes[name], configs[name], layered(base, own), own))
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
@@ -58,10 +59,26 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
             for name, config in configs.items():
                 runs[name].append(_results(name, replace(config, seed=seed, out=str(homes[name] / f"seed{seed}"))))
         hardware = list(dict.fromkeys(run["hardware"] for own in runs.values() for run in own))
-        summaries = [summarise(name, dict(flattened(variants[name])), own) for name, own in runs.items()]
+        summaries = [summarise(name, _changes(variants[name]), own) for name, own in runs.items()]
         comparison = Comparison(seeds, hardware, summaries)
-        ranks.on_first(lambda: write_comparison(comparison, folder))
+        ranks.on_first(lambda: write_comparison(comparison, folder, replace=has_report))
     return comparison, folder
+
+
+def _require_a_study(folder: Path, homes: list[Path]) -> bool:
+    """Refuse a folder with files that a study would replace, unless a study wrote them. Return whether one reported."""
+    has_report = False
+    with suppress(UserError):
+        has_report = {"format", "seeds", "hardware", "variants"} <= read_json(folder / FILES[0]).keys()
+    require_absent(folder, (CONFIG,) if has_report else (CONFIG, *FILES))
+    for home in homes:
+        if not holds_a_variant(home):
+            require_absent(home, VARIANT_FILES)
+    return has_report
+
+
+def _changes(variant: Settings) -> dict[str, Any]:
+    return {key: shareable_name(value) if isinstance(value, str) else value for key, value in flattened(variant)}
 
 
 def _variants(given: Any) -> dict[str, Settings]:

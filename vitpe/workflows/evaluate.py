@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset, read_test_split
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError
-from vitpe.folders import free_folder
+from vitpe.folders import claim_folder
 from vitpe.hardware import choose_hardware
 from vitpe.launch import launch
 from vitpe.model.vit import ViT
+from vitpe.private_paths import shareable_name
 from vitpe.report.files import FILES
 from vitpe.report.results import Results
 from vitpe.settings import Settings
@@ -74,50 +76,51 @@ def evaluate(
     wanted = [parse_size(size) for size in ([sizes] if isinstance(sizes, int | str) else sizes)]
     said, hardware = data_settings(data), choose_hardware(device, precision)
     hardware = hardware if devices is None else launch(hardware, devices, num_nodes)
-    if out is not None:
-        ranks.on_first(lambda: free_folder(out, FILES))
 
-    given: Any = model if isinstance(model, list | tuple) else [model]
-    loaded = [
-        ranks.first_then_rest(partial(open_source, each, architecture, said, native_size if place == 0 else None))
-        for place, each in enumerate(dict.fromkeys(given))
-    ]
-    models: dict[str, ViT] = {}
-    for place, source in enumerate(loaded, start=1):
-        models[f"{source.name} ({place})" if source.name in models else source.name] = source.model
-    first = loaded[0].model
-    around = filter(first.takes, scaled_sizes(first.spec.size, first.patch, HALF_TO_TWICE))
-    wanted = wanted or [*around, *(each.spec.size for each in models.values())]
-    for source in loaded:
-        note(source.report())
-    _check_sizes(list(models.values()), wanted, methods)
+    with nullcontext() if out is None else claim_folder(out, FILES) as folder:
+        given: Any = model if isinstance(model, list | tuple) else [model]
+        loaded = [
+            ranks.first_then_rest(partial(open_source, each, architecture, said, native_size if place == 0 else None))
+            for place, each in enumerate(dict.fromkeys(given))
+        ]
+        models: dict[str, ViT] = {}
+        for place, source in enumerate(loaded, start=1):
+            name = shareable_name(source.name)
+            models[f"{name} ({place})" if name in models else name] = source.model
+        first = loaded[0].model
+        around = filter(first.takes, scaled_sizes(first.spec.size, first.patch, HALF_TO_TWICE))
+        wanted = wanted or [*around, *(each.spec.size for each in models.values())]
+        for source in loaded:
+            note(source.report())
+        _check_sizes(list(models.values()), wanted, methods)
 
-    config = resolve_data([source.model.provenance for source in loaded], said)
-    splits = _choose_scored(list(models.values()), config, said, knn)
-    images = splits.train if splits.train and len(splits.train) >= 8 else None
-    if calibration is not None:
-        images = calibration_images(os.fspath(calibration), config.root)
-    methods = methods or [first.spec.method, "crop", "auto", "rescale"]
-    hardware = hardware.suited_to(*models.values())
-    note(f"Running on {hardware.explained}.")
-    in_memory = [name for name, source in zip(models, loaded, strict=True) if source.in_memory]
-    context = Context(
-        in_memory,
-        {
-            "model": architecture or {},
-            "data": said,
-            "native_size": native_size and format_size(parse_size(native_size)),
-        },
-    )
-    results = score(
-        models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits, context=context
-    )
-    if out is not None:
-        try:
-            ranks.on_first(lambda: results.save(out))
-        except UserError:
-            note(str(results))
-            raise
+        config = resolve_data([source.model.provenance for source in loaded], said)
+        splits = _choose_scored(list(models.values()), config, said, knn)
+        images = splits.train if splits.train and len(splits.train) >= 8 else None
+        if calibration is not None:
+            images = calibration_images(os.fspath(calibration), config.root)
+        methods = methods or [first.spec.method, "crop", "auto", "rescale"]
+        hardware = hardware.suited_to(*models.values())
+        note(f"Running on {hardware.explained}.")
+        in_memory = [name for name, source in zip(models, loaded, strict=True) if source.in_memory]
+        context = Context(
+            in_memory,
+            {
+                "model": architecture or {},
+                "data": said,
+                "native_size": native_size and format_size(parse_size(native_size)),
+            },
+            {name: source.name for name, source in zip(models, loaded, strict=True)},
+        )
+        results = score(
+            models, splits, config, hardware, wanted, methods, images, knn=knn, mask_logits=mask_logits, context=context
+        )
+        if folder is not None:
+            try:
+                ranks.on_first(lambda: results.write_into(folder))
+            except UserError:
+                note(str(results))
+                raise
     return results
 
 

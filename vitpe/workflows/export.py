@@ -15,7 +15,7 @@ from vitpe.checkpoints.timm_writer import bake
 from vitpe.choices import check_methods
 from vitpe.console import note
 from vitpe.errors import UserError
-from vitpe.folders import free_folder
+from vitpe.folders import claim_file, claim_folder
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
 from vitpe.report.model_card import write_card
@@ -24,6 +24,7 @@ from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.inference import require_finite
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
+from vitpe.workflows.adapt_folder import UNFINISHED_JOB
 from vitpe.workflows.evaluate import evaluate
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import Mover, calibration_images, calibration_sample
@@ -111,58 +112,60 @@ def export(
         raise UserError(f"--span, --temperature and --calibration do not apply to {method}. Leave --method out.")
     if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
         raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
-    if table_only:
-        path = Path(out) if Path(out).suffix == ".safetensors" else Path(out, TABLE_FILE)
-        target = free_folder(path.parent, [path.name]) / path.name
+    if not table_only:
+        claim = claim_folder(out, (*kind.files, UNFINISHED_JOB))
+    elif Path(out).suffix == ".safetensors":
+        claim = claim_file(Path(out).expanduser())
     else:
-        target = free_folder(out, kind.files)
-    hardware = choose_hardware(device, precision)
-    images = calibration_images(None if calibration is None else os.fspath(calibration))
-    loaded = open_source(model, architecture, preprocessing, native_size)
-    note(loaded.report())
-    if images:
-        hardware = hardware.suited_to(loaded.model)
-        note(f"Calibrating on {hardware.explained}.")
+        claim = claim_file(Path(out, TABLE_FILE).expanduser())
+    with claim as target:
+        hardware = choose_hardware(device, precision)
+        images = calibration_images(None if calibration is None else os.fspath(calibration))
+        loaded = open_source(model, architecture, preprocessing, native_size)
+        note(loaded.report())
+        if images:
+            hardware = hardware.suited_to(loaded.model)
+            note(f"Calibrating on {hardware.explained}.")
 
-    native = loaded.model.to(hardware.device) if images else loaded.model
-    if stated:
-        wanted = native.spec.size if size is None else parse_size(size)
-        grid = native.grid_at(wanted) if span is None else parse_size(span)
-        kernel = None if method == "auto" else method
-        move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
-    else:
-        move = Mover(native, hardware, images).plan_new_size(size, "auto" if images else method)
-    moved = apply_move(native, move).cpu()
-    note(f"Size {format_size(move.size)}: {move}.")
-    if table_only:
-        write_table(moved, target)
-        return Export(target)
-    kind.require(moved)
-    story, score = _story(native, move)
-    if images:
-        record_as_learned(moved, calibration_sample(images))
-        # A score that was measured before may have used them.
-        score = None
-    if score_on is not None:
-        results = evaluate(
-            moved, score_on, sizes=[move.size], methods=[moved.spec.method], device=device, precision=precision
-        )
-        if not (found := scores_in(asdict(results), moved)):
-            raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
-        score = found[0].words
-        for line in results.notes:
-            note(line)
-    history = moved.provenance.history | {"moved": move.settings(moved)}
-    moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
-    return Export(target, write_export(moved, kind, target, loaded.name, story), bool(moved.classes))
+        native = loaded.model.to(hardware.device) if images else loaded.model
+        if stated:
+            wanted = native.spec.size if size is None else parse_size(size)
+            grid = native.grid_at(wanted) if span is None else parse_size(span)
+            kernel = None if method == "auto" else method
+            move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
+        else:
+            move = Mover(native, hardware, images).plan_new_size(size, "auto" if images else method)
+        moved = apply_move(native, move).cpu()
+        note(f"Size {format_size(move.size)}: {move}.")
+        if table_only:
+            write_table(moved, target)
+            return Export(target)
+        kind.require(moved)
+        story, score = _story(native, move)
+        if images:
+            record_as_learned(moved, calibration_sample(images))
+            # A score that was measured before may have used them.
+            score = None
+        if score_on is not None:
+            results = evaluate(
+                moved, score_on, sizes=[move.size], methods=[moved.spec.method], device=device, precision=precision
+            )
+            if not (found := scores_in(asdict(results), moved)):
+                raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
+            score = found[0].words
+            for line in results.notes:
+                note(line)
+        history = moved.provenance.history | {"moved": move.settings(moved)}
+        moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
+        return Export(target, write_export(moved, kind, target, loaded.name, story), bool(moved.classes))
 
 
-def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str]) -> float:
+def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str], replace: bool = False) -> float:
     """Only what passes the check reaches the folder. Gives the largest difference, over the largest output."""
     images = torch.randn(3, model.channels, *model.size, generator=torch.Generator().manual_seed(0))
     # The graph was traced with two images, so another count shows that the batch size is free.
     images = images if kind is ONNX else images[:1]
-    with torch.no_grad(), staging(folder, kind.files[0]) as stage:
+    with torch.no_grad(), staging(folder, kind.files[0], replace) as stage:
         ours = require_finite(model(images), source, model.size)
         kind.write(model, stage)
         distance = ((kind.run(stage, images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()
@@ -171,7 +174,7 @@ def write_export(model: ViT, kind: Format, folder: Path, source: str, story: lis
                 f"In {kind.runner}, the outputs of this {model.spec.name} differ from vitpe's by {distance:.0e} of the "
                 "largest, so nothing was written. Try another --format."
             )
-        write_card(model, kind, folder, source, story)
+        write_card(model, kind, folder, stage, source, story)
     return distance
 
 

@@ -25,10 +25,12 @@ class Context:
     Attributes:
         in_memory: The names of the models that no command can open.
         said: The user's `model` and `data` settings, and `native_size`.
+        sources: The SOURCE behind each model's name, where the name leaves out its path.
     """
 
     in_memory: Collection[str] = ()
     said: Settings = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
 
 
 def next_step(
@@ -45,7 +47,7 @@ def next_step(
             for key, value in kept.items()
             for word in (f"--{key}", value if isinstance(value, str) else json.dumps(value))
         ]
-        return f"Next: {shlex.join(['vitpe', name, row.source, *words, *flags])}"
+        return f"Next: {shlex.join(['vitpe', name, context.sources.get(row.source, row.source), *words, *flags])}"
 
     python = bool({row.source, results.native.source} & set(context.in_memory))
     if advice.verdict == "unclear" and limited:

@@ -18,9 +18,10 @@ from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.readers.listing import list_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
-from vitpe.folders import free_folder
+from vitpe.folders import claim_file
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
+from vitpe.private_paths import PrivatePaths, common_folder
 from vitpe.report.prediction_files import SUFFIXES, Guess, Prediction, writing_answers, writing_embeddings
 from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, parse_size
@@ -59,24 +60,27 @@ def predict(
     require_range("--top", top, 1)
     if per_patch and embeddings is None:
         raise UserError("--per_patch says which embeddings to write. Add --embeddings features.npz.")
-    answers, vectors = _new_file("--out", out, SUFFIXES), _new_file("--embeddings", embeddings, (".npz",))
-    files = Split.of_files("images", "", [path for given in images for path in _expand(Path(given).expanduser())])
-    hardware = choose_hardware(device, precision)
-    loaded = open_source(source, model, data)
-    spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
-    if not spec.classes and (answers or not vectors):
-        raise UserError(
-            f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
-            f"To train one: vitpe finetune {source} --data.dataset FOLDER"
-        )
-    view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
-    moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
-    note(f"{loaded.report()}\nRunning on {hardware.explained}.")
-
-    top, tally = min(top, len(spec.classes)), Predicted(len(files))
-    reader = _Reader(moved, hardware, top, None if vectors is None else "patches" if per_patch else "pooled")
-    batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
     with ExitStack() as stack:
+        answers = _claim("--out", out, SUFFIXES, stack)
+        vectors = _claim("--embeddings", embeddings, (".npz",), stack)
+        given = [Path(image).expanduser() for image in images]
+        files = Split.of_files("images", "", [path for place in given for path in _expand(place)])
+        paths = PrivatePaths(common_folder(list(map(str, given))) if answers or vectors else [])
+        hardware = choose_hardware(device, precision)
+        loaded = open_source(source, model, data)
+        spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
+        if not spec.classes and (answers or not vectors):
+            raise UserError(
+                f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
+                f"To train one: vitpe finetune {source} --data.dataset FOLDER"
+            )
+        view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
+        moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
+        note(f"{loaded.report()}\nRunning on {hardware.explained}.")
+
+        top, tally = min(top, len(spec.classes)), Predicted(len(files))
+        reader = _Reader(moved, hardware, top, None if vectors is None else "patches" if per_patch else "pooled")
+        batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
         takers: list[Callable[[Prediction], Any]] = []
         if answers:
             takers.append(stack.enter_context(writing_answers(answers, top, bool(spec.descriptions))))
@@ -85,6 +89,7 @@ def predict(
             _require_room(vectors, len(files) * math.prod(reader.shape))
         try:
             for found in reader.predictions(batches):
+                found.file = paths.hide(found.file)
                 for take in takers or [show]:
                     take(found)
                 tally.done, tally.unreadable = tally.done + 1, tally.unreadable + (found.error is not None)
@@ -149,15 +154,13 @@ class _Reader:
         return torch.cat([outputs[:, : model.num_classes].float(), features.float()], dim=1)
 
 
-def _new_file(flag: str, given: str | None, suffixes: Sequence[str]) -> Path | None:
+def _claim(flag: str, given: str | None, suffixes: Sequence[str], stack: ExitStack) -> Path | None:
     if given is None:
         return None
     path = Path(given).expanduser()
     if path.suffix.lower() not in suffixes:
         raise UserError(f"{flag} is {given}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
-    if path.exists():
-        raise UserError(f"{path} is there already. Choose another {flag}.")
-    return free_folder(path.parent, ()) / path.name
+    return stack.enter_context(claim_file(path))
 
 
 def _require_room(path: Path, values: int) -> None:

@@ -24,7 +24,7 @@ def rescuing(model: ViT, folder: Path, recipe: Settings | None = None) -> Iterat
     except Curable as error:
         if folder.is_dir() or ranks.rank() != 0:
             raise
-        description = native.describe(model, "last") | {"recipe": recipe or model.provenance.recipe}
+        description = native.describe(model, "last", {"recipe": recipe or model.provenance.recipe})
         state = {f"model.{key}": value.cpu() for key, value in model.state_dict().items()}
         torch.save({"state_dict": state, native.KEY: description}, content := io.BytesIO())
         for place in (folder.parent, Path(tempfile.gettempdir())):

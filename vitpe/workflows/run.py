@@ -1,6 +1,7 @@
 """What training, fine-tuning and resuming share: the data, the run folder, the fit and the closing sweep."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -16,8 +17,9 @@ from vitpe.console import note
 from vitpe.data.config import LABEL_KEYS, PLACE_KEYS
 from vitpe.data.readers.dataset import locate
 from vitpe.data.split import DatasetSplits
-from vitpe.folders import free_folder, holding, short_name
+from vitpe.folders import claim_folder, require_absent, short_name
 from vitpe.model.vit import ViT
+from vitpe.private_paths import shareable_name
 from vitpe.report import files as report_files
 from vitpe.report.results import Results
 from vitpe.report.training_plots import training_plots
@@ -68,15 +70,19 @@ class Runner:
     """Making one checks what can be checked at once. Nothing is written until `fit`.
 
     `origin` and `size` name the folder if the config does not. The size of `model` decides an `auto` precision.
+    `claims` holds a new run's folder until the job ends. One that is `resuming` has been claimed already.
     """
 
-    def __init__(self, config: RunConfig, origin: str, size: Size, resuming: Path | None, model: ViT) -> None:
+    def __init__(
+        self, config: RunConfig, origin: str, size: Size, resuming: Path | None, model: ViT, claims: ExitStack
+    ) -> None:
         self.config, self.resuming = config, resuming is not None
         locate(config.data.dataset)
         check_logger(config.trainer)
         self.hardware = config.trainer.start_hardware().suited_to(model)
         default = f"runs/{short_name(origin)}_{format_size(size)}"
-        self.out = resuming or ranks.on_first(lambda: free_folder(config.out or unused_folder(default), FILES))
+        out = config.out or ranks.on_first(lambda: unused_folder(default))
+        self.out = resuming or claims.enter_context(claim_folder(out, FILES))
         self.kept = not self.out.name.startswith(SCRATCH)
         self.data = RunData(config.data, config.augment)
         self.notes: list[str] = []
@@ -89,7 +95,8 @@ class Runner:
         self.config = replace(self.config, data=self.data.config)
         return self.data.splits
 
-    def score(self, name: str, model: ViT, sizes: list[Size], methods: list[str], closely: bool = True) -> Results:
+    def score(self, source: str, model: ViT, sizes: list[Size], methods: list[str], closely: bool = True) -> Results:
+        name = shareable_name(source)
         splits = self.data.scorable_splits()
         return score(
             {name: model},
@@ -100,19 +107,18 @@ class Runner:
             methods,
             splits.train,
             closely=closely,
-            context=Context([] if self.kept else [name]),
+            context=Context([] if self.kept else [name], sources={name: source}),
         )
 
     def fit(self, model: ViT, before: Before | None = None, resumed: Source | None = None) -> Run:
         """`resumed` is the run's last checkpoint, whose data and ranks must not have changed."""
         config = written_out(self.config, model.spec, self.data.splits, self.hardware)
         config = replace(config, out=str(self.out) if self.kept else None)
-        with holding(self.out, () if self.resuming else FILES):
-            if resumed is None:
-                ranks.on_first(lambda: self._store(config))
-            with rescuing(model, self.out, config.to_settings()), explaining_the_end(self.out, config, self.resuming):
-                outcome = self._train(config, model, before, resumed)
-                results = self._close(config, model, before, outcome)
+        if resumed is None:
+            ranks.on_first(lambda: self._store(config))
+        with rescuing(model, self.out, config.to_settings()), explaining_the_end(self.out, config, self.resuming):
+            outcome = self._train(config, model, before, resumed)
+            results = self._close(config, model, before, outcome)
         model.zero_grad()
         return Run(model.cpu().requires_grad_(), results, self.out if self.kept else None, config.to_settings())
 
@@ -134,7 +140,7 @@ class Runner:
         def write() -> None:
             # A finished run that is resumed and then interrupted keeps its whole results.
             if not (results.partial and scores_of_a_run(self.out, outcome.steps, model)):
-                report_files.write_results(results, self.out, results.training_plots, results.close_look)
+                results.write_into(self.out, replace=self.resuming)
 
         if self.kept:
             ranks.on_first(write)
@@ -176,7 +182,10 @@ class Runner:
     def _store(self, config: RunConfig) -> None:
         """Of what a resume changes, only the precision and how the data is found and read last."""
         stored = None
-        if self.resuming:
+        if not self.resuming:
+            # Reading the data takes a while, and a file may have appeared since the claim.
+            require_absent(self.out, FILES)
+        else:
             stored = stored_config(read_config(self.out / CONFIG))
             places = {key: getattr(config.data, key) for key in (*PLACE_KEYS, *LABEL_KEYS)}
             trainer = replace(stored.trainer, precision=config.trainer.precision)

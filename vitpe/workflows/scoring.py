@@ -15,6 +15,7 @@ from vitpe.data.readers.dataset import require_labels
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
+from vitpe.private_paths import PrivatePaths, common_folder, public_name
 from vitpe.report.results import Results
 from vitpe.sizes import Size
 from vitpe.transfer.advice import recommend
@@ -100,6 +101,10 @@ def score(
         subjects.append(Subject(name, model, cells, outputs[name], bool(model.spec.classes) and not knn))
     sweep = Sweep(subjects, config, hardware, mask_logits)
     results = Results(**vars(sweep.run(splits.val, splits.train)))
+    results.dataset = public_name(results.dataset)
+    results.paths = _private_paths(
+        splits, config, [*context.sources.values(), *(each.provenance.name for each in models.values())]
+    )
     results.notes = list(dict.fromkeys(notes)) + _chance_warning(results, splits)
     advice = recommend(results)
     last = next_step(advice, results, models[advice.row.source], context, limited, len(splits.train or splits.val))
@@ -107,8 +112,14 @@ def score(
     by_head = results.native.scored_by == "head" and not mask_logits
     results.classes = subjects[0].model.num_classes if by_head else len(splits.classes) or None
     if closely and ranks.rank() == 0:
-        results.close_look = close_look(results, sweep.scored(results), splits)
+        results.close_look = close_look(results, sweep.scored(results), splits, results.paths)
     return results
+
+
+def _private_paths(splits: DatasetSplits, config: DataConfig, sources: list[str]) -> PrivatePaths:
+    places = [splits.location, *(split.images.location for split in (splits.train, splits.val) if split)]
+    others = [value for value in vars(config).values() if isinstance(value, str) and value != config.dataset]
+    return PrivatePaths([*common_folder(places), *others, *sources])
 
 
 def _leaks(

@@ -1,5 +1,6 @@
 """The three ways in which a run gets its model: new, moved from a SOURCE, or from its own last checkpoint."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import locate, read_dataset
 from vitpe.data.readers.split_columns import SplitError
 from vitpe.errors import UserError
+from vitpe.folders import claim_folder
 from vitpe.image_record import among
 from vitpe.model.roles import with_roles
 from vitpe.model.spec import ModelSpec
@@ -34,18 +36,27 @@ from vitpe.workflows.run import Run, Runner
 @isolated()
 def start_run(config: RunConfig, source: Source | None = None, resuming: Path | None = None) -> Run:
     """With no `out`, the run gets a new folder under runs/. `resuming` is the folder of one that has begun."""
+    with ExitStack() as claims:
+        if resuming:
+            # The ranks have to meet before the first of them takes the lock.
+            replace(config.trainer, precision="auto").start_hardware()
+            claims.enter_context(claim_folder(resuming))
+        return _start(config, source, resuming, claims)
+
+
+def _start(config: RunConfig, source: Source | None, resuming: Path | None, claims: ExitStack) -> Run:
     if resuming and (resuming / LAST).is_file():
-        return _resume(config, resuming)
+        return _resume(config, resuming, claims)
     if resuming and has_lost_its_checkpoint(resuming):
         raise UserError(
             f"{resuming / LAST} is gone, and starting again there would overwrite the run's other files. "
             f"Put it back. {without_last(resuming)}"
         )
     if config.source is not None:
-        return _fine_tune(config, source or read_source(config.source, config.model), resuming)
+        return _fine_tune(config, source or read_source(config.source, config.model), resuming, claims)
     spec = check_new_model(config)
     outline = _outline(spec)
-    runner = Runner(config, config.data.dataset or "", spec.size, resuming, outline)
+    runner = Runner(config, config.data.dataset or "", spec.size, resuming, outline, claims)
     if runner.hardware.device.type == "cpu" and (advice := advice_for_a_cpu(config, outline)):
         note(advice)
     classes = runner.read_data().classes
@@ -73,11 +84,11 @@ def check_fine_tune(config: RunConfig, source: Source) -> Size:
     return size
 
 
-def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
+def _fine_tune(config: RunConfig, source: Source, resuming: Path | None, claims: ExitStack) -> Run:
     size, old = check_fine_tune(config, source), source.model
     if not source.in_memory and (path := Path(source.name).expanduser()).exists():
         config = replace(config, source=str(path.resolve()))
-    runner = Runner(config, source.name, size, resuming, old)
+    runner = Runner(config, source.name, size, resuming, old, claims)
     splits = runner.read_data(old)
     assert splits.train is not None
     # Before any work, in case there can be no score.
@@ -101,7 +112,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))
     line = f"Before fine-tuning: {before.score:.1f}% {before.measure} at {format_size(size)}."
     if old.provenance.selected and splits.val and among(splits.val.signatures, old.provenance.images.scored).any():
-        runner.notes.append(f"The score before fine-tuning is too high, since these images chose {source.name}.")
+        runner.notes.append("The score before fine-tuning is too high, since these images chose those weights.")
     note(" ".join([line, *runner.notes]))
     # Recorded, so that a resumed run trains the same parameters.
     runner.config = replace(runner.config, new_head=new_head)
@@ -109,7 +120,7 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None) -> Run:
     return runner.fit(model, Before(before, zero_shot.native_outcome))
 
 
-def _resume(config: RunConfig, folder: Path) -> Run:
+def _resume(config: RunConfig, folder: Path, claims: ExitStack) -> Run:
     source = read_source(folder / LAST)
     if source.recipe is None or not source.resumable:
         raise UserError(
@@ -124,7 +135,7 @@ def _resume(config: RunConfig, folder: Path) -> Run:
     config = as_it_was_trained(config, source.recipe, folder)
     if "group_column" not in source.recipe["data"] and _trained_across_the_split(config.data, source.model):
         config = replace(config, data=replace(config.data, split_column=False))
-    runner = Runner(config, "", source.model.size, folder, source.model)
+    runner = Runner(config, "", source.model.size, folder, source.model, claims)
     runner.read_data(source.model)
     _freeze(source.model, config)
     before = Before(Row(**source.before), source.before_outcome) if source.before else None
