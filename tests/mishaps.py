@@ -57,6 +57,22 @@ def killed_at(number):
             shutil.copytree(frozen, ".", dirs_exist_ok=True)
 
 
+@contextmanager
+def during_the_first(owner, name, action):
+    """Run `action` once, at the first call of a method, as if another process had acted at that moment."""
+    pending = [action]
+    original = getattr(owner, name)
+
+    def call(*args, **kwargs):
+        if pending:
+            pending.pop()()
+        return original(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, call)
+        yield
+
+
 def disk_full_at(number):
     def fail(moment):
         if moment == "fsync":

@@ -20,8 +20,9 @@ from PIL import Image
 import vitpe
 from tests.builders import TINY_FLAGS, read_csv, write_stripes
 from tests.conftest import Commands
-from tests.mishaps import contents, disk_full_at, killed_at, suggested, zero
+from tests.mishaps import contents, disk_full_at, during_the_first, killed_at, suggested, zero
 from vitpe.errors import UserError
+from vitpe.model.vit import ViT
 
 MISHAPS = st.none() | st.tuples(st.sampled_from([killed_at, disk_full_at]), st.integers(1, 30))
 PICKS = st.integers(0, 999)
@@ -46,6 +47,8 @@ class AnyOrder(RuleBasedStateMachine):
         self.data, self.count = write_stripes(Path("data"), counts=(("set", 22),)) / "set", 0
         # For each finished run, the bytes of the images that it trained on.
         self.trained = {}
+        # Until something goes wrong, every command has to succeed.
+        self.is_sound = True
 
     def teardown(self):
         os.chdir(self.home)
@@ -69,16 +72,17 @@ class AnyOrder(RuleBasedStateMachine):
                 kept |= contents(folder) if folder.is_dir() else {folder: folder.read_bytes()}
         return kept
 
-    def command(self, *words, mishap=None, tried=()):
+    def command(self, *words, mishap=None, tried=(), may_refuse=False):
         """Checks the rules that hold for every command, and follows its advice. Gives its outcome, unless killed."""
         before, outcome = self.finished_files(), None
+        self.is_sound &= mishap is None
         with mishap[0](mishap[1]) if mishap else nullcontext():
             outcome = Commands().attempt(*words)
         note(f"vitpe {' '.join(map(str, words))} -> {outcome and (outcome.status, outcome.err[-300:])}")
         assert [path for path in before if not path.exists() or path.read_bytes() != before[path]] == []
         if outcome is None:
             return None
-        assert outcome.status in (0, 2)
+        assert outcome.status in ((0,) if self.is_sound and not may_refuse else (0, 2))
         if outcome.status == 0:
             assert not re.search(r"\b(nan|inf)\b|loss 0\.000", outcome.out + outcome.err, re.IGNORECASE)
         elif advice := suggested(outcome.err):
@@ -87,13 +91,13 @@ class AnyOrder(RuleBasedStateMachine):
         return outcome
 
     def check_scores(self, folder, source):
-        """The score is that of the files, and none of them was trained on unless the results say so."""
+        """The score is that of the files, and none of them was trained on."""
         results, rows = read_json(folder / "results.json"), read_csv(folder / "predictions.csv")
         rows = list({row["file"]: row for row in reversed(rows)}.values())
         right = [Path(row["file"]).parent.name.lower() == row["prediction"].lower() for row in rows]
         assert abs(results["native"]["top1"] - 100 * np.mean(right)) < 1e-3
-        scored = {Path(row["file"]).read_bytes() for row in rows}
-        assert not scored & self.trained.get(source, set()) or "trained on" in " ".join(results["notes"])
+        scored = {(self.data.parent / row["file"]).read_bytes() for row in rows}
+        assert not scored & self.trained.get(source, set())
         return scored
 
     def run(self, *words, out, source=None, mishap):
@@ -126,7 +130,9 @@ class AnyOrder(RuleBasedStateMachine):
     def evaluate(self, number, into, mishap):
         source, out = self.source(number), (into and pick(Path("out").glob("report*"), into)) or self.new("report")
         flags = ("--sizes", 16, "--methods", "timm", "--data.dataset", self.data, "--out", out)
-        if (outcome := self.command("eval", source, *flags, mishap=mishap)) and outcome.status == 0:
+        if (
+            outcome := self.command("eval", source, *flags, mishap=mishap, may_refuse=out.exists())
+        ) and outcome.status == 0:
             self.check_scores(out, source)
 
     @rule(number=PICKS, job=st.sampled_from(["export", "adapt"]), mishap=MISHAPS)
@@ -148,12 +154,23 @@ class AnyOrder(RuleBasedStateMachine):
         if outcome and outcome.status == 0:
             assert len(read_csv(out)) == len(contents(self.data)) and "nan" not in out.read_text()
 
+    @rule(number=PICKS, jobs=st.tuples(*[st.sampled_from(["export", "adapt", "eval"])] * 2))
+    def two_at_once(self, number, jobs):
+        source, out = self.source(number), self.new("model" if jobs[0] != "eval" else "report")
+        data = ("--data.dataset", self.data)
+        flags = {"export": (), "adapt": ("--size", 8, "--steps", 4, *data), "eval": ("--sizes", 16, *data)}
+        first, second = ((job, source, *flags[job], "--out", out) for job in jobs)
+        with during_the_first(ViT, "embed", lambda: Commands().refusal(*second)):
+            self.command(*first)
+        self.trained[out] = self.trained.get(source, set())
+
     @rule(number=PICKS, which=PICKS, how=st.sampled_from(["delete", "truncate", "zero"]), share=st.floats(0, 0.99))
     def damage_a_result(self, number, which, how, share):
         def checksum():
             with suppress(UserError):
                 return vitpe.load(source).checksum()
 
+        self.is_sound = False
         source = Path(self.source(number))
         needed = (path for path in contents(source) if path.suffix in (".ckpt", ".safetensors", ".yaml", ".json"))
         if path := pick([*needed, *source.rglob("metrics.csv")], which):
@@ -166,11 +183,13 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(number=PICKS)
     def copy_best_over_last(self, number):
+        self.is_sound = False
         if best := pick(Path("out").glob("*/best.ckpt"), number):
             shutil.copy(best, best.with_name("last.ckpt"))
 
     @rule(number=PICKS, how=st.sampled_from(["delete", "truncate", "swap", "rename", "respell", "move"]))
     def change_the_data(self, number, how):
+        self.is_sound = False
         image, self.count = pick(self.data.glob("*/*"), number), self.count + 1
         if how == "delete":
             image.unlink()
@@ -189,8 +208,27 @@ class AnyOrder(RuleBasedStateMachine):
             self.data = self.data.rename(f"data/moved{self.count}")
 
 
-def test_no_traceback_no_false_score_and_no_lost_result():
+def test_no_traceback_no_false_score_and_no_lost_result(monkeypatch):
+    monkeypatch.setattr("vitpe.folders._ORPHAN_SECONDS", 0)
     examples = int(os.environ.get("STATEFUL_EXAMPLES", 4))
     # Shrinking would train hundreds of models, and the notes give every command.
     options = {"phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(AnyOrder, settings=settings(max_examples=examples, stateful_step_count=20, **options))
+
+
+def test_with_no_fault_every_command_succeeds(monkeypatch):
+    monkeypatch.setattr("vitpe.folders._ORPHAN_SECONDS", 0)
+    monkeypatch.setattr("tests.test_any_order.note", print)
+    machine = AnyOrder()
+    try:
+        machine.first_run()
+        machine.resume(0, None)
+        machine.finetune(0, None)
+        for job in ("export", "adapt"):
+            machine.derive(0, job, None)
+            machine.two_at_once(0, (job, "export"))
+        machine.evaluate(1, None, None)
+        machine.predict(1, None)
+        assert machine.is_sound
+    finally:
+        machine.teardown()

@@ -2,11 +2,15 @@ import json
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.stats
 
 from tests.builders import TINY_FLAGS, read_csv, read_results
+from vitpe.report.comparison import verdict
 from vitpe.training.classifier import Classifier
 from vitpe.training.config import OptimConfig
+from vitpe.transfer.comparison import Comparison, Spread, Variant, welch_p_value
 
 STUDY = """
 seeds: [3, 4]
@@ -89,3 +93,37 @@ def test_a_mistake_in_any_variant_is_found_before_training(compare, text, words)
     outcome = compare(text)
     assert outcome.status == 2 and words in outcome.err
     assert not Path("study").exists()
+
+
+def simulated_study(rng, seeds, means, spreads, images, sizes):
+    variants = []
+    for number, (mean, spread) in enumerate(zip(means, spreads, strict=True)):
+        rows = []
+        for side in range(1, sizes + 1):
+            top1 = (100 * np.round(rng.normal(mean, spread, seeds) * images / 100) / images).tolist()
+            rows.append(Spread((side, side), "timm", top1, statistics.fmean(top1), statistics.stdev(top1)))
+        variants.append(Variant(f"variant {number}", {}, 1, [1.0], "set", "val", images, rows))
+    return Comparison(list(range(seeds)), [], variants)
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+@pytest.mark.parametrize(
+    ("spreads", "images", "sizes"),
+    [((1, 1), 10_000, 1), ((1, 1), 100, 1), ((1, 1, 1, 1), 10_000, 3), ((0.5, 1), 10_000, 1)],
+)
+def test_equal_variants_get_a_winner_no_more_often_than_is_stated(seeds, spreads, images, sizes):
+    rng = np.random.default_rng(0)
+    studies = (simulated_study(rng, seeds, [70] * len(spreads), spreads, images, sizes) for _ in range(400))
+    assert np.mean([any(" wins " in line for line in verdict(study)) for study in studies]) <= 0.05
+
+
+def test_a_real_gain_wins_and_a_tie_does_not():
+    rng = np.random.default_rng(0)
+    assert "variant 1 wins" in verdict(simulated_study(rng, 3, (60, 70), (1, 1), 10_000, 1))[0]
+    assert "no winner" in verdict(simulated_study(rng, 3, (70, 70), (0, 0), 10_000, 1))[0]
+
+
+def test_the_p_value_is_scipys():
+    ours, theirs = [70.1, 71.3, 69.8], [68.2, 69.9, 66.0, 67.5]
+    expected = scipy.stats.ttest_ind(ours, theirs, equal_var=False).pvalue
+    assert welch_p_value(ours, theirs, 10_000) == pytest.approx(expected)

@@ -28,7 +28,9 @@ from tests.builders import (
     weights,
 )
 from vitpe.data.images.decode import UnreadableImage, decode
+from vitpe.data.images.deep import read_tiff
 from vitpe.preprocessing import Decoding
+from vitpe.sizes import MAX_PIXELS
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 24, 13), dtype=np.uint8)
 
@@ -68,7 +70,7 @@ def test_any_depth_and_layout_gives_the_8_bit_pixels(depth, kind, channels):
         "float": ((pixels / 51 - 2).astype(np.float32), (-2, 3)),
     }[depth]
     WRITERS[kind](f"a.{kind}", values)
-    assert np.array_equal(decode(f"a.{kind}", Decoding(channels, ends)), pixels)
+    assert np.array_equal(np.array(decode(f"a.{kind}", Decoding(channels, ends))).round(), pixels)
     if channels == 13:
         with pytest.raises(UnreadableImage, match="13 channels"):
             decode(f"a.{kind}", Decoding(3, ends))
@@ -94,7 +96,6 @@ FULL, SIGNED = PIXELS.astype(np.uint16) * 257, PIXELS[..., 0].astype(np.int16) *
             None,
             PIXELS[..., :3],
         ),
-        (np.moveaxis(FULL[..., :5], 2, 0), {}, None, PIXELS[..., :1]),
         (SIGNED, {"byteorder": ">", "compression": "zlib"}, (-1024, 1016), PIXELS[..., :1]),
         ((PIXELS[..., 0] - 128.0).astype(np.int8), {}, (-128, 127), PIXELS[..., :1]),
         (FULL[..., 0], {"photometric": "miniswhite"}, None, 255 - PIXELS[..., :1]),
@@ -103,7 +104,7 @@ FULL, SIGNED = PIXELS.astype(np.uint16) * 257, PIXELS[..., 0].astype(np.int16) *
 )
 def test_tiffs_that_pillow_misreads(values, options, ends, expected):
     tifffile.imwrite("a.tif", values, **{"metadata": None} | options)
-    assert np.array_equal(decode("a.tif", Decoding(3, ends)), np.broadcast_to(expected, (20, 24, 3)))
+    assert np.array_equal(np.array(decode("a.tif", Decoding(3, ends))).round(), np.broadcast_to(expected, (20, 24, 3)))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -153,11 +154,11 @@ def test_12_bits_ask_for_their_range_and_then_score_as_the_8_bit_copy(cli, train
     assert cure in cli.refusal("eval", trained, *deep) and cure in cli.refusal("predict", trained, "set/val/down")
     train(*deep, "--data.value_range", "[0,4095]")
     train(out="plain")
-    assert_close(weights("run"), weights("plain"), rtol=0, atol=0)
+    assert_close(weights("run"), weights("plain"), rtol=0, atol=2e-3)
     cli("export", "run", "--out", "exported")
     assert json.loads(Path("exported/config.json").read_text())["vitpe"]["value_range"] == [0, 4095]
     assert vitpe.evaluate("exported", "set", sizes=16, methods="timm").native.loss == pytest.approx(
-        read_results("plain")["native"]["loss"]
+        read_results("plain")["native"]["loss"], rel=1e-3
     )
     assert "clipped" in " ".join(vitpe.evaluate("exported", {"value_range": [0, 255]}, sizes=16, methods="timm").notes)
 
@@ -234,7 +235,71 @@ def test_check_and_train_find_what_spoils_a_score(cli, train, stripes):
     Image.open("set/train/down/5.png").save("set/val/down/again.bmp")
     shutil.copy("set/train/plain/0.png", "set/train/across/stray.png")
     printed = cli("check", "set").out
-    assert "4 images that are scored are also trained on" in printed and "again.bmp is " in printed
+    assert "4 held-out images are among the training images" in printed and "again.bmp is " in printed
     assert "1 images each stand under more than one label" in printed and "stray.png (across)" in printed
-    assert "3 of the 64 images of 'val' are also among the training images" in train("--data.dataset", "set").err
-    assert "also among the training images" in Path("run/report.html").read_text()
+    assert "4 of the 64 images of 'val' that are among the training images" in train("--data.dataset", "set").err
+    assert "among the training images" in Path("run/report.html").read_text()
+
+
+def write_close_values(levels):
+    """Two classes of 16-bit images that rounding to 8 bits would make equal."""
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 24), ("val", 10)):
+        for level in levels:
+            Path("set", split, str(level)).mkdir(parents=True)
+            for index in range(count):
+                write_png(f"set/{split}/{level}/{index}.png", rng.normal(level, 8, (16, 16)).astype(np.uint16))
+
+
+def test_classes_that_differ_by_less_than_an_8_bit_level_are_told_apart(cli, train):
+    write_close_values((29_980, 30_160))
+    assert "Warning" not in cli("check", "set").out
+    train("--data.dataset", "set", "--trainer.max_epochs", 6)
+    assert read_results("run")["native"]["top1"] == 100
+
+
+@pytest.mark.parametrize("keys", [{}, {"memory_gb": 0}, {"memory_gb": 1e-5}, {"memory_gb": 0, "cache": "cache"}])
+def test_a_value_range_keeps_every_level_on_each_path_to_the_model(keys):
+    write_close_values((29_980, 30_160))
+    raw = {"channels": 1, "mean": [0], "std": [1], "value_range": [0, 65_535]}
+    data = vitpe.ImageDataModule("set", 8, **raw, **keys)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        for _ in range(2):
+            images, labels = next(iter(loader))
+            assert_close(65_535 * images.mean((1, 2, 3)), 29_980 + 180.0 * labels, atol=8, rtol=0)
+
+
+def test_a_range_that_came_with_the_weights_does_not_clip_other_images(cli, train, stripes):
+    write_close_values((29_980, 30_160))
+    train("--data.dataset", "set")
+    Path("set").rename("first")
+    write_close_values((50_000, 60_000))
+    Path("set").rename("other")
+    for command in (("eval", "run", "--data.dataset"), ("finetune", "run", "--data.dataset"), ("predict", "run")):
+        assert "--data.value_range" in cli.refusal(*command, "other")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_stack_of_slices_is_refused_and_a_preview_is_not(dtype):
+    slices = np.moveaxis(PIXELS[..., :10], 2, 0).astype(dtype)
+    tifffile.imwrite("stack.tif", slices, metadata=None)
+    with pytest.raises(UnreadableImage, match="stack of 10 pages"):
+        decode("stack.tif")
+    with tifffile.TiffWriter("previewed.tif") as file:
+        file.write(slices[0], metadata=None)
+        file.write(slices[0, ::2, ::2], metadata=None, subfiletype=1)
+    assert decode("previewed.tif").size == (24, 20)
+
+
+@pytest.mark.parametrize("extra", ["unspecified", "unassalpha"])
+def test_a_fourth_band_of_8_bits_is_not_dropped(extra):
+    tifffile.imwrite("a.tif", PIXELS[..., :4] // 2, photometric="rgb", extrasamples=[extra], metadata=None)
+    with pytest.raises(UnreadableImage, match="4 channels"):
+        decode("a.tif")
+
+
+def test_a_tiff_past_the_limit_is_refused_from_its_header(monkeypatch):
+    tifffile.imwrite("a.tif", shape=(20_000, 20_000), dtype=np.uint16, metadata=None)
+    monkeypatch.setattr(tifffile.TiffPageSeries, "asarray", None)
+    with Path("a.tif").open("rb") as file, pytest.raises(ValueError, match="past the limit"):
+        read_tiff(file, Decoding(), MAX_PIXELS)

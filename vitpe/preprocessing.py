@@ -15,10 +15,15 @@ Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "ham
 
 
 class Decoding(NamedTuple):
-    """How a file becomes 8-bit pixels. With no `value_range`, white is 65,535 for integers and 1 for floats."""
+    """How a file becomes pixels from 0 to 255. With no `value_range`, white is 65,535 for integers and 1 for floats."""
 
     channels: int = 3
     value_range: tuple[float, ...] | None = None
+
+    @property
+    def dtype(self) -> str:
+        """The pixels' type. A model that has a value range reads files of more than 8 bits, and keeps their detail."""
+        return "uint8" if self.value_range is None else "float32"
 
 
 @dataclass(frozen=True)

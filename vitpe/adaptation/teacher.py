@@ -89,6 +89,8 @@ class Teacher:
             if self.picture == self.model.size
             else [resize_batch(pictures, self.model.size, kernel), pictures]
         )
+        if large.is_floating_point():
+            return [view.clamp(0, 255) for view in views]
         return [view.round().clamp(0, 255).byte() for view in views]
 
     @torch.no_grad()

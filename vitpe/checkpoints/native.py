@@ -38,6 +38,7 @@ def describe(model: ViT, weights: str | None, run_record: dict[str, Any]) -> dic
         "recipe": None,
         "data": model.provenance.data,
         "images": model.provenance.images.to_dict(),
+        "knows_preprocessing": model.provenance.knows_preprocessing is not False,
     }
     return with_tokens(description | run_record)
 
@@ -73,6 +74,7 @@ def stored_provenance(description: dict[str, Any], run_config: Any = None) -> Pr
         weights=description["weights"],
         images=ImageRecord.from_dict(images),
         selected=bool(description.get("selected")),
+        knows_preprocessing=bool(description.get("knows_preprocessing", True)),
     )
 
 

@@ -19,7 +19,7 @@ from vitpe.console import note
 from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
-from vitpe.data.depth import require_decodable, value_warnings
+from vitpe.data.depth import require_decodable, require_unclipped, value_warnings, with_value_range
 from vitpe.data.holdout import choose_splits, infer_record, record_of
 from vitpe.data.leakage import Leak, copies_of_training, groups_in_training, learned_by, selected_by, without_leaks
 from vitpe.data.loading.cache import cached
@@ -38,7 +38,7 @@ from vitpe.errors import UserError
 from vitpe.image_record import ImageRecord
 from vitpe.preprocessing import Preprocessing
 from vitpe.settings import Settings, build, plain
-from vitpe.sizes import Size, SizeLike, format_size, parse_size
+from vitpe.sizes import Size, SizeLike, parse_size
 
 
 class ImageDataModule(LightningDataModule):
@@ -85,6 +85,7 @@ class ImageDataModule(LightningDataModule):
         self._record = ImageRecord()
         self._selected = False
         self._trains = True
+        self.class_weights_were_taken = False
 
     @property
     def batch_size(self) -> int:
@@ -111,6 +112,7 @@ class ImageDataModule(LightningDataModule):
     @property
     def class_weights(self) -> Tensor | None:
         """With `balance="loss"`, what a loss takes as its `weight` or, for several labels, as its `pos_weight`."""
+        self.class_weights_were_taken = True
         if self.config.balance != "loss":
             return None
         return torch.from_numpy(loss_weights(self.train_split, len(self._shared[0]))).float()
@@ -129,8 +131,8 @@ class ImageDataModule(LightningDataModule):
     def follow(self, model: Any, training: bool = True) -> None:
         """Serve what a vitpe model expects. Call this yourself only if you take the loaders out by hand.
 
-        What you told the datamodule wins, with a warning where it differs from the model. A model that is `training`
-        records the preprocessing, the class names and the images, so that its checkpoints and exports are true.
+        What you told the datamodule wins. A model that is `training` records the size, the preprocessing, the class
+        names and the images, so that its checkpoints and exports are true.
         """
         self.keep_holdout_of(model)
         self._trains = training
@@ -143,12 +145,7 @@ class ImageDataModule(LightningDataModule):
                 f"The datamodule serves {self.preprocessing.channels} channels, and the model takes "
                 f"{model.preprocessing.channels}. Give create_model in_chans={self.preprocessing.channels}."
             )
-        if self.size != model.size:
-            warnings.warn(
-                f"The datamodule's size is {format_size(self.size)}, and the model's is {format_size(model.size)}, "
-                "at which it is scored and exported by default. To move it, give create_model the size.",
-                stacklevel=2,
-            )
+        require_unclipped(self.splits, self.config, model)
         if self.preprocessing != model.preprocessing:
             taken = " The model now records the former." * training
             warnings.warn(
@@ -158,10 +155,18 @@ class ImageDataModule(LightningDataModule):
         if training and self.splits.train:
             if model.classes and (names := name_head(self.splits, model.classes, model.spec.descriptions)):
                 model.classes = names
-            self.preprocessing = require_decodable(self.splits.train, self.preprocessing)
-            model.spec = replace(model.spec, preprocessing=self.preprocessing, multi_label=self.multi_label)
+            self.preprocessing = with_value_range(self.splits.train, self.preprocessing)
+            model.spec = replace(
+                model.spec, size=self.size, preprocessing=self.preprocessing, multi_label=self.multi_label
+            )
             images = record_of(self.splits, self.config.seed, self._record)
-            model.provenance = replace(model.provenance, data=plain(asdict(self.config)), images=images, selected=False)
+            model.provenance = replace(
+                model.provenance,
+                data=plain(asdict(self.config)),
+                images=images,
+                selected=False,
+                knows_preprocessing=True,
+            )
         self._head = None
         if model.classes:
             outputs, assumptions = head_outputs(self.splits, model.classes, model.spec.descriptions)

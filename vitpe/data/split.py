@@ -24,6 +24,7 @@ from vitpe.image_record import NO_CONTENT, SIGNATURE
 from vitpe.preprocessing import Decoding
 
 UNLABELLED = -1
+_ROWS_AT_ONCE = 256
 # Threads hide the wait for a cold or remote disk. On files that are cached, they only get in each other's way.
 _IMAGES_PER_THREAD, _MOST_THREADS, _SIGNED_AT_ONCE = 100_000, 16, 1_024
 
@@ -72,8 +73,12 @@ class Split:
         """One class for each image, by which subsets are balanced. Of several labels, it is the rarest."""
         if not self.multi_label:
             return self.labels
-        rarest_first = np.argsort(self.labels.sum(0), kind="stable")
-        return np.where(self.labels.any(1), rarest_first[self.labels[:, rarest_first].argmax(1)], self.labels.shape[1])
+        classes = self.labels.shape[1]
+        images, labels = np.nonzero(self.labels)
+        rarest_first = np.append(np.argsort(np.bincount(labels, minlength=classes), kind="stable"), classes)
+        ranks = np.full(len(self), classes)
+        np.minimum.at(ranks, images, np.argsort(rarest_first)[labels])
+        return rarest_first[ranks]
 
     def targets(self, indices: Any) -> Tensor:
         """As a loss takes them."""
@@ -81,7 +86,7 @@ class Split:
 
     def relabelled(self, new_index: Sequence[int], classes: int) -> Self:
         """Move class `i` to `new_index[i]`. A negative index drops the class, and the images that had only it."""
-        if not self.labelled:
+        if not self.labelled or (self.multi_label and list(new_index) == list(range(classes))):
             return self
         lookup = np.array(new_index, np.int64)
         if self.multi_label:
@@ -125,7 +130,10 @@ class Split:
         return np.concatenate([self.signatures, self.pixel_hashes])
 
     def checksum(self) -> int:
-        return zlib.crc32(self.labels.astype("<i8").tobytes())
+        checksum = 0
+        for first in range(0, len(self), _ROWS_AT_ONCE):
+            checksum = zlib.crc32(self.labels[first : first + _ROWS_AT_ONCE].astype("<i8").tobytes(), checksum)
+        return checksum
 
     def readable(
         self, indices: np.ndarray, unreadable: list[str], decoding: Decoding = Decoding()

@@ -30,6 +30,8 @@ class Provenance:
         history: What was done to it since, which an export records.
         scores: What is known of it, for an export's card.
         images: Those that it was trained on and those that were held out.
+        knows_preprocessing: None for a new model, whose preprocessing is only the default. False once that has been
+            trained on batches from the user's own loader.
         selected: Its weights were chosen, among a run's checkpoints, by their score on the validation images.
     """
 
@@ -42,3 +44,4 @@ class Provenance:
     scores: tuple[Score, ...] = ()
     images: ImageRecord = field(default_factory=ImageRecord, repr=False, compare=False)
     selected: bool = False
+    knows_preprocessing: bool | None = True

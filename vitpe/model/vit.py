@@ -101,6 +101,7 @@ class ViT(nn.Module):
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
         self.spec = replace(self.spec, preprocessing=preprocessing)
+        self.provenance = replace(self.provenance, knows_preprocessing=True)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The part of a LightningModule that makes its checkpoints describe the model, so that each is a SOURCE."""
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from vitpe.checkpoints import native
 from vitpe.checkpoints.integrity import require_intact
+from vitpe.errors import UserError
 from vitpe.model.vit import ViT
 from vitpe.training.config import OptimConfig
 from vitpe.training.optimised import OptimisedModule
@@ -21,6 +21,14 @@ class CheckpointedModule(OptimisedModule):
     def __init__(self, model: nn.Module, optim: OptimConfig, loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
         super().__init__(model, optim)
         self.loss, self._is_vit = loss, isinstance(model, ViT)
+        self._lacks_its_loss = False
+
+    def on_train_start(self) -> None:
+        if self._lacks_its_loss:
+            raise UserError(
+                "The checkpoint was trained with a loss of your own, which it does not store. Pass it again as loss=, "
+                "or pass loss=torch.nn.CrossEntropyLoss() to change to that."
+            )
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -47,7 +55,7 @@ class CheckpointedModule(OptimisedModule):
         if not hasattr(self.model, "_orig_mod"):
             state = checkpoint["state_dict"] = native.uncompiled(state)
         if checkpoint.get("own_loss") and self.loss is None:
-            warnings.warn("This was trained with a loss of your own. To use it again, pass it as loss=.", stacklevel=2)
+            self._lacks_its_loss = True
             for key in [key for key in state if key.startswith("loss.")]:
                 del state[key]
         if not self.in_fit and checkpoint.get("averaged", True):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitpe.data.class_map import unnamed
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loading.loaders import Loader
 from vitpe.data.resolution import ResolutionConfig
@@ -180,12 +181,14 @@ class Classifier(CheckpointedModule):
         data, self.class_weights = getattr(self.trainer, "datamodule", None), None
         if isinstance(data, ImageDataModule):
             self.multi_label = self.hparams["multi_label"] = data.multi_label
-            if (weights := data.class_weights) is not None:
-                self.class_weights = weights.to(self.trainer.strategy.root_device)
-                if self.loss is not None:
-                    warnings.warn(
-                        "To balance a loss of your own, give it the datamodule's class_weights.", stacklevel=2
-                    )
+            if self.loss is None:
+                weights = data.class_weights
+                self.class_weights = None if weights is None else weights.to(self.trainer.strategy.root_device)
+            elif data.config.balance == "loss" and not data.class_weights_were_taken:
+                raise UserError(
+                    'balance="loss" cannot weigh a loss of your own. Give your loss the datamodule\'s class_weights, '
+                    'or use balance="sample".'
+                )
             if self._is_vit and not self.is_sharded:
                 self._start_a_new_head(data)
         super().on_fit_start()
@@ -203,7 +206,11 @@ class Classifier(CheckpointedModule):
                 weight.data.copy_(self.trainer.strategy.broadcast(weight.detach().cpu()))
 
     def on_train_start(self) -> None:
-        self._check_loaders(self.trainer.train_dataloader)
+        super().on_train_start()
+        loader = self.trainer.train_dataloader
+        self._check_loaders(loader)
+        if self._is_vit and not isinstance(loader, Loader) and self.model.provenance.knows_preprocessing is None:
+            self.model.provenance = replace(self.model.provenance, knows_preprocessing=False)
 
     def on_validation_start(self) -> None:
         self._check_loaders(self.trainer.val_dataloaders)
@@ -215,19 +222,27 @@ class Classifier(CheckpointedModule):
         self._check_loaders(self.trainer.predict_dataloaders)
 
     def _check_loaders(self, loaders: Any) -> None:
-        """A loader that was taken out of a datamodule by hand has not seen the model."""
         for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
-            if isinstance(loader, Loader):
-                self.multi_label = loader.batches.split.multi_label
-            if not (self._is_vit and isinstance(loader, Loader)):
+            if not isinstance(loader, Loader):
                 continue
-            served, expected = ((each.preprocessing, each.classes) for each in (loader, self.model))
-            if served[1] != expected[1] or (served[0] != expected[0] and not getattr(self.trainer, "datamodule", None)):
-                warnings.warn(
-                    f"The loader serves {served[0]}, of {first_few(served[1])}. The model expects {expected[0]}, of "
-                    f"{first_few(expected[1])}. Give the Trainer the datamodule, or first call its follow(model).",
-                    stacklevel=2,
-                )
+            self.multi_label = loader.batches.split.multi_label
+            if self._is_vit and not getattr(self.trainer, "datamodule", None):
+                self._match_loader(loader)
+
+    def _match_loader(self, loader: Loader) -> None:
+        """Check a loader that was taken out of a datamodule by hand. A new model takes on what it serves."""
+        model = self.model
+        if self.in_fit and model.classes == unnamed(len(loader.classes)):
+            model.classes = loader.classes
+        if self.in_fit and model.provenance.knows_preprocessing is None:
+            model.preprocessing = loader.preprocessing
+        has_other_classes = model.classes not in (loader.classes, unnamed(model.num_classes))
+        if has_other_classes or loader.preprocessing != model.preprocessing:
+            raise UserError(
+                f"The loader serves {loader.preprocessing}, of {first_few(loader.classes)}. The model expects "
+                f"{model.preprocessing}, of {first_few(model.classes)}. Give the Trainer the datamodule, or call its "
+                "follow(model) before you take the loaders."
+            )
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:

@@ -60,9 +60,9 @@ class Tally:
         scores, truth = self.column("class_scores"), self.column("label")
         if scores is None or truth is None:
             return None
-        groups = np.asarray(self.column("index")) % _GROUPS
-        parts = [mean_average_precision(scores[groups != group], truth[groups != group]) for group in np.unique(groups)]
-        return mean_average_precision(scores, truth), np.array(parts)
+        groups = np.unique(np.asarray(self.column("index")) % _GROUPS, return_inverse=True)[1]
+        whole, *parts = _mean_average_precisions(scores, truth, groups).tolist()
+        return whole, np.array(parts)
 
     def outcome(self) -> Outcome:
         if self.average_precisions:
@@ -104,13 +104,30 @@ def best_guess(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
 
 def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
     """In percent, over the classes that occur. A class's is the mean precision at the score of each of its images."""
-    precisions = []
-    for own, present in zip(scores.T, truth.T, strict=True):
-        if present.any():
-            everyone, positives = np.sort(own), np.sort(own[present])
-            found, called = (len(ranked) - np.searchsorted(ranked, positives) for ranked in (positives, everyone))
-            precisions.append((found / called).mean())
-    return 100 * float(np.mean(precisions)) if precisions else 0.0
+    return float(_mean_average_precisions(scores, truth, np.zeros(len(scores), np.int64))[0])
+
+
+def _mean_average_precisions(scores: np.ndarray, truth: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return the mean average precision of all the images, and then with each of the numbered groups left out."""
+    count = int(groups.max(initial=0)) + 1
+    # Row 0 keeps every group, and row g + 1 all but group g.
+    keeps = np.vstack([np.ones(count), 1 - np.eye(count)])
+    totals = np.zeros(count + 1)
+    classes = np.zeros(count + 1)
+    for column in np.flatnonzero(truth.any(0)):
+        class_scores = np.ascontiguousarray(scores[:, column])
+        present = np.flatnonzero(truth[:, column])
+        thresholds = np.unique(class_scores[present])
+        # By threshold and group: the images whose scores reach that threshold and no higher one.
+        cells = np.searchsorted(thresholds, class_scores, side="right") * count + groups
+        shape = (len(thresholds) + 1, count)
+        called = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)[:0:-1] @ keeps.T
+        found = np.bincount(cells[present], minlength=math.prod(shape)).reshape(shape)[:0:-1] @ keeps.T
+        precisions = found.cumsum(0) / np.maximum(called.cumsum(0), 1)
+        positives = found.sum(0)
+        totals += (precisions * found).sum(0) / np.maximum(positives, 1)
+        classes += positives > 0
+    return 100 * totals / np.maximum(classes, 1)
 
 
 def jackknife(whole: float, parts: np.ndarray) -> Difference:

@@ -183,7 +183,7 @@ class Sweep:
     def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
         """This rank's batches, with their images for each pass, in a seeded order so that any part is a fair sample."""
         views = list(dict.fromkeys(item.view for item in passes))
-        most = _BATCH_BYTES // sum(how.channels * height * width for (height, width), how in views)
+        most = _BATCH_BYTES // sum(view.bytes_per_image for view in views)
         if self.hardware.device.type == "cpu":
             flops = sum(forward_flops(item.model, item.move.size) for item in passes)
             most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))

@@ -25,6 +25,7 @@ from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.class_map import head_outputs
 from vitpe.data.config import PLACE_KEYS, DataConfig
+from vitpe.data.depth import require_unclipped
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.readers.named import are_known_to_allow_flips
@@ -174,6 +175,7 @@ def _job(model: Any, request: Request, hardware: Hardware, deadline: float | Non
     _check_goal(teacher, goal)
     config = resolve_data([teacher.provenance], request.data)
     splits = read_images(config)
+    require_unclipped(splits, config, teacher)
     complete_record(teacher, splits, config)
     record = teacher.provenance.images
     request.data = plain(asdict(replace(config, dataset=splits.location)))

@@ -64,9 +64,11 @@ def create_model(
         check_architecture(name, config.args)
         usual = get_pretrained_cfg(name)
         spec = new_spec(config, parse_size(size or usual.input_size[1:]), reading.preprocessing(Preprocessing()))
-        return new_model(
+        model = new_model(
             replace(spec, classes=unnamed(usual.num_classes if num_classes is None else num_classes)), config
         )
+        model.provenance = replace(model.provenance, knows_preprocessing=None)
+        return model
 
     source = read_source(name, Architecture(weights=keys.get("weights")))
     config = build(ModelConfig, layered(model_settings(source.model.spec), said))

@@ -12,6 +12,7 @@ from vitpe.choices import ALL_METHODS, check_methods
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
 from vitpe.data.config import DataConfig
+from vitpe.data.depth import require_unclipped
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset, read_test_split
 from vitpe.data.split import DatasetSplits
@@ -136,6 +137,7 @@ def _choose_scored(models: list[ViT], config: DataConfig, said: Settings, knn: b
     splits = read_dataset(config)
     wants_all = said.get("holdout") == 0
     for model in models:
+        require_unclipped(splits, config, model)
         is_elsewhere = (model.provenance.data or {}).get("dataset") != splits.location
         if wants_all and is_elsewhere:
             continue

@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from vitpe.console import note
+from vitpe.data.config import DataConfig
+from vitpe.data.depth import require_unclipped
 from vitpe.data.loading.views import View, ViewBatches, read_batches
 from vitpe.data.readers.listing import list_images
-from vitpe.data.split import Split
+from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, require_range
 from vitpe.folders import claim_file
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.model.vit import ViT
 from vitpe.private_paths import PrivatePaths, common_folder
 from vitpe.report.prediction_files import SUFFIXES, Guess, Prediction, writing_answers, writing_embeddings
-from vitpe.settings import Settings
+from vitpe.settings import Settings, build
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.transfer.inference import images_per_pass, infer
 from vitpe.transfer.methods import apply_move
@@ -74,6 +76,7 @@ def predict(
                 f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
                 f"To train one: vitpe finetune {source} --data.dataset FOLDER"
             )
+        require_unclipped(DatasetSplits(None, files), build(DataConfig, data or {}), loaded.model)
         view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
         moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
         note(f"{loaded.report()}\nRunning on {hardware.explained}.")

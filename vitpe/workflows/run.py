@@ -1,6 +1,5 @@
 """What training, fine-tuning and resuming share: the data, the run folder, the fit and the closing sweep."""
 
-import math
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -165,9 +164,6 @@ class Runner:
             f"{len(train):,} images of {data.num_classes} classes, validated on {len(val):,} of "
             f"'{val.name}'.{f' Writing to {self.out}.' if self.kept else ''}"
         )
-        areas = [math.prod(stage.size) for stage in data.schedule.stages]
-        if not min(areas) <= math.prod(model.spec.size) <= max(areas):
-            note(f"Warning: size is {format_size(model.spec.size)}, but the resolution section trains only at {at}.")
         # The loader makes each batch at its step's size, so the module has none to change.
         patches: Settings = {
             "patch_drop": config.augment.patch_drop,

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from vitpe import ranks
-from vitpe.data.class_map import head_outputs
+from vitpe.data.class_map import are_output_numbers, head_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import value_warnings
 from vitpe.data.leakage import Leak, copies_of_training, groups_in_training, without_leaks
 from vitpe.data.readers.dataset import require_labels
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.private_paths import PrivatePaths, common_folder, public_name
@@ -105,7 +106,9 @@ def score(
     results.paths = _private_paths(
         splits, config, [*context.sources.values(), *(each.provenance.name for each in models.values())]
     )
-    results.notes = list(dict.fromkeys(notes)) + _chance_warning(results, splits)
+    results.notes = list(dict.fromkeys(notes))
+    if not config.labels_as_written:
+        _require_better_than_chance(results, splits, subjects[0])
     advice = recommend(results)
     last = next_step(advice, results, models[advice.row.source], context, limited, len(splits.train or splits.val))
     results.recommendation, results.native_outcome = [*advice.lines, last], sweep.native_outcome()
@@ -136,16 +139,14 @@ def _leaks(
     return leaks
 
 
-def _chance_warning(results: Results, splits: DatasetSplits) -> list[str]:
-    native = results.native
-    if (
-        not splits.indexed
-        or splits.multi_label
-        or native.scored_by != "head"
-        or (native.top1 or 0) > 100 / len(splits.classes) + 5
-    ):
-        return []
-    return [
-        "Warning: the native score is near chance. The label file's numbers are taken as the model's output indices, "
-        "from 0. ImageNet's development kit numbers its classes differently."
-    ]
+def _require_better_than_chance(results: Results, splits: DatasetSplits, subject: Subject) -> None:
+    """Stop if labels that were taken as the indices of a trained model's outputs seem to be in another order."""
+    model, top1 = subject.model, results.native.top1
+    if not (splits.indexed and model.provenance.trained) or splits.multi_label or top1 is None:
+        return
+    if are_output_numbers(splits.classes, subject.outputs, model.classes) and top1 <= 100 / len(splits.classes) + 5:
+        raise UserError(
+            "The labels are numbers, and taken as the model's output indices, from 0, they score no better than "
+            "chance. ImageNet's development kit, for one, numbers its classes differently. Write the classes' names, "
+            "or if the numbers are right, add --data.labels_as_written true."
+        )

@@ -37,10 +37,16 @@ def open_source(
         source = Source(copy.deepcopy(_vit_of(given)).float().eval().requires_grad_(), in_memory=True)
     model = source.model
     changes = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
+    if model.provenance.knows_preprocessing is False and not (changes.get("mean") and changes.get("std")):
+        raise UserError(
+            "The model was trained on a loader of your own, so how its images are normalised is not known. Set "
+            "model.preprocessing = vitpe.Preprocessing(mean, std), or add --data.mean and --data.std."
+        )
     size = model.size if native_size is None else parse_size(native_size)
     model.grid_at(size)
     preprocessing = build(PreprocessingConfig, changes).preprocessing(model.preprocessing)
-    model.spec = replace(model.spec, size=size, preprocessing=preprocessing)
+    model.spec = replace(model.spec, size=size)
+    model.preprocessing = preprocessing
     return source
 
 

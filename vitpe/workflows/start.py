@@ -1,5 +1,6 @@
 """The three ways in which a run gets its model: new, moved from a SOURCE, or from its own last checkpoint."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,10 @@ from vitpe.config.stored import as_it_was_trained
 from vitpe.console import note
 from vitpe.data.class_map import names_every_class
 from vitpe.data.config import DataConfig
+from vitpe.data.depth import require_unclipped, with_value_range
 from vitpe.data.readers.dataset import locate, read_dataset
 from vitpe.data.readers.split_columns import SplitError
-from vitpe.errors import UserError
+from vitpe.errors import UserError, first_few
 from vitpe.folders import claim_folder
 from vitpe.image_record import among
 from vitpe.model.roles import with_roles
@@ -56,12 +58,15 @@ def _start(config: RunConfig, source: Source | None, resuming: Path | None, clai
         return _fine_tune(config, source or read_source(config.source, config.model), resuming, claims)
     spec = check_new_model(config)
     outline = _outline(spec)
+    _require_size_is_trained(config, outline, spec.size, resuming)
     runner = Runner(config, config.data.dataset or "", spec.size, resuming, outline, claims)
     if runner.hardware.device.type == "cpu" and (advice := advice_for_a_cpu(config, outline)):
         note(advice)
-    classes = runner.read_data().classes
+    splits = runner.read_data()
+    assert splits.train is not None
+    spec = replace(spec, classes=splits.classes, preprocessing=with_value_range(splits.train, spec.preprocessing))
     torch.default_generator.manual_seed(config.seed)
-    return runner.fit(new_model(replace(spec, classes=classes), config.model))
+    return runner.fit(new_model(spec, config.model))
 
 
 def check_new_model(config: RunConfig) -> ModelSpec:
@@ -86,11 +91,15 @@ def check_fine_tune(config: RunConfig, source: Source) -> Size:
 
 def _fine_tune(config: RunConfig, source: Source, resuming: Path | None, claims: ExitStack) -> Run:
     size, old = check_fine_tune(config, source), source.model
+    _require_size_is_trained(config, old, size, resuming)
     if not source.in_memory and (path := Path(source.name).expanduser()).exists():
         config = replace(config, source=str(path.resolve()))
     runner = Runner(config, source.name, size, resuming, old, claims)
     splits = runner.read_data(old)
     assert splits.train is not None
+    require_unclipped(splits, config.data, old)
+    # Before the probe, which must see the images as training will.
+    old.spec = replace(old.spec, preprocessing=with_value_range(splits.train, old.preprocessing))
     # Before any work, in case there can be no score.
     runner.data.scorable_splits()
 
@@ -164,6 +173,17 @@ def _check_sizes(config: RunConfig, model: ViT, own: Size) -> None:
     trained = [size for size, _ in config.resolution.training_sizes(own, model.patch)]
     for size in (*trained, *config.resolution.validation_sizes(own), *map(parse_size, config.sweep.sizes or ())):
         model.grid_at(size)
+
+
+def _require_size_is_trained(config: RunConfig, model: ViT, size: Size, resuming: Path | None) -> None:
+    """Refuse a new run that would be scored and exported at a size outside those that it trains at."""
+    trained = sorted((each for each, _ in config.resolution.training_sizes(size, model.patch)), key=math.prod)
+    if resuming or math.prod(trained[0]) <= math.prod(size) <= math.prod(trained[-1]):
+        return
+    raise UserError(
+        f"size is {format_size(size)}, at which the model is scored and exported, but the resolution section trains "
+        f"only at {first_few([format_size(each) for each in trained])}. Set size to one of those."
+    )
 
 
 def _outline(spec: ModelSpec) -> ViT:

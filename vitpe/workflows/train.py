@@ -53,7 +53,7 @@ def finetune(source: ModelLike, overrides: Mapping[str, Any] | None = None, *, c
     said = read_settings(config, overrides)
     if isinstance(source, str | os.PathLike):
         return _run(*resolve_run(said | {"source": os.fspath(source)}))
-    loaded = open_source(source)
+    loaded = open_source(source, data={key: (said.get("data") or {}).get(key) for key in ("mean", "std")})
     return _run(*resolve_run(said | {"source": f"{loaded.name} (in memory)"}, loaded))
 
 

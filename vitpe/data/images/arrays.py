@@ -13,7 +13,7 @@ from vitpe.preprocessing import Decoding
 
 @dataclass
 class ImageArray(ImageSource):
-    """uint8 pixels.
+    """Pixels from 0 to 255, as uint8 or float32.
 
     Attributes:
         pixels: `[N, H, W, C]`, or N arrays of differing shapes.

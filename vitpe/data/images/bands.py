@@ -1,4 +1,4 @@
-"""An image of any number of channels but three. Pillow has no mode for most, so each is a grey image of its own."""
+"""An image that is not 8-bit colour. Pillow has no mode for most, so each channel is a grey image of its own."""
 
 from dataclasses import dataclass
 from typing import Any, Self

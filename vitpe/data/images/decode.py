@@ -1,4 +1,4 @@
-"""An image file to upright 8-bit pixels, in the channels that a model takes."""
+"""An image file to upright pixels from 0 to 255, in the channels that a model takes."""
 
 import io
 import math
@@ -25,6 +25,8 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif"),
 )
+# Pillow's weights for turning colour into grey.
+_LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 File = str | os.PathLike[str] | IO[bytes]
 
 
@@ -33,7 +35,7 @@ class UnreadableImage(Exception):
 
 
 def decode_array(content: bytes, decoding: Decoding, name: object, min_side: int | None = None) -> np.ndarray:
-    """Decode an image as `decode` does, but to uint8 `[H, W, C]`, and as cheaply as training needs.
+    """Decode an image as `decode` does, but to an `[H, W, C]` array, and as cheaply as training needs.
 
     With `min_side`, a large image is shrunk by a whole factor that leaves each side at least that long.
     """
@@ -74,7 +76,7 @@ def _is_upright(jpeg: bytes) -> bool:
 def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min_side: int | None = None) -> Picture:
     stored, name = read_values(file, decoding, name, min_side), name or file
     if isinstance(stored, np.ndarray):
-        return with_channels(_to_8_bits(stored, decoding, name), decoding.channels, name)
+        return with_channels(_scaled(stored, decoding, name), decoding.channels, name)
     if decoding.channels > 3:
         return with_channels(
             np.atleast_3d(np.asarray(stored.convert("RGBA" if stored.has_transparency_data else "RGB"))),
@@ -110,7 +112,7 @@ def read_values(
 ) -> Image.Image | np.ndarray:
     """An ordinary image as Pillow holds it, and any other as `[H, W, C]` values of its own type.
 
-    Of 16-bit colour, the lower 8 bits are read only for `all_bits`, or for a value range that needs them.
+    Of 16-bit colour, the lower 8 bits are read only for `all_bits` or a value range, since they need a further library.
     """
     with _naming_faults(name or file), _opened(file) as stream:
         try:
@@ -128,8 +130,7 @@ def read_values(
             return photo.to_pillow()
         _check_size(image.size)
         deep_colour = deep.is_deep_colour(image)
-        # Pillow's top 8 bits are right for the whole range, and need no further library.
-        exact = deep_colour and (all_bits or decoding.value_range not in (None, (0, 65_535)))
+        exact = deep_colour and (all_bits or decoding.value_range is not None)
         if image.format == "TIFF" and (exact or deep.needs_tifffile(image, decoding.channels)):
             return deep.read_tiff(stream, decoding, MAX_PIXELS)
         if exact:
@@ -153,28 +154,35 @@ def is_ordinary(file: IO[bytes]) -> bool:
 
 
 def with_channels(pixels: np.ndarray, channels: int, name: object) -> Picture:
-    """From uint8 `[H, W, C]`. Grey and colour stand in for each other, but no band is dropped or made up."""
+    """From uint8 or float32 `[H, W, C]`. Grey and colour stand in for each other, but no band is dropped or made up."""
     held = pixels.shape[2]
-    if (held, channels) == (1, 3):
-        return Image.fromarray(pixels[..., 0]).convert("RGB")
-    if (held, channels) == (3, 1):
-        return Bands([Image.fromarray(pixels).convert("L")])
-    if held != channels:
+    if held != channels and {held, channels} != {1, 3}:
         raise UnreadableImage(f"{name}: it has {held} channels, and the model takes {channels}; see data.channels")
-    return Image.fromarray(pixels) if held == 3 else Bands([Image.fromarray(pixels[..., at]) for at in range(held)])
+    if pixels.dtype == np.uint8 and 3 in (held, channels):
+        colour = Image.fromarray(pixels if held == 3 else pixels[..., 0]).convert("RGB")
+        return colour if channels == 3 else Bands([colour.convert("L")])
+    if (held, channels) == (3, 1):
+        pixels = (pixels @ _LUMINANCE)[..., None]
+    planes = [Image.fromarray(pixels[..., band]) for band in range(pixels.shape[2])]
+    return Bands(planes * (channels // len(planes)))
 
 
-def _to_8_bits(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:
+def _scaled(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:
+    """Return a file's values on a scale of 0 to 255, in the decoding's type."""
     if values.dtype == np.uint8:
         return values
     black, white = decoding.value_range or (0, deep.white_of(values))
     # Satellite images mark a pixel with no data as NaN.
-    values = np.nan_to_num(values, nan=black) if values.dtype.kind == "f" else values
-    if decoding.value_range is None and not 0 <= values.min() <= values.max() <= white:
+    scaled = np.nan_to_num(values.astype(np.float32), copy=False, nan=black)
+    if decoding.value_range is None and not 0 <= scaled.min() <= scaled.max() <= white:
         raise UnreadableImage(
             f"{name}: its values are outside 0 to {white}, so their scale is unknown; see data.value_range"
         )
-    return ((values.astype(np.float32) - black) / (white - black) * 255).clip(0, 255).round().astype(np.uint8)
+    scaled -= black
+    scaled /= white - black
+    scaled *= 255
+    scaled.clip(0, 255, out=scaled)
+    return scaled if decoding.value_range else scaled.round(out=scaled).astype(np.uint8)
 
 
 def _check_size(size: tuple[int, int]) -> None:

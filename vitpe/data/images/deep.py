@@ -10,15 +10,12 @@ from PIL import Image
 from vitpe.extras import import_extra
 from vitpe.preprocessing import Decoding
 
-_BITS, _COMPRESSION, _DESCRIPTION, _ORIENTATION, _SAMPLES, _PREDICTOR, _SAMPLE_FORMAT = (
-    258,
-    259,
-    270,
-    274,
-    277,
-    317,
-    339,
-)
+_BITS = 258
+_COMPRESSION = 259
+_ORIENTATION = 274
+_SAMPLES = 277
+_PREDICTOR = 317
+_SAMPLE_FORMAT = 339
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # None, and two names for deflate. tifffile needs imagecodecs for the others.
 _BUILT_IN_COMPRESSIONS = (1, 8, 32946)
@@ -48,11 +45,23 @@ def needs_tifffile(image: Any, channels: int) -> bool:
     """Pillow hides a TIFF's further bands, and misreads some byte orders, signs and layouts of deep ones."""
     tags, bands = image.tag_v2, len(image.getbands())
     samples, bits = tags.get(_SAMPLES, 1), np.max(tags.get(_BITS, 8))
-    described = str(tags.get(_DESCRIPTION, "")).startswith(('{"shape"', "ImageJ", "<?xml", "<OME"))
-    if channels not in (1, 3) or samples > max(bands, 4) or samples > bands == 1 or (described and image.n_frames > 1):
+    if channels not in (1, 3) or samples > bands or _has_equal_pages(image):
         return True
     built_in = tags.get(_COMPRESSION, 1) in _BUILT_IN_COMPRESSIONS and tags.get(_PREDICTOR) != 3 and bits % 8 == 0
-    return (bits > 8 or np.max(tags.get(_SAMPLE_FORMAT, 1)) > 1) and (built_in or find_spec("imagecodecs") is not None)
+    # A fourth band that the file calls opacity may be near infrared.
+    is_unusual = bits > 8 or np.max(tags.get(_SAMPLE_FORMAT, 1)) > 1 or image.mode == "RGBA"
+    return is_unusual and (built_in or find_spec("imagecodecs") is not None)
+
+
+def _has_equal_pages(image: Any) -> bool:
+    """Return whether a TIFF has a second page of the first one's size. A smaller one is a preview."""
+    if not image.is_animated:
+        return False
+    size = image.size
+    image.seek(1)
+    is_equal = image.size == size
+    image.seek(0)
+    return is_equal
 
 
 def read_png(file: IO[bytes], channels: int) -> np.ndarray:
@@ -65,9 +74,17 @@ def read_tiff(file: IO[bytes], decoding: Decoding, most_pixels: int) -> np.ndarr
     file.seek(0)
     with tifffile.TiffFile(file) as tiff:
         stack, page = tiff.series[0], tiff.pages.first
-        # Pages that nothing calls bands are slices or frames, of which the first is the image.
-        if decoding.channels in (1, 3) and stack.kind != "shaped" and "C" not in stack.axes:
-            stack = page
+        if page.imagelength * page.imagewidth > most_pixels:
+            raise ValueError(f"{page.imagewidth}x{page.imagelength} is past the limit of {most_pixels:,} pixels")
+        pages = sum(other.shape == page.shape for other in tiff.pages) if len(stack.pages) == 1 else len(stack.pages)
+        are_bands = len(stack.pages) > 1 and (
+            decoding.channels not in (1, 3) or stack.kind == "shaped" or "C" in stack.axes
+        )
+        if pages > 1 and not are_bands:
+            raise ValueError(
+                f"it is a stack of {pages} pages. If they are bands, add --data.channels {pages}. "
+                "If they are slices, save each as a file"
+            )
         shape = [side for side in stack.shape if side > 1] if len(stack.shape) > 3 else list(stack.shape)
         if len(shape) not in (2, 3) or np.prod(shape, dtype=float) > 3 * most_pixels:
             raise ValueError(f"its shape, {stack.shape}, is not one image's within the limit of {most_pixels:,} pixels")

@@ -41,7 +41,7 @@ class ImageSource(Protocol):
         return decode(io.BytesIO(self._content(index)), decoding, self.name(index))
 
     def open_array(self, index: int, decoding: Decoding, min_side: int | None = None) -> np.ndarray:
-        """As `open`, but return uint8 `[H, W, C]` pixels, which may be shrunk until a side is `min_side`."""
+        """As `open`, but return `[H, W, C]` pixels, which may be shrunk until a side is `min_side`."""
         return decode_array(self._content(index), decoding, self.name(index), min_side)
 
     def stored_pixels(self, index: int) -> np.ndarray:

@@ -8,7 +8,6 @@ import math
 import shutil
 import zlib
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile
@@ -37,11 +36,12 @@ def cached(
     suffix = "" if way == ("bicubic", 3, None) else f"-{zlib.crc32(repr(way).encode()):08x}"
     stem = folder / f"{side}px-{fingerprint}{suffix}"
     pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")
-    if not (reused := _is_whole(pixels, index, shape)):
+    image_bytes = math.prod(shape) * np.dtype(preprocessing.decoding.dtype).itemsize
+    if not (reused := _is_whole(pixels, index, image_bytes)):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(stem.with_suffix(".lock")):
-                if not (reused := _is_whole(pixels, index, shape)):  # Another job may have made it meanwhile.
+                if not (reused := _is_whole(pixels, index, image_bytes)):  # Another job may have made it meanwhile.
                     _write(split, side, preprocessing, workers, pixels, index)
         except OSError as error:
             raise cannot_write(folder, error) from error
@@ -49,20 +49,22 @@ def cached(
         kept, shapes = stored["kept"], stored["shapes"]
         for problem in stored["unreadable"] if reused else ():
             leave_out(problem)
-    images = np.memmap(pixels, np.uint8, "r", shape=(len(kept), *shape))
-    return replace(split, images=ImageArray(images, shapes), labels=split.labels[kept])
+    images = np.memmap(pixels, preprocessing.decoding.dtype, "r", shape=(len(kept), *shape))
+    return Split(split.name, ImageArray(images, shapes), split.labels[kept])
 
 
-def _is_whole(pixels: Path, index: Path, shape: tuple[int, ...]) -> bool:
+def _is_whole(pixels: Path, index: Path, image_bytes: int) -> bool:
     with suppress(OSError, EOFError, ValueError, KeyError, BadZipFile), np.load(index) as stored:
-        return pixels.stat().st_size == len(dict(stored)["kept"]) * math.prod(shape)
+        return pixels.stat().st_size == len(dict(stored)["kept"]) * image_bytes
     return False
 
 
 def _write(
     split: Split, side: int, preprocessing: Preprocessing, workers: int | None, pixels: Path, index: Path
 ) -> None:
-    needed, free = len(split) * side * side * preprocessing.channels / 1e9, shutil.disk_usage(pixels.parent).free / 1e9
+    dtype = np.dtype(preprocessing.decoding.dtype)
+    needed = len(split) * side * side * preprocessing.channels * dtype.itemsize / 1e9
+    free = shutil.disk_usage(pixels.parent).free / 1e9
     if needed > free:
         raise UserError(
             f"A copy of the training images needs {needed:,.1f} GB, and {pixels.parent} has {free:,.1f} GB free. "
@@ -73,7 +75,7 @@ def _write(
     squash = partial(resize_image, size=(side, side), kernel=preprocessing.interpolation)
     with writing_atomically(pixels) as file:
         for image in decode_split(split, squash, preprocessing.decoding, workers, unreadable.append):
-            file.write(image.pixels.tobytes())
+            file.write(image.pixels.astype(dtype, copy=False).tobytes())
             kept.append(image.place)
             shapes.append(image.shape)
         for problem in unreadable:

@@ -1,4 +1,4 @@
-"""Iterables of `(images, labels)`. Workers make uint8 batches, and this process finishes them on the device."""
+"""Iterables of `(images, labels)`. Workers make batches of pixels, and this process finishes them on the device."""
 
 import itertools
 import math
@@ -165,7 +165,8 @@ class TrainLoader(Loader):
             workers = 0
         has_later_epochs = next(self.later_plans(), None) is not None
         if has_later_epochs and not batches.is_decoded and (self._cache is None or self._cache.workers != workers):
-            self._cache = ImageCache.create(len(batches.split), cache_bytes(self.config.memory_gb), workers)
+            capacity = cache_bytes(self.config.memory_gb)
+            self._cache = ImageCache.create(len(batches.split), capacity, workers, self.preprocessing.decoding.dtype)
         plans = itertools.chain(self.plans(), self.later_plans())
         self._stream.append(load_batches(replace(batches, cache=self._cache), plans, workers, self.placement().device))
         # Collected as part of a cycle, a DataLoader waits five seconds for each worker.
@@ -193,7 +194,7 @@ class EvalLoader(Loader):
 
     def _read(self, placement: Placement) -> Iterator[ViewBatch]:
         indices, kept = self._own_indices(), []
-        size_in_bytes = self.preprocessing.channels * math.prod(self.size) * sum(map(len, indices))
+        size_in_bytes = View(self.size, self.preprocessing).bytes_per_image * sum(map(len, indices))
         fits = size_in_bytes <= preload_bytes(self.config.memory_gb)
         for batch in load_batches(self.batches, indices, self._num_workers(len(indices)), placement.device):
             kept += [unshared(batch)] if fits else []

@@ -49,7 +49,7 @@ def keep_in_memory(
     preprocessing: Preprocessing = Preprocessing(),
     workers: int | None = None,
 ) -> Split:
-    """The split as uint8 pixels if they fit in `room` bytes, else unchanged.
+    """The split as pixels if they fit in `room` bytes, else unchanged.
 
     Unreadable files are named and left out.
     Images are shrunk to `short_side`, where it is given, to save the memory for detail that no crop would use.
@@ -67,7 +67,9 @@ def keep_in_memory(
 
     # Filled in place, because stacking at the end would hold every pixel twice.
     shapes = {pixels.shape for pixels in sample}
-    images = np.empty((len(split), *shapes.pop()), np.uint8) if len(shapes) == 1 else np.empty(len(split), object)
+    images = np.empty(len(split), object)
+    if len(shapes) == 1:
+        images = np.empty((len(split), *shapes.pop()), decoding.dtype)
     kept: list[int] = []
     for place, pixels, _ in decode_split(split, shrink, decoding, workers):
         if (room := room - pixels.nbytes) < 0:
@@ -94,24 +96,25 @@ class ImageCache:
     fills a region of its own, so there is no lock for a worker to die with. Memory is taken only as it is filled.
     """
 
-    def __init__(self, num_images: int, capacity: int, workers: int) -> None:
+    def __init__(self, num_images: int, capacity: int, workers: int, dtype: str = "uint8") -> None:
         self.workers = workers
+        capacity = max(capacity // np.dtype(dtype).itemsize, 1)
         regions = max(workers, 1)
         shared = workers > 0
         self._region_size = capacity // regions
-        self._pixels = _zeros((capacity,), np.uint8, shared)
+        self._pixels = _zeros((capacity,), dtype, shared)
         self._used = _zeros((regions,), np.int64, shared)
         self._shapes = _zeros((num_images, 3), np.int64, shared)
         # Where each image's pixels end. An image that is not held has 0.
         self._ends = _zeros((num_images,), np.int64, shared)
 
     @classmethod
-    def create(cls, num_images: int, capacity: int, workers: int) -> Self | None:
+    def create(cls, num_images: int, capacity: int, workers: int, dtype: str = "uint8") -> Self | None:
         """Return a cache, or None if there is no memory that the workers can share."""
         if not capacity or (workers and not WORKERS_ARE_FORKED):
             return None
         try:
-            return cls(num_images, min(capacity, host.memory()), workers)
+            return cls(num_images, min(capacity, host.memory()), workers, dtype)
         except (MemoryError, OSError):  # The address space is limited, as by ulimit -v.
             return None
 
@@ -123,7 +126,7 @@ class ImageCache:
         return self._pixels[end - math.prod(shape) : end].reshape(shape)
 
     def add(self, index: int, pixels: np.ndarray) -> None:
-        """Store an image's uint8 `[H, W, C]` pixels, if there is room."""
+        """Store an image's `[H, W, C]` pixels, if there is room."""
         worker = get_worker_info()
         region = 0 if worker is None else worker.id
         used = self._used[region] + pixels.size
@@ -137,7 +140,7 @@ class ImageCache:
         self._ends[index] = end
 
 
-def _zeros(shape: tuple[int, ...], dtype: type, shared: bool) -> np.ndarray:
+def _zeros(shape: tuple[int, ...], dtype: type | str, shared: bool) -> np.ndarray:
     """Return an array that forked processes share, if asked. Unlike torch's, it takes no room in /dev/shm."""
     if not shared:
         return np.zeros(shape, dtype)

@@ -1,4 +1,4 @@
-"""Training batches. A worker makes a whole one in uint8, from nothing but its plan, and the device finishes it."""
+"""Training batches. A worker makes a whole one, from nothing but its plan, and the device finishes it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -96,7 +96,9 @@ class TrainBatches:
             whole = torch.from_numpy(stack.pixels[plan.indices])
             return RawBatch(whole, self.split.targets(plan.indices), boxes, plan.size, plan.seed, plan.weight, [])
 
-        pixels = np.empty((len(plan.indices), *plan.size, self.preprocessing.channels), np.uint8)
+        pixels = np.empty(
+            (len(plan.indices), *plan.size, self.preprocessing.channels), self.preprocessing.decoding.dtype
+        )
         kept: list[int] = []
         unreadable: list[str] = []
         may_cache = self.cache is not None and not host.is_short_of_memory()
@@ -111,6 +113,8 @@ class TrainBatches:
             kept.append(index)
         if kept:
             images = torch.from_numpy(pixels[: len(kept)])
+            if images.is_floating_point():
+                images.clamp_(0, 255)
             return RawBatch(images, self.split.targets(kept), None, plan.size, plan.seed, plan.weight, unreadable)
         labels = torch.full_like(self.split.targets([0]), 0 if self.split.multi_label else IGNORED)
         images = torch.zeros(1, *pixels.shape[1:], dtype=torch.uint8)
@@ -121,6 +125,7 @@ class TrainBatches:
         pixels = self.cache.get(index) if self.cache else None
         if pixels is None:
             pixels = self.split.images.open_array(index, self.preprocessing.decoding, self.min_side)
+            pixels = pixels.astype(self.preprocessing.decoding.dtype, copy=False)
             if self.cache and may_cache:
                 self.cache.add(index, pixels)
         return pixels

@@ -1,4 +1,4 @@
-"""Images as they are scored: uint8, through timm's own evaluation transform."""
+"""Images as they are scored: from 0 to 255, through timm's own evaluation transform."""
 
 import math
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitpe.console import progress_bar, warn
 from vitpe.data.depth import require_decodable
-from vitpe.data.images.bands import Bands
+from vitpe.data.images.bands import Bands, Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.loading.workers import default_workers, load_batches
 from vitpe.data.split import Split
@@ -31,6 +31,14 @@ class View(NamedTuple):
 
     size: Size
     preprocessing: Preprocessing
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.preprocessing.decoding.dtype)
+
+    @property
+    def bytes_per_image(self) -> int:
+        return self.preprocessing.channels * math.prod(self.size) * self.dtype.itemsize
 
 
 class ViewBatch(NamedTuple):
@@ -50,7 +58,7 @@ class ViewBatches:
             check_pixels(view.size)
         for preprocessing in {view.preprocessing.decoding: view.preprocessing for view in views}.values():
             require_decodable(split, preprocessing)
-        each = sum(how.channels * math.prod(size) for size, how in views)
+        each = sum(view.bytes_per_image for view in views)
         self.split, self.views, self.batch_size = split, views, min(batch_size, max(_BATCH_BYTES // each, 1))
         self.order = np.arange(len(split)) if order is None else order
         self.transforms = [_timm_transform(view) for view in views]
@@ -63,7 +71,7 @@ class ViewBatches:
 
     def __getitem__(self, indices: np.ndarray) -> ViewBatch:
         views = [
-            torch.empty(len(indices), view.preprocessing.channels, *view.size, dtype=torch.uint8) for view in self.views
+            torch.empty(len(indices), view.preprocessing.channels, *view.size, dtype=view.dtype) for view in self.views
         ]
         decodings = dict.fromkeys(view.preprocessing.decoding for view in self.views)
         kept: list[int] = []
@@ -82,15 +90,15 @@ class ViewBatches:
         )
 
 
-def _timm_transform(view: View) -> Callable[[Any], Tensor]:
+def _timm_transform(view: View) -> Callable[[Picture], Tensor]:
     settings = view.preprocessing.for_timm()
-    # The mean is the colour of a border.
-    means = [settings["mean"]] if view.preprocessing.channels == 3 else [(mean,) for mean in settings["mean"]]
-    each = [
-        partial(_however_thin, view, transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": mean}))
-        for mean in means
-    ]
-    return each[0] if view.preprocessing.channels == 3 else partial(_band_by_band, each)
+
+    def transform(mean: Sequence[float]) -> Callable[[Image.Image], Tensor]:
+        # The mean is the colour of a border.
+        timm_transform = transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": mean})
+        return partial(_however_thin, view, timm_transform)
+
+    return partial(_whole_or_by_band, transform(settings["mean"]), [transform([mean]) for mean in settings["mean"]])
 
 
 def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.Image) -> Tensor:
@@ -108,8 +116,11 @@ def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.I
     return transform(image)
 
 
-def _band_by_band(transforms: list[Any], image: Bands) -> Tensor:
-    return torch.cat([transform(plane) for transform, plane in zip(transforms, image.planes, strict=True)])
+def _whole_or_by_band(whole: Any, by_band: list[Any], image: Picture) -> Tensor:
+    if not isinstance(image, Bands):
+        return whole(image)
+    # Pillow does not clip floats, which a kernel's overshoot can take out of the range.
+    return torch.cat([transform(plane) for transform, plane in zip(by_band, image.planes, strict=True)]).clamp(0, 255)
 
 
 def unshared(batch: ViewBatch) -> ViewBatch:

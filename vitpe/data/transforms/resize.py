@@ -46,7 +46,7 @@ def resized_crop(pixels: np.ndarray, box: np.ndarray, size: Size, kernel: str) -
     """Cut a box out of one image and resize it.
 
     Args:
-        pixels: uint8 `[H, W, C]`, like the result.
+        pixels: uint8 or float32 `[H, W, C]`, like the result.
         box: The left, top, width and height, as shares of the image's sides.
         size: The height and width of the result.
         kernel: The name of a Pillow filter.
