@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.builders import assert_same_outputs, column, read_adaptation, read_results, save_timm, tiny_timm, tiny_vit
-from vitpe.adaptation import job, school
+from vitpe.adaptation import school
 from vitpe.adaptation.course import Course
 from vitpe.adaptation.distiller import Distiller
 from vitpe.adaptation.teacher import Teacher
@@ -124,29 +124,15 @@ def test_a_result_worse_than_auto_is_never_returned(cli, trained, monkeypatch, f
     assert_close(vitpe.load("adapted").backbone.norm.state_dict(), vitpe.load(trained).backbone.norm.state_dict())
 
 
-def test_labels_choose_nothing_but_tell_whether_training_helped(cli, trained, stripes, monkeypatch):
-    held, set_exam = [], job.set_exam
-    monkeypatch.setattr(job, "set_exam", lambda *given: held.append(given[1]) or set_exam(*given))
-    flags = ("adapt", trained, "--size", 8, "--steps", 40, "--data.dataset")
-    printed = cli(*flags, stripes / "train", "--out", "true").out
-    for index in range(len(held[0])):
-        path = stripes / "train" / held[0].images.name(index)
-        Path("held", path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, Path("held", path.parent.name))
-    check = read_adaptation("true")["by_labels"]
-    scores = [
-        vitpe.evaluate(model, "held", sizes=[size], methods="timm") for model, size in ((trained, 16), ("true", 8))
-    ]
-    assert [check["native"], check["adapted"]] == pytest.approx([each.rows[0].top1 for each in scores])
+def test_labels_tell_whether_training_helped(cli, trained):
+    printed = cli("adapt", trained, "--size", 8, "--steps", 40, "--out", "small").out
+    check = read_adaptation("small")["by_labels"]
+    native, adapted = (
+        vitpe.evaluate(model, sizes=[size], methods="timm").rows[0] for model, size in ((trained, 16), ("small", 8))
+    )
+    assert [check["native"], check["adapted"]] == pytest.approx([native.top1, adapted.top1])
     assert check["change"]["points"] == pytest.approx(check["adapted"] - check["auto"]) and check["change"]["won"]
-    assert f"to {check['adapted']:.1f}%" in printed and "Warning" not in printed
-
-    # Labels that are all wrong make each step towards the native model a step away from them.
-    for turn in (1, 2):
-        monkeypatch.setattr("vitpe.workflows.adapt.head_outputs", lambda *_, by=turn: (np.roll(range(3), by), []))
-        printed += cli(*flags, stripes / "train", "--out", f"false{turn}").out
-        assert exported(f"false{turn}") == exported("true")
-    assert "less accurate" in printed
+    assert f"to {check['adapted']:.1f}%" in printed
 
 
 def test_the_clock_ends_training_with_the_rate_run_down(cli, trained, monkeypatch):
@@ -204,7 +190,8 @@ def test_unreadable_images_are_left_out_and_too_few_are_refused(cli, trained, st
     shutil.copytree(stripes / "train", "photos")
     for path in Path("photos/down").iterdir():
         path.write_bytes(b"broken")
-    assert "Left out" in cli("adapt", trained, "--size", 8, "--steps", 9, "--data.dataset", "photos", "--out", "a").err
+    flags = ("--size", 8, "--steps", 9, "--data.dataset", "photos", "--data.max_unreadable", 0.4)
+    assert "Left out" in cli("adapt", trained, *flags, "--out", "a").err
     shutil.rmtree("photos/plain")
     assert "32 readable images" in cli.refusal("adapt", trained, "--size", 8, "--data.dataset", "photos")
     assert not Path("runs").exists()

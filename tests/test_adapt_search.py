@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitpe
-from tests.builders import read_adaptation, tiny_vit
+from tests.builders import read_adaptation, tiny_vit, write_stripes
 from vitpe.adaptation import job
 from vitpe.adaptation.exam import Marks
 from vitpe.adaptation.search import compute_share, grids_below, patches_for, search
@@ -37,7 +37,7 @@ def test_the_best_at_a_share_of_the_compute_is_scored_as_eval_scores_it(cli, tra
     assert "(chosen)" in printed and "did not use" in Path("cheap/adaptation/report.html").read_text()
 
 
-def test_the_search_the_training_and_the_score_share_no_image(stripes, trained, monkeypatch):
+def test_the_search_the_training_and_the_score_share_no_image(trained, monkeypatch):
     used, set_exam, teach = [], job.set_exam, Teacher.teach
 
     def names(split):
@@ -45,15 +45,15 @@ def test_the_search_the_training_and_the_score_share_no_image(stripes, trained, 
 
     monkeypatch.setattr(job, "set_exam", lambda *given, **more: names(given[1]) or set_exam(*given, **more))
     monkeypatch.setattr(Teacher, "teach", lambda *given: names(given[0].split) or teach(*given))
-    data = {"dataset": stripes / "train", "label_file": "none"}
+    data = write_stripes(Path("more"), counts=(("unused", 60), ("new", 32))) / "new"
     final = vitpe.adapt(trained, data, within=100, steps=2).provenance.history["adapted"]["final"]
     assert len(used) == 3 and sum(map(len, used)) == len(set.union(*used)) == 96
     assert (final["images"], final["verdict"]) == (len(used[2]), "holds")
 
 
-def test_without_labels_the_score_is_called_an_estimate_and_few_images_prove_nothing(cli, trained, stripes):
+def test_without_labels_the_score_is_called_an_estimate_and_few_images_prove_nothing(cli, trained):
     Path("photos").mkdir()
-    for path in (stripes / "train").rglob("*.png"):
+    for path in (write_stripes(Path("more"), counts=(("unused", 60), ("new", 32))) / "new").rglob("*.png"):
         Path("photos", f"{path.parent.name}{path.name}").write_bytes(path.read_bytes())
     printed = cli("adapt", trained, "--within", 0.5, "--steps", 2, "--data.dataset", "photos", "--out", "cheap").out
     assert "an estimated" in printed and read_adaptation("cheap")["final"]["verdict"] != "holds"

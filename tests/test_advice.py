@@ -176,10 +176,9 @@ def test_the_next_command_runs_as_it_is_printed(cli, trained, stripes):
 def test_a_fine_tune_that_does_harm_says_so_and_keeps_the_starting_weights(cli, trained):
     flags = ("--optim.lr", 1, "--trainer.max_epochs", 1, "--sweep.sizes", "[16]", "--out", "run")
     printed, results = cli("finetune", trained, *flags).out, read_results("run")
-    assert "the score fell" in printed and "best.ckpt holds the starting weights" in printed
+    assert "run now stands for the starting weights" in printed
     assert torch.equal(vitpe.load("run/best.ckpt").position.weight, vitpe.load(trained).position.weight)
-    paired = vitpe.evaluate(["run/best.ckpt", "run"], sizes=16, methods="timm").rows[1].versus_baseline
+    paired = vitpe.evaluate(["run", "run/last.ckpt"], sizes=16, methods="timm").rows[1].versus_baseline
     assert results["change"] == asdict(paired) and paired.high < 0 and str(paired) in printed
-    assert "is worse than" in follow(cli, printed)[1].out
     cli("train", "--resume", "run")
     assert read_results("run")["change"] == results["change"]

@@ -66,7 +66,10 @@ def test_lightnings_own_callbacks_and_logger_see_it(cli, stripes):
     assert module.hparams.lr == 0 and "weight_decay: 0.05" in Path("logs/hparams.yaml").read_text()
     images = torch.randn(2, 3, 24, 16)
     assert_close(vitpe.load(best.best_model_path)(images), module.eval()(images))
-    assert "Top-1" in cli("eval", best.best_model_path, "--data.dataset", stripes, "--sizes", 16).out
+    scoring = ("eval", best.best_model_path, "--data.dataset", stripes, "--sizes", 16)
+    for command in (scoring, ("export", best.best_model_path, "--out", "exported")):
+        assert "--data.mean and --data.std" in cli.refusal(*command)
+    assert "Top-1" in cli(*scoring, "--data.mean", "[0,0,0]", "--data.std", "[1,1,1]").out
 
 
 @pytest.mark.parametrize(
@@ -152,8 +155,10 @@ def test_a_loss_of_ones_own_trains_validates_and_is_asked_for_again(reduction):
     logged = fitted(module).callback_metrics
     *_, (images, labels) = loader()
     assert_close(logged["train_loss"], loss(module(images), labels).mean())
-    with pytest.warns(UserWarning, match="pass it as loss="):
-        assert vitpe.Classifier.load_from_checkpoint("saved.ckpt").loss is None
+    without_loss = vitpe.Classifier.load_from_checkpoint("saved.ckpt")
+    assert_close(without_loss.eval()(images), module.eval()(images))
+    with pytest.raises(ValueError, match="again as loss="):
+        own_trainer().fit(without_loss, loader())
     assert vitpe.Classifier.load_from_checkpoint("saved.ckpt", loss=loss).loss is loss
 
 

@@ -192,7 +192,7 @@ def test_weights_are_saved_elsewhere_when_the_folder_becomes_a_file(cli, train, 
     cli(*suggested(message))
 
 
-def test_adapt_resumes_on_moved_images_and_refuses_other_ones_or_a_damaged_checkpoint(
+def test_adapt_resumes_on_moved_images_or_without_a_damaged_checkpoint_and_refuses_other_images(
     cli, trained, stripes, monkeypatch
 ):
     flags = ("--size", 8, "--steps", 12, "--data.dataset", shutil.copytree(stripes / "train", "set"))
@@ -203,9 +203,9 @@ def test_adapt_resumes_on_moved_images_and_refuses_other_ones_or_a_damaged_check
     shutil.copy(stripes / "val/down/0.png", shutil.copytree("moved", "other") + "/down/0.png")
     assert "cannot go on unchanged" in cli.refusal("adapt", "--resume", "a", "--data.dataset", "other")
     zero(shutil.copytree("a", "b") + "/adaptation/last.ckpt", count=512)
-    assert "damaged" in cli.refusal("adapt", "--resume", "b", "--data.dataset", "moved")
+    assert "damaged" in cli("adapt", "--resume", "b", "--data.dataset", "moved").err
     cli("adapt", "--resume", "a", "--data.dataset", "moved")
-    assert vitpe.load("a").checksum() == vitpe.load("whole").checksum()
+    assert vitpe.load("a").checksum() == vitpe.load("b").checksum() == vitpe.load("whole").checksum()
 
 
 def test_an_export_whose_patch_was_edited_says_what_was_resized(cli, trained, stripes):

@@ -123,20 +123,27 @@ def test_what_it_is_told_wins_with_a_warning_and_is_recorded_with_the_weights(st
     with pytest.warns(UserWarning) as warned:
         trainer.fit(module, vitpe.ImageDataModule(stripes, size=8, mean=HALF.mean))
     said = " ".join(str(each.message) for each in warned)
-    assert "size is 8, and the model's is 16" in said and "serves center crop 1, bicubic, mean (0.5, 0.5, 0.5)" in said
+    assert "serves center crop 1, bicubic, mean (0.5, 0.5, 0.5)" in said
     trainer.save_checkpoint("a.ckpt")
     assert vitpe.load("a.ckpt").preprocessing == replace(vitpe.Preprocessing(), mean=HALF.mean)
     assert vitpe.load("a.ckpt").classes == ("across", "down", "plain")
+    assert vitpe.load("a.ckpt").size == (8, 8)
 
 
-def test_loaders_that_were_taken_out_by_hand_are_checked_against_the_model(stripes, recwarn):
+def test_loaders_that_were_taken_out_by_hand_are_checked_against_the_model(stripes):
     model, data = create_tiny(), vitpe.ImageDataModule(stripes, 16)
     model.preprocessing = HALF
-    with pytest.warns(UserWarning, match="follow"):
+    with pytest.raises(ValueError, match="follow"):
         own_trainer().fit(vitpe.Classifier(model), data.train_dataloader())
     data.follow(model)
     own_trainer().fit(vitpe.Classifier(model), data.train_dataloader(), data.val_dataloader())
-    assert not [each for each in recwarn if "follow" in str(each.message)]
+    model.classes = model.classes[::-1]
+    with pytest.raises(ValueError, match="follow"):
+        own_trainer().validate(vitpe.Classifier(model), data.val_dataloader())
+
+    new = create_tiny()
+    own_trainer().fit(vitpe.Classifier(new), vitpe.ImageDataModule(stripes, 16, mean=HALF.mean).train_dataloader())
+    assert (new.classes, new.preprocessing.mean) == (("across", "down", "plain"), HALF.mean)
 
 
 def test_a_head_for_other_classes_is_refused_or_renamed(stripes):
@@ -225,7 +232,9 @@ def test_copies_are_shrunk_by_the_runs_own_kernel(stripes):
     keys = {"interpolation": "nearest", "augment": {"crop_scale": 1, "crop_ratio": 1}, "mean": [0] * 3, "std": [1] * 3}
     shutil.copytree(stripes / "train", "set")
     board = (np.indices((64, 64)).sum(0) % 2 * 255).astype(np.uint8)
-    for path in Path("set").glob("*/*"):
+    for number, path in enumerate(Path("set").glob("*/*")):
+        # No two are copies, which would leave nothing to hold out.
+        board.flat[number] ^= 255
         Image.fromarray(board).save(path)
     for storage in ({}, {"memory_gb": 0, "cache": "cache"}):
         images = joined(vitpe.ImageDataModule("set", 8, **keys | storage).train_dataloader())[0]

@@ -50,7 +50,7 @@ def test_the_example_scripts_run(stripes, trained, capsys):
         runpy.run_path(str(ROOT / "examples" / name))["main"](*map(str, arguments))
         return capsys.readouterr().out
 
-    assert "images of 'holdout'" in run("train_from_scratch.py", stripes, 1)
+    assert "images of 'val'" in run("train_from_scratch.py", stripes, 1)
     assert "(3, 8, 8)" in run("finetune_and_shrink.py", stripes, trained, 16, 0.02)
     run("own_loop.py", stripes / "train", 1)
     assert vitpe.load("focal").classes == ("across", "down", "plain")

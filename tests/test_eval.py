@@ -85,7 +85,7 @@ def test_each_image_is_decoded_once(evaluate, trained, monkeypatch):
 def test_several_sources_are_scored_on_the_same_images(cli, evaluate, trained):
     cli("export", trained, "--size", 24, "--out", "exported")
     first, second = evaluate(trained, "exported", "--sizes", 24, "--methods", "timm")["rows"]
-    assert (first["source"], second["source"]) == (str(trained), "exported")
+    assert (first["source"], second["source"]) == ("trained", "exported")
     assert (second["loss"], second["agreement"]) == pytest.approx((first["loss"], first["agreement"]), rel=1e-5)
     assert second["versus_baseline"]["points"] == 0
 
@@ -144,7 +144,7 @@ def test_an_interrupted_sweep_writes_what_it_has(cli, trained, monkeypatch):
 
 
 def test_calibrating_on_the_scored_images_is_refused(cli, trained, stripes):
-    assert "being scored" in cli.refusal("eval", trained, "--calibration", stripes / "val")
+    assert "that auto calibrates on" in cli.refusal("eval", trained, "--calibration", stripes / "val")
 
 
 def test_users_text_stays_text(cli, trained):

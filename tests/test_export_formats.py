@@ -193,7 +193,7 @@ def test_an_export_names_no_path_yet_finds_its_data_here(cli, trained, stripes, 
     assert "a fine-tune of trained" in Path("a/README.md").read_text()
     for private in (tmp_path, stripes, trained):
         assert str(private.parent).encode() not in all_bytes("a")
-    assert vitpe.evaluate("a", sizes=[16], methods=["timm"]).dataset == str(stripes)
+    assert vitpe.evaluate("a", sizes=[16], methods=["timm"]).dataset == "stripes"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     assert "'stripes', on another machine" in cli.refusal("eval", "a")
     assert vitpe.evaluate("a", stripes, sizes=[16], methods=["timm"]).images == 60

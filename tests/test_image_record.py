@@ -40,8 +40,8 @@ def rename_everything(folder, to="set"):
     folder.rename(to)
 
 
-def warnings_in(folder):
-    return " ".join(line for line in read_results(folder)["notes"] if "Warning" in line)
+def left_out(folder):
+    return " ".join(line for line in read_results(folder)["notes"] if "Not scored" in line)
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_every_later_job_keeps_the_holdout(cli, train, one_folder, place, limits
     rename_everything(one_folder, place)
     for source in ("run", "exported", "shared"):
         cli("eval", source, *BRIEF, "--data.dataset", place, "--out", f"on_{source}")
-        assert scored(f"on_{source}") == held and not warnings_in(f"on_{source}")
+        assert scored(f"on_{source}") == held and not left_out(f"on_{source}")
         assert read_results(f"on_{source}")["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"])
         flags = ("--data.dataset", place, "--trainer.max_steps", 1, "--sweep.sizes", "[16]")
         cli("finetune", source, *flags, "--out", f"tuned_{source}")
-        assert scored(f"tuned_{source}") == held and not warnings_in(f"tuned_{source}")
+        assert scored(f"tuned_{source}") == held and not left_out(f"tuned_{source}")
     assert "trained" not in json.dumps(json.loads(Path("exported/config.json").read_text())["vitpe"]["images"])
 
 
@@ -71,25 +71,22 @@ def test_a_new_class_is_held_out_too(cli, train, one_folder, stripes):
     assert set(held) < set(scored("tuned")) and len(scored("tuned")) == len(held) + 5
 
 
-def test_scoring_images_that_were_learned_is_said_with_their_count(cli, train, one_folder, stripes):
+def test_scoring_images_that_were_learned_leaves_them_out_and_gives_their_count(cli, train, one_folder, stripes):
     train(*ON_ONE_FOLDER)
     cli("eval", "run", *BRIEF, "--data.holdout", 0, "--out", "all")
-    assert "trained on 72 of the 96 images" in warnings_in("all")
-    cli("eval", "run", *BRIEF, "--data.seed", 1, "--out", "redrawn")
-    learned = len(set(scored("redrawn")) - set(scored("run")))
-    assert f"trained on {learned} of the 24" in warnings_in("redrawn")
-    assert "--data.holdout 0.25 --data.seed 0" in warnings_in("redrawn")
+    assert "72 of the 96 images" in left_out("all") and scored("all") == scored("run")
+    assert "--data.holdout 0.25 --data.seed 0" in cli.refusal("eval", "run", *BRIEF, "--data.seed", 1)
 
     other = ("--data.dataset", stripes / "val", "--trainer.max_steps", 1, "--sweep.sizes", "[16]")
     cli("finetune", "run", *other, "--out", "tuned")
     cli("eval", "tuned", *BRIEF, "--data.dataset", "set", "--out", "inherited")
-    assert "trained on 72 of the 96 images" in warnings_in("inherited")
+    assert "72 of the 96 images" in left_out("inherited")
 
 
 def test_images_that_adapt_learned_from_are_known(cli, trained, stripes):
     cli("adapt", trained, "--size", 8, "--steps", 2, "--data.dataset", stripes / "val", "--out", "small")
     cli("eval", "small", "--sizes", 8, "--methods", "timm", "--out", "report")
-    assert "of the 60 images of 'val'" in warnings_in("report")
+    assert "of the 60 images of 'val'" in left_out("report")
 
 
 def test_a_datamodule_keeps_the_holdout_of_the_model_that_it_follows(one_folder):
@@ -116,7 +113,9 @@ def test_a_run_with_no_record_keeps_its_holdout_when_a_class_is_respelt(cli, tra
     cli("eval", "run", *BRIEF, "--out", "report")
     assert scored("report") == held
     cli("eval", "run", *BRIEF, "--data.dataset", shutil.copytree("set", "copy"), "--out", "moved")
-    assert "add --data.holdout 0.25" in warnings_in("moved")
+    assert scored("moved") == held and "add --data.holdout 0 to" in " ".join(read_results("moved")["notes"])
+    cli("eval", "run", *BRIEF, "--data.holdout", 0, "--out", "all")
+    assert scored("all") == held
 
 
 @pytest.mark.parametrize(

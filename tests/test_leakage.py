@@ -78,7 +78,7 @@ def test_a_stated_split_is_scored_without_its_copies_of_training_images(train, s
 
 def test_an_export_is_not_scored_on_copies_of_its_training_images(cli, trained, stripes):
     copy_as(stripes / "train", "copies", ".bmp")
-    assert "no true score" in cli.refusal("export", trained, "--score_on", "copies", "--out", "exported")
+    assert "for a true score" in cli.refusal("export", trained, "--score_on", "copies", "--out", "exported")
     assert not Path("exported").exists()
     shutil.copytree(stripes / "val", "copies", dirs_exist_ok=True)
     assert "96 of the 156" in cli("export", trained, "--score_on", "copies", "--out", "exported").err

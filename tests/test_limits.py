@@ -116,8 +116,9 @@ def test_an_image_of_any_shape_is_shown(crop_mode, channels):
 @pytest.mark.parametrize("flags", [("--data.crop_mode", "border"), ("--data.memory_gb", 0)])
 def test_thin_images_are_trained_on_and_scored(train, stripes, flags):
     for split in Path(shutil.copytree(stripes, "set")).iterdir():
-        write_image(split / "down/wide.png", size=(600, 10))
-        write_image(split / "down/tall.png", size=(1, 60_000))
+        colour = (len(split.name), 0, 0)
+        write_image(split / "down/wide.png", colour, size=(600, 10))
+        write_image(split / "down/tall.png", colour, size=(1, 60_000))
     train("--data.dataset", "set", *flags)
     assert read_results("run")["native"]["n"] == 62
 

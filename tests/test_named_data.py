@@ -60,7 +60,7 @@ def make_cifar(name, root, monkeypatch):
     red = np.repeat(np.array([[255, 0, 0]] * 4, np.uint8), 1024, axis=1)
     key = "labels" if name == "cifar10" else "fine_labels"
     monkeypatch.setattr(reader, "train_list", [write("train", {"data": red, key: [0, 1, 1, 0]})])
-    monkeypatch.setattr(reader, "test_list", [write("test", {"data": red[:2], key: [1, 0]})])
+    monkeypatch.setattr(reader, "test_list", [write("test", {"data": red[:2] // 2, key: [1, 0]})])
     meta = write(reader.meta["filename"], {reader.meta["key"]: ["cat", "dog"]})
     monkeypatch.setitem(reader.meta, "md5", meta[1])
 

@@ -67,14 +67,14 @@ def test_the_page_shows_mistakes_methods_costs_and_maps(mislabelled):
 
 
 def test_a_runs_file_shows_what_was_held_out_and_a_fine_tunes_page_its_start(cli, trained, stripes):
-    flags = ("--data.dataset", stripes / "train", "--size", 8, "--trainer.max_steps", 1, "--sweep.sizes", "[8]")
+    flags = ("--data.dataset", stripes / "val", "--size", 8, "--trainer.max_steps", 1, "--sweep.sizes", "[8]")
     cli("finetune", trained, *flags, "--out", "run")
-    held = vitpe.ImageDataModule(stripes / "train").splits.val.images
-    assert [(row["file"], row["split"]) for row in read_csv("run/predictions.csv")] == [
+    held = vitpe.ImageDataModule(stripes / "val").splits.val.images
+    assert [(str(stripes / row["file"]), row["split"]) for row in read_csv("run/predictions.csv")] == [
         (held.name(at), "holdout") for at in range(len(held))
     ]
     before = read_results("run")["before"]["top1"]
-    assert f"Fine-tuning {trained} at size 8 took its top-1 from {before:.1f}%" in text_of("run/report.html")
+    assert f"Fine-tuning trained at size 8 took its top-1 from {before:.1f}%" in text_of("run/report.html")
     *advice, change, step = read_results("run")["recommendation"]
     text = html.unescape(text_of("run/report.html"))
     assert "before fine-tuning" in change and text.count(change) == 1
@@ -83,7 +83,9 @@ def test_a_runs_file_shows_what_was_held_out_and_a_fine_tunes_page_its_start(cli
 
 def test_the_next_command_copies_from_the_page_as_it_was_printed(cli, trained, stripes):
     shutil.copytree(trained, "my  <b>run")
-    printed = cli("eval", "my  <b>run", "--data.dataset", stripes, "--sizes", 8, "--out", "report").out
+    printed = cli(
+        "eval", "my  <b>run", "--data.dataset", shutil.copytree(stripes, "set"), "--sizes", 8, "--out", "report"
+    ).out
     marked = re.search("<code>(.*)</code>", Path("report/report.html").read_text())[1]
     copied = html.unescape(re.sub("</?span>", "", marked))
     assert "<b>" not in marked and "my  <b>run" in copied and f"Next: {copied}\n" in printed
@@ -134,7 +136,7 @@ def test_neighbours_and_unlabelled_images_have_their_predictions_too(trained, st
 
 
 def test_two_sources_get_a_line_each_and_a_plot_each(trained, stripes):
-    results = vitpe.evaluate([trained, trained / "best.ckpt"], sizes=[8, 16], methods=["timm", "crop", "rescale"])
+    results = vitpe.evaluate([trained, trained / "last.ckpt"], sizes=[8, 16], methods=["timm", "crop", "rescale"])
     # One line of each plot marks the native score.
     assert [len(plot.figure.axes[0].lines) - 1 for plot in plots.sweep_plots(results)] == [2, 2, 3, 3]
 

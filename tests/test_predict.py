@@ -67,7 +67,9 @@ def test_a_model_with_no_head_gives_each_patch_its_embedding(cli, stripes):
     assert "--embeddings" in cli.refusal("predict", "features", stripes / "val/down")
     cli("predict", "features", stripes / "val/down", "--size", "16x24", "--embeddings", "a.npz", "--per_patch")
     stored = np.load("a.npz")
-    stock, images = in_stock_timm(vitpe.load("features", size="16x24"), stored["files"])
+    stock, images = in_stock_timm(
+        vitpe.load("features", size="16x24"), [stripes / "val" / file for file in stored["files"]]
+    )
     (expected,) = stock.forward_intermediates(images, 1, norm=True, intermediates_only=True)
     assert np.allclose(stored["features"], expected.permute(0, 2, 3, 1), atol=1e-5)
 

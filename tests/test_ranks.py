@@ -83,7 +83,7 @@ def test_two_ranks_stopped_and_resumed_equal_one_at_twice_the_batch(cli, train, 
 
 def test_a_fine_tune_on_two_nodes_under_torchrun_with_a_split_carved_from_one_folder(cli, trained, stripes):
     flags = ["finetune", trained, "--size", 24, *NO_AUGMENTATION, "--trainer.max_steps", 3, "--sweep.sizes", "[16]"]
-    flags += ["--data.dataset", stripes / "train"]
+    flags += ["--data.dataset", stripes / "val"]
     cli(*flags, "--data.batch_size", 16, "--out", "one")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

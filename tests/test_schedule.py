@@ -133,9 +133,9 @@ def test_growing_ends_at_the_size_with_equal_compute_on_the_way(rows, columns, p
     )
 
 
-def test_a_size_that_the_training_sizes_do_not_span_gets_a_warning(train):
-    assert "size is 16, but" in train("--resolution.sizes", "[8,12]").err
-    assert "Warning" not in train("--resolution.sizes", "[8,20]", out="spanned").err
+def test_a_size_that_the_training_sizes_do_not_span_is_refused(train):
+    assert "trains only at 8, 12" in train("--resolution.sizes", "[8,12]", status=2).err
+    assert "at size 8, 20 " in train("--resolution.sizes", "[8,20]", out="spanned").err.replace("20, 8", "8, 20")
 
 
 def test_only_the_largest_size_is_blurred(train, monkeypatch):

@@ -77,13 +77,11 @@ def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]
         if not len(indices):
             continue
         kept &= ~leaked
-        which = (
-            f"{len(indices):,} of the {len(split):,} images of '{split.name}' that {leak.reason}, "
-            f"such as {split.images.name(indices[0])}"
-        )
+        count = f"{len(indices):,} of the {len(split):,} images of '{split.name}'"
+        which = f"that {leak.reason}, such as {split.images.name(indices[0])}"
         if kept.sum() < min(MIN_IMAGES, len(split) / 2):
-            raise NoScore(f"There can be no true score: {kept.sum()} images are left without the {which}. {leak.hint}")
-        lines.append(f"Not scored: the {which}.")
+            raise NoScore(f"Too few images are left for a true score: {count} are ones {which}. {leak.hint}")
+        lines.append(f"Not scored: the {count} {which}.")
     if kept.all():
         return split, lines
     return split.take(np.flatnonzero(kept)), lines

@@ -147,7 +147,9 @@ def _choose_scored(models: list[ViT], config: DataConfig, said: Settings, knn: b
                 "If they are new, add --data.holdout 0 to score them all."
             )
             splits = replace(splits, notes=(*splits.notes, line))
-    if splits.train and splits.val and not config.holdout and any(model.provenance.selected for model in models):
+    if splits.train and splits.val and not said.get("holdout") and any(model.provenance.selected for model in models):
+        # The validation images chose the weights, so the last split that the data has is the one to score.
+        config = replace(config, holdout=0.0)
         splits = replace(splits, val=read_test_split(config, splits.classes) or splits.val)
     records = [model.provenance.images for model in models if model.provenance.images and not wants_all]
     by_neighbours = bool(splits.classes) and (knn or any(not model.spec.classes for model in models))
