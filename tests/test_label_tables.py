@@ -238,7 +238,7 @@ def test_an_id_never_stands_in_for_file_names_that_are_not_found():
 
 def test_a_blank_finding_is_a_no_and_a_doubtful_one_stops():
     images("set", range(3))
-    write("set/train.csv", "path,edema,mass\n0.png,1.0,\n1.png,0.0,1.0\n2.png,,")
+    write("set/train.csv", "path,edema,mass\n0.png,1.0,\n1.png,0.0,1.0\n2.png,,0.0")
     assert read().train.labels.tolist() == [[1, 0], [0, 1], [0, 0]]
     write("set/train.csv", "path,edema,mass\n0.png,1.0,\n1.png,-1.0,1.0\n2.png,,")
     with pytest.raises(ValueError, match=r"edema has -1\.0"):

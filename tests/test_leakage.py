@@ -109,7 +109,14 @@ def test_the_best_checkpoint_is_scored_only_on_images_that_did_not_choose_it(cli
     assert "has not been scored" in Path("exported/README.md").read_text()
     assert "chose the weights" in cli.refusal("eval", "exported", *BRIEF)
     tuning = ("--trainer.max_steps", 1, "--sweep.sizes", "[16]")
-    assert "before fine-tuning is too high" in cli("finetune", "run/best.ckpt", *tuning).out
+    tuned = cli("finetune", "run/best.ckpt", *tuning, "--optim.lr", "1e-12", "--out", "tuned")
+    assert "before fine-tuning is too high" in tuned.out
+    assert "chose the weights" in cli.refusal("eval", "tuned/best.ckpt", *BRIEF)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(Path("another machine").absolute()))
+        for data in ("set", "set/train"):
+            assert "true score" in cli.refusal("eval", "exported", *BRIEF, "--data.dataset", data)
+        cli("eval", "exported", *BRIEF, "--data.dataset", "set", "--data.holdout", 0)
 
     write_stripes(Path("more"), counts=(("unused", 60), ("test", 5)))
     shutil.move("more/test", "set")

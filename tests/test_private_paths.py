@@ -31,7 +31,8 @@ def test_no_shared_file_holds_a_path(cli, home):
     cli("adapt", run, "--size", 8, "--steps", 1, "--out", home / "out/small")
     cli("export", home / "out/tuned", "--score_on", home / "photos", "--out", home / "out/exported")
     cli("inspect", run, "--out", home / "out/table")
-    cli.attempt("predict", run, home / "photos", "--out", home / "out/a.csv", "--embeddings", home / "out/a.npz")
+    images = (home / "photos", Path(shutil.copytree(home / "photos/val/plain", "plain")).absolute())
+    cli.attempt("predict", run, *images, "--out", home / "out/a.csv", "--embeddings", home / "out/a.npz")
     Path("study.yaml").write_text(f"seeds: [0]\nvariants: {{a: {{source: '{run}'}}}}")
     cli("compare", "--config", "study.yaml", *BRIEF, "--out", home / "out/study")
     (trainer := own_trainer()).fit(vitpe.Classifier(create_tiny()), vitpe.ImageDataModule(home / "photos"))
@@ -42,7 +43,7 @@ def test_no_shared_file_holds_a_path(cli, home):
     assert len(shared) > 40
     assert [path for path in shared if any(spelling in path.read_bytes() for spelling in spellings)] == []
     for table in (run / "predictions.csv", home / "out/a.csv"):
-        assert all((home / row["file"]).is_file() for row in read_csv(table))
+        assert all((home / row["file"]).is_file() or Path(row["file"]).is_file() for row in read_csv(table))
 
 
 def test_a_run_folder_finds_its_data_through_its_config_alone(cli, train, home, monkeypatch):

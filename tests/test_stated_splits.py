@@ -1,5 +1,6 @@
 """A split or a group that a label file states is followed, however the labels themselves are given."""
 
+import shutil
 from pathlib import Path
 
 import datasets
@@ -10,6 +11,7 @@ import yaml
 
 import vitpe
 from tests.builders import read_checkpoint, write_tree
+from tests.mishaps import killed_at
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset
@@ -52,6 +54,11 @@ def numbers(split):
         ("is_valid", False, True),
         ("is_test", 0, 1),
         ("Is Train", 1.0, 0.0),
+        ("is_valid", "no", "yes"),
+        ("is_training_image", 1, 0),
+        ("test", 0, 1),
+        ("split", "trainval", "test"),
+        ("split", "", "test"),
     ],
 )
 def test_a_stated_split_is_followed(layout, header, trained, held):
@@ -66,13 +73,13 @@ def test_the_split_is_followed_when_the_labels_are_taken_from_the_folders():
     assert read(split_column=False).val is None
 
 
-@pytest.mark.parametrize("lists", [("train", "test"), ("test",)])
-def test_lists_of_names_split_class_folders(lists):
-    write_set("class folders")
+@pytest.mark.parametrize("layout", ["flat", "class folders"])
+@pytest.mark.parametrize("lists", [("train", "test"), ("test_list",)])
+def test_lists_of_names_state_a_split(layout, lists):
+    write_set(layout)
     rows = pd.read_csv("set/labels.csv")
-    Path("set/labels.csv").unlink()
     for name in lists:
-        Path(f"set/{name}.txt").write_text("\n".join(rows.file[rows.index.isin(HELD) == (name == "test")]))
+        Path(f"set/{name}.txt").write_text("\n".join(rows.file[rows.index.isin(HELD) == (name != "train")]))
     assert numbers(read().val) == HELD and numbers(read().train) == set(NUMBERS) - HELD
 
 
@@ -104,6 +111,53 @@ def test_groups_that_cannot_be_settled_name_the_key():
     with pytest.raises(ValueError, match="no such column"):
         read(group_column="case")
     assert read(group_column="none").train.groups is None
+
+
+@pytest.mark.parametrize("name", ["val_predictions", "eval_results", "test_errors"])
+def test_a_file_about_a_split_does_not_state_one(name):
+    write_set("class folders")
+    pd.read_csv("set/labels.csv")[:22][["file"]].to_csv(f"set/{name}.csv", index=False)
+    assert len(read().train) == 24 and read().val is None
+
+
+def test_folds_and_groups_may_stand_in_a_second_file():
+    write_set("flat")
+    rows = pd.read_csv("set/labels.csv")
+    rows.assign(kfold=rows.index // 6 - 1).to_csv("set/labels_folds.csv", index=False)
+    rows[["file"]].assign(patient_id=rows.index % 6).to_csv("set/patients.csv", index=False)
+    splits = read(val_fold=2)
+    assert numbers(splits.val) == HELD and numbers(splits.train) == set(range(6, 18))
+    assert "puts 6 images of 'fold 2' in a group" in splits.notes[-1]
+
+
+def test_folds_are_asked_for_only_where_they_matter():
+    write_set("class folders in train", fold=[number // 6 for number in NUMBERS])
+    write_tree("set/val", "cat/100.png", "dog/101.png")
+    assert numbers(read().val) == {100, 101} and numbers(read(val_fold=3).val) == HELD
+    Path("set/labels.csv").unlink()
+    with pytest.raises(ValueError, match="no column called fold"):
+        read(val_fold=3)
+
+
+def test_a_split_of_numbers_is_not_guessed():
+    write_set("flat", partition=[number // 8 for number in NUMBERS])
+    with pytest.raises(ValueError, match=r"partition \(0, 1 .*split_column false"):
+        read()
+
+
+@pytest.mark.parametrize("word", ["group", "fold", "train"])
+def test_a_class_may_be_called_as_a_split_or_a_group_is(word):
+    classes = ("hole", "stain", word)
+    write_set("flat", **{name: [int(number % 3 == place) for number in NUMBERS] for place, name in enumerate(classes)})
+    pd.read_csv("set/labels.csv").drop(columns="label").to_csv("set/labels.csv", index=False)
+    assert set(read().classes) == set(classes) and len(read().train) == 24
+
+
+def test_a_column_called_group_may_be_the_labels():
+    write_set("flat", Sex=["f", "m", "m"] * 8)
+    pd.read_csv("set/labels.csv").rename(columns={"label": "Group"}).to_csv("set/labels.csv", index=False)
+    with pytest.raises(ValueError, match=r"Group .* Sex .* could be the label"):
+        read()
 
 
 def test_a_lone_column_of_subjects_holds_the_classes():
@@ -139,3 +193,14 @@ def test_a_stored_holdout_that_parted_the_patients_gives_no_score(cli, train):
     with pytest.raises(ValueError, match="share a group with a training image"):
         vitpe.evaluate("run", sizes=16, methods="timm")
     cli("train", "--resume", "run")
+
+
+def test_a_run_of_format_1_whose_validation_is_all_copies_goes_on_to_its_end(cli, train, stripes):
+    shutil.copytree(stripes / "train", "set/train")
+    shutil.copytree(stripes / "train", "set/val")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vitpe.data.datamodule.without_leaks", lambda split, leaks: (split, []))
+        with killed_at(20):
+            train("--data.dataset", "set", "--trainer.max_epochs", 3)
+    assert "The run has ended" in cli.refusal("train", "--resume", "run")
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 18

@@ -116,7 +116,8 @@ def _add_scores_and_selection(model: ViT, content: dict[str, Any], path: Path) -
     scores = scores_of_a_run(path.parent, step, model) if made.recipe else ()
     if made.recipe:
         # Of a run's checkpoints, only best.ckpt lacks the optimiser.
-        selected = bool(step) and "optimizer_states" not in content and not scores
+        is_best = "optimizer_states" not in content and not scores
+        selected = is_best and bool(step or content[KEY].get("start_was_selected"))
     else:
         selected = _is_among_the_best(content.get("callbacks", {}), path)
     # Format 1 scored a run on copies of its training images too.

@@ -106,6 +106,8 @@ def _remembered(remembered: Settings, said: Settings) -> Settings:
     """A source's data settings under the user's. Naming other data forgets the limits and classes of the old."""
     if _names_other_data(remembered, said):
         remembered = {key: value for key, value in remembered.items() if key not in DATASET_KEYS}
+    if said.get("val_fold") is not None:
+        remembered = remembered | {"holdout": 0.0}
     return remembered | said
 
 

@@ -97,6 +97,6 @@ def outputs_by_name(classes: Sequence[str], head: Sequence[str], descriptions: M
 
 
 def _plain(name: str) -> str:
-    if name.isdecimal():
-        return name.lstrip("0") or "0"
+    if number := re.fullmatch(r"0*(\d+)(?:\.0+)?", name):
+        return number[1]
     return re.sub(r"[\s_/-]+", " ", name).strip().casefold()

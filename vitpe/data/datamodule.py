@@ -322,9 +322,12 @@ class ImageDataModule(LightningDataModule):
         augmentation = self.augmentation.with_default_flip(self.splits.allows_flip)
         return TrainBatches(served, augmentation, self.preprocessing, len(self._shared[0]), sizes)
 
+    def _validated_split(self) -> Split:
+        assert self.splits.val is not None
+        return self._scorable(self.splits.val)[0]
+
     def _val_loader(self, size: Size, limit: int | None = None) -> EvalLoader:
-        val = self.scorable_splits().val
-        assert val is not None
+        val = self._validated_split()
         # Shuffled, so that the first batches are a fair sample of the classes.
         order = np.random.default_rng(0).permutation(len(val))[:limit]
         return EvalLoader(self._as_served(val), order, View(size, self.preprocessing), *self._shared)

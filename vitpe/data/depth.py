@@ -76,7 +76,14 @@ def require_unclipped(splits: DatasetSplits, config: DataConfig, model: Any) -> 
         return
     sample = _sample(split, decoding)
     if _is_mostly_clipped(sample, decoding.value_range):
-        raise UserError(_range_problem(split, sample, decoding))
+        black, white = decoding.value_range
+        low = min(values.low for values in sample)
+        high = max(values.high for values in sample)
+        raise UserError(
+            f"The values of '{split.name}' run from {low:g} to {high:g}, and the model was trained on {black:g} to "
+            f"{white:g}, so they would be clipped. Say with --data.value_range which values are black and white. "
+            "Unless they mean what the model's do, fine-tune it first."
+        )
 
 
 def value_warnings(split: Split, decoding: Decoding) -> list[str]:

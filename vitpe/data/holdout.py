@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from vitpe.data.class_map import outputs_by_name
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout_draw import draw_holdout, find_clusters
 from vitpe.data.images.files import ImageFiles
+from vitpe.data.readers.split_names import role
 from vitpe.data.split import DatasetSplits, Holdout, Split
 from vitpe.errors import UserError
 from vitpe.image_record import ImageRecord, among, places_of
+from vitpe.private_paths import public_name
 
 DEFAULT_HOLDOUT = 0.1
 
@@ -68,7 +71,8 @@ def infer_record(
 ) -> ImageRecord:
     """Work out the record of a model that has none, such as an export from another machine, from its settings.
 
-    A set of one split with the model's classes may be a copy of the model's data, and so is taken for one.
+    Data with the model's classes is taken for a copy of its own if it has the same name, or if the model was scored on
+    a holdout and the data is cut as well.
 
     Args:
         splits: The data as it is stored.
@@ -80,16 +84,22 @@ def infer_record(
     assert whole is not None
     share, seed = trained_with.get("holdout", 0.0), trained_with.get("seed", 0)
     outputs = outputs_by_name(splits.classes, model_classes, {})
-    is_same_place = splits.location == trained_with.get("dataset")
-    is_cut_now = bool(config.holdout) or not (splits.train and splits.val)
-    may_be_a_copy = bool(share and is_cut_now and outputs) and None not in outputs
-    if not (is_same_place or may_be_a_copy):
-        return ImageRecord()
-    if not is_cut_now:
-        assert splits.val is not None
-        return ImageRecord() if share else ImageRecord(scored=splits.val.signatures)
+    has_its_classes = bool(outputs) and None not in outputs
+    name = public_name(trained_with.get("dataset") or "")
+    place = Path(splits.location)
+    has_two_splits = bool(splits.train and splits.val)
+    is_same_set = splits.location == trained_with.get("dataset")
+    is_same_set |= has_its_classes and has_two_splits and place.name == name
+    is_part_of_it = has_its_classes and not has_two_splits and place.parent.name == name
+    is_cut_now = bool(config.holdout) or not has_two_splits
     if not share:
-        return ImageRecord(whole.signatures, learned_pixels=whole.pixel_hashes)
+        if is_cut_now and (is_same_set or (is_part_of_it and role(place.name) == "train")):
+            return ImageRecord(whole.signatures, learned_pixels=whole.pixel_hashes)
+        if is_same_set or (is_part_of_it and role(place.name) == "val"):
+            return ImageRecord(scored=(splits.val or whole).signatures)
+        return ImageRecord()
+    if not (is_cut_now and (is_same_set or has_its_classes)):
+        return ImageRecord()
 
     # Format 1 drew each image alone.
     clusters = find_clusters(whole) if "group_column" in trained_with else None
@@ -130,8 +140,6 @@ def _hold_out(whole: Split, share: float, seed: int, record: ImageRecord) -> tup
     """Return the cut, and a line that describes it. With the record's share and seed, its images keep their sides."""
     line = f"Holding out {share:.0%} of each class of '{whole.name}' to score"
     clusters = find_clusters(whole)
-    if whole.groups is not None:
-        line += ", in whole groups"
     new = np.ones(len(whole), bool)
     if (share, seed) == (record.share, record.seed):
         new = ~np.isin(whole.signatures, np.concatenate([record.trained, record.spared, record.held]))
@@ -148,6 +156,8 @@ def _hold_out(whole: Split, share: float, seed: int, record: ImageRecord) -> tup
         held = np.concatenate([kept, np.flatnonzero(joins)])
         line += ": the images that the model's run held out"
         line += f", and {joins.sum():,} of {new.sum():,} new ones." if new.any() else "."
+    if whole.groups is not None:
+        line += f" In whole groups, that is {len(held):,} of {len(whole):,} images."
     rest = np.setdiff1d(np.arange(len(whole)), held)
     return Holdout(whole.take(rest), whole.take(held, "holdout"), share), line
 

@@ -10,9 +10,11 @@ from vitpe.data.balance import sampling_chances
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.holdout import as_recorded
+from vitpe.data.leakage import NoScore
 from vitpe.data.loading.loaders import EvalLoader, TrainLoader
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
 from vitpe.data.resolution import ResolutionConfig
+from vitpe.data.split import Split
 from vitpe.image_record import ImageRecord
 from vitpe.model.vit import ViT
 from vitpe.training.config import TrainerConfig
@@ -20,6 +22,7 @@ from vitpe.training.config import TrainerConfig
 
 class RunData(ImageDataModule):
     _may_redraw = False
+    resumes = False
 
     def __init__(self, data: DataConfig, augment: AugmentConfig) -> None:
         super().__init__(augment=asdict(replace(augment, patch_drop=0.0)), **asdict(data))
@@ -31,6 +34,15 @@ class RunData(ImageDataModule):
         self._splits = replace(
             self.splits, train=as_recorded(train, record.trained), val=as_recorded(val, record.scored)
         )
+
+    def _validated_split(self) -> Split:
+        """A run of format 1 that can have no true score goes on validating as it began, and ends without one."""
+        try:
+            return super()._validated_split()
+        except NoScore:
+            if not (self.resumes and self.splits.val):
+                raise
+            return self.splits.val
 
     def plan(self, model: ViT, resolution: ResolutionConfig, trainer: TrainerConfig, seed: int) -> None:
         """Decode what is kept decoded, and lay out every step."""

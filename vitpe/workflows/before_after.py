@@ -16,6 +16,8 @@ from vitpe.training.trainer import Fit
 from vitpe.transfer.results import Row
 from vitpe.transfer.scores import Outcome, gain
 
+SELECTED_START = "The score before fine-tuning is too high, since these images chose those weights."
+
 
 class Before(NamedTuple):
     """The starting weights' score. Format 1 stored no `outcome`."""

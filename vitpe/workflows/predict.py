@@ -67,7 +67,7 @@ def predict(
         vectors = _claim("--embeddings", embeddings, (".npz",), stack)
         given = [Path(image).expanduser() for image in images]
         files = Split.of_files("images", "", [path for place in given for path in _expand(place)])
-        paths = PrivatePaths(common_folder(list(map(str, given))) if answers or vectors else [])
+        paths = PrivatePaths(_folders_to_name(given) if answers or vectors else [])
         hardware = choose_hardware(device, precision)
         loaded = open_source(source, model, data)
         spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
@@ -164,6 +164,14 @@ def _claim(flag: str, given: str | None, suffixes: Sequence[str], stack: ExitSta
     if path.suffix.lower() not in suffixes:
         raise UserError(f"{flag} is {given}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
     return stack.enter_context(claim_file(path))
+
+
+def _folders_to_name(given: list[Path]) -> list[str]:
+    """Return the folders whose names the written paths start with: the inputs' own, or one above those of one name."""
+    by_name: dict[str, list[str]] = {}
+    for folder in {path if path.is_dir() else path.parent for path in given if path.is_absolute()}:
+        by_name.setdefault(folder.name, []).append(str(folder))
+    return [folder for folders in by_name.values() for folder in common_folder(folders)]
 
 
 def _require_room(path: Path, values: int) -> None:

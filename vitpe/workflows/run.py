@@ -14,6 +14,7 @@ from vitpe.config.run import RunConfig
 from vitpe.config.stored import stored_config
 from vitpe.console import note
 from vitpe.data.config import LABEL_KEYS, PLACE_KEYS
+from vitpe.data.leakage import NoScore
 from vitpe.data.readers.dataset import locate
 from vitpe.data.split import DatasetSplits
 from vitpe.folders import claim_folder, require_absent, short_name
@@ -30,7 +31,7 @@ from vitpe.training.classifier import Classifier
 from vitpe.training.run_data import RunData
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Training
-from vitpe.workflows.before_after import Before, compare_with_start, restore_best
+from vitpe.workflows.before_after import SELECTED_START, Before, compare_with_start, restore_best
 from vitpe.workflows.endings import explaining_the_end, how_to_resume
 from vitpe.workflows.next_step import Context
 from vitpe.workflows.rescue import rescuing
@@ -84,7 +85,7 @@ class Runner:
         self.out = resuming or claims.enter_context(claim_folder(out, FILES))
         self.kept = not self.out.name.startswith(SCRATCH)
         self.data = RunData(config.data, config.augment)
-        self.notes: list[str] = []
+        self.start_was_selected = False
 
     def read_data(self, trained: ViT | None = None) -> DatasetSplits:
         """The holdout of a model that is `trained` already is kept."""
@@ -124,8 +125,12 @@ class Runner:
     def _close(self, config: RunConfig, model: ViT, before: Before | None, outcome: Fit) -> Results:
         model.provenance = replace(model.provenance, name=config.out or "run")
         methods = config.sweep.methods or [model.spec.method, *(["crop"] if model.position else [])]
-        results = self.score(model.provenance.name, model, _sweep_sizes(config, model), methods)
-        results.notes += self.notes
+        try:
+            results = self.score(model.provenance.name, model, _sweep_sizes(config, model), methods)
+        except NoScore as error:
+            raise NoScore(f"The run has ended, and its weights are in {self.out / LAST}. {error}") from error
+        if self.start_was_selected:
+            results.notes.append(SELECTED_START)
         parameters = sum(parameter.numel() for parameter in model.parameters())
         results.training_plots = training_plots(outcome) if ranks.rank() == 0 else ()
         fell = before is not None and compare_with_start(results, before, outcome, self.out if self.kept else None)
@@ -151,6 +156,7 @@ class Runner:
         data = self.data
         if resumed is not None:
             require_same_images(data, resumed, self.out)
+            data.resumes = True
         data.plan(model, config.resolution, config.trainer, config.seed)
         train, val = data.train_loader.batches.split, data.val_loaders[0].batches.split
         if resumed is not None:
@@ -173,6 +179,7 @@ class Runner:
         module.run_record = {"recipe": config.to_settings(), **data_record(data), "before": None}
         if before is not None:
             module.run_record |= {"before": asdict(before.row), "before_outcome": before.outcome}
+            module.run_record["start_was_selected"] = self.start_was_selected
         return fit(module, data, config.trainer, self.hardware, self.out, before.row if before else None)
 
     def _store(self, config: RunConfig) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from vitpe.checkpoints.loaded import Source
@@ -28,7 +29,7 @@ from vitpe.run_folder import LAST, command, has_lost_its_checkpoint, without_las
 from vitpe.sizes import Size, format_size, parse_size
 from vitpe.training.new_head import fit_head
 from vitpe.transfer.results import Row
-from vitpe.workflows.before_after import Before
+from vitpe.workflows.before_after import SELECTED_START, Before
 from vitpe.workflows.cpu_advice import advice_for_a_cpu
 from vitpe.workflows.create import check_move, moved_model, new_model, new_spec
 from vitpe.workflows.isolation import isolated
@@ -121,8 +122,9 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None, claims:
     before = replace(zero_shot.native, method=config.method or "auto", settings=move.settings(model))
     line = f"Before fine-tuning: {before.score:.1f}% {before.measure} at {format_size(size)}."
     if old.provenance.selected and splits.val and among(splits.val.signatures, old.provenance.images.scored).any():
-        runner.notes.append("The score before fine-tuning is too high, since these images chose those weights.")
-    note(" ".join([line, *runner.notes]))
+        runner.start_was_selected = True
+        line += f" {SELECTED_START}"
+    note(line)
     # Recorded, so that a resumed run trains the same parameters.
     runner.config = replace(runner.config, new_head=new_head)
     _freeze(model, runner.config)
@@ -156,10 +158,10 @@ def _trained_across_the_split(config: DataConfig, model: ViT) -> bool:
     if not config.split_column:
         return False
     try:
-        val = read_dataset(config).val
+        train = read_dataset(config).train
     except SplitError:
         return True
-    return val is not None and bool(among(val.signatures, model.provenance.images.trained).mean() > 0.5)
+    return train is None or not np.isin(model.provenance.images.trained, train.signatures).all()
 
 
 def _freeze(model: ViT, config: RunConfig) -> None:

@@ -11,7 +11,8 @@ from vitpe.data.config import DataConfig
 from vitpe.data.images.source import ImageSource
 from vitpe.data.readers.label_cells import require_plain_classes
 from vitpe.data.readers.label_columns import Labels
-from vitpe.data.readers.split_names import choose_roles, role
+from vitpe.data.readers.split_columns import Membership, SplitError
+from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import LabelError
 from vitpe.data.split import UNLABELLED, DatasetSplits, Split
 from vitpe.errors import UserError, first_few
@@ -28,7 +29,7 @@ class Listing:
         classes: Their order, where the format states one.
         aliases: What a table calls each class, where the classes are named after their folders.
         choice: How the labels were chosen from a table's columns.
-        splits: The split that a column states for each image, and `groups` its patient or other group.
+        membership: The split, fold and group that columns state for each image.
     """
 
     name: str
@@ -40,8 +41,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
     choice: Labels | None = None
-    splits: list[str] | None = None
-    groups: list[str] | None = None
+    membership: Membership = field(default_factory=dict)
 
     def present(self) -> set[str]:
         return {label for own in set(self.labels or ()) for label in own}
@@ -51,9 +51,12 @@ class Listing:
 
     def part(self, name: str, rows: np.ndarray) -> "Listing":
         labels = self.labels and [self.labels[row] for row in rows]
-        groups = self.groups and [self.groups[row] for row in rows]
-        images = self.images.take(rows)
-        return replace(self, name=name, images=images, labels=labels if any(labels or ()) else None, groups=groups)
+        membership = {kind: [cells[row] for row in rows] for kind, cells in self.membership.items()}
+        labels = labels if any(labels or ()) else None
+        return replace(self, name=name, images=self.images.take(rows), labels=labels, membership=membership)
+
+    def origin(self) -> object:
+        return self.table or self.images.location
 
     def rename(self, names: dict[str, str]) -> None:
         self.labels = [tuple(names.get(label, label) for label in own) for own in self.labels or ()]
@@ -64,9 +67,13 @@ def assemble(
 ) -> DatasetSplits:
     """Follow a column's split, number the classes, and return the splits."""
     notes = [*notes, *(line for listing in (train, val) if listing for line in listing.notes)]
-    if train and train.splits:
+    if train and "split" in train.membership:
         train, val, unused = _follow_split_column(train, val, prefer_test)
         notes += unused
+    if train:
+        train, val = _follow_fold_column(train, val, config, prefer_test)
+    if train and val:
+        notes += _shared_groups_note(train, val)
     labelled = [listing for listing in (train, val) if listing and listing.labels]
     indexed = bool(labelled) and labelled[0].holds_indices()
     several = any(listing.several for listing in labelled)
@@ -93,23 +100,70 @@ def _follow_split_column(
     whole: Listing, val: Listing | None, prefer_test: bool
 ) -> tuple[Listing | None, Listing | None, list[str]]:
     """Return the rows to train on, the split to score, and a note on the rest. `val` is a split from elsewhere."""
-    assert whole.splits is not None
-    roles = {cell: role(cell) for cell in sorted(set(whole.splits))}
+    cells = whole.membership["split"]
+    roles = {cell: role(cell) for cell in sorted(set(cells))}
+    unknown = [cell for cell in roles if roles[cell] is None]
+    if unknown and "train" not in roles.values():
+        if len(unknown) > 1:
+            raise SplitError(
+                f"In {whole.origin()}, any of {first_few(list(map(repr, unknown)))} could be the training split. "
+                "Write train in its rows, or add --data.split_column false."
+            )
+        roles[unknown[0]] = "train"
     if set(roles.values()) == {"train"}:
         return whole, val, []
-    names = [cell for cell in roles if roles[cell]]
-    train_name, val_name = choose_roles([val.name, *names] if val and val.labels else names, prefer_test)
 
-    def rows_of(name: str) -> Listing:
-        return whole.part(name, np.flatnonzero([roles[cell] == roles[name] for cell in whole.splits or ()]))
+    def rows_of(split: str) -> Listing | None:
+        rows = np.flatnonzero([roles[cell] == split for cell in cells])
+        return whole.part(cells[rows[0]] or split, rows) if len(rows) else None
 
-    used = {role(train_name or "")} - {None}
-    if val_name and not (val and val.labels and val_name == val.name):
-        val = rows_of(val_name)
-        used.add(roles[val_name])
+    used = {"train"}
+    for split in ("test", "val") if prefer_test else ("val", "test"):
+        if val and val.labels and role(val.name) == split:
+            break
+        if split in roles.values():
+            val = rows_of(split)
+            used.add(split)
+            break
     unused = [repr(cell) for cell in roles if roles[cell] not in used]
-    notes = [f"Not used, in {whole.table or whole.images.location}: the rows of {first_few(unused)}."] if unused else []
-    return rows_of(train_name) if train_name else None, val, notes
+    notes = [f"Not used, in {whole.origin()}: the rows of {first_few(unused)}."] if unused else []
+    return rows_of("train"), val, notes
+
+
+def _follow_fold_column(
+    whole: Listing, val: Listing | None, config: DataConfig, prefer_test: bool
+) -> tuple[Listing, Listing | None]:
+    """Return the splits that `data.val_fold` gives. It is asked for only if the data has no other split to score."""
+    cells = whole.membership.get("fold", [])
+    # Rows that are in no fold, such as the test images', are blank or -1.
+    in_a_fold = np.array([bool(cell) and not cell.startswith("-") for cell in cells], bool)
+    folds = sorted({cell for cell, is_in in zip(cells, in_a_fold, strict=True) if is_in})
+    is_scored = bool(val and val.labels)
+    if config.val_fold is None and (is_scored or len(folds) < 2):
+        return whole, val
+    if not folds:
+        raise SplitError(f"data.val_fold is {config.val_fold}, but {whole.origin()} has no column called fold.")
+    if str(config.val_fold) not in folds:
+        raise SplitError(
+            f"{whole.origin()} has the folds {first_few(folds, 10)}. Say which is for validation, such as "
+            f"--data.val_fold {folds[0]}. To pass over them, add --data.split_column false."
+        )
+    chosen = np.array(cells) == str(config.val_fold)
+    train = whole.part("train", np.flatnonzero(in_a_fold & ~chosen))
+    if prefer_test and is_scored:
+        return train, val
+    return train, whole.part(f"fold {config.val_fold}", np.flatnonzero(chosen))
+
+
+def _shared_groups_note(train: Listing, val: Listing) -> list[str]:
+    trained = set(train.membership.get("group", ())) - {""}
+    shared = [group for group in val.membership.get("group", ()) if group in trained]
+    if not shared:
+        return []
+    return [
+        f"Warning: the data's own split puts {len(shared):,} images of '{val.name}' in a group, such as {shared[0]}, "
+        "that is trained on. For a score on new groups, add --data.holdout 0.1."
+    ]
 
 
 def _as_split(listing: Listing, classes: list[str], several: bool) -> Split:
@@ -126,7 +180,7 @@ def _as_split(listing: Listing, classes: list[str], several: bool) -> Split:
                 "Give each one, or set --data.multi_label true."
             )
         labels = np.array([index[name] for (name,) in listing.labels], np.int64)
-    groups = None if listing.groups is None else _hash_groups(listing.groups)
+    groups = _hash_groups(listing.membership["group"]) if "group" in listing.membership else None
     return Split(listing.name, listing.images, labels, groups)
 
 

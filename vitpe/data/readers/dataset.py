@@ -106,7 +106,7 @@ def read_images(config: DataConfig) -> DatasetSplits:
     config = replace(config, label_file="none")
     with suppress(SplitError):
         return read_dataset(config)
-    return read_dataset(replace(config, split_column=False, group_column="none"))
+    return read_dataset(replace(config, split_column=False, val_fold=None, group_column="none"))
 
 
 def read_test_split(config: DataConfig, classes: Sequence[str]) -> Split | None:

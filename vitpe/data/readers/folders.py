@@ -10,9 +10,9 @@ from vitpe.data.readers.label_tables import LabelTable, read_table
 from vitpe.data.readers.layout import find_split_folders
 from vitpe.data.readers.listing import list_folder, list_images
 from vitpe.data.readers.split_names import choose_roles, not_used, role
-from vitpe.data.readers.table_search import is_usual
+from vitpe.data.readers.table_search import is_split_list, is_usual
 from vitpe.data.split import DatasetSplits
-from vitpe.errors import UserError
+from vitpe.errors import UserError, first_few
 
 _FOLDERS_OF_TABLES = ("annotations", "labels", "meta", "metadata", "splits", "csv")
 
@@ -82,7 +82,7 @@ def _read_split(name: str, folders: dict[str, ImageFolder], training: Listing | 
             tables.append(table)
     if not tables:
         return folder.by_its_folders(name, unlabelled)
-    return folder.listing(name, range(len(folder.paths)), folder.one_of(tables), unlabelled)
+    return folder.listing(name, range(len(folder.paths)), folder.one_of(tables), [*tables, *unlabelled])
 
 
 def _read_whole(folder: ImageFolder, prefer_test: bool) -> DatasetSplits:
@@ -100,30 +100,35 @@ def _read_whole(folder: ImageFolder, prefer_test: bool) -> DatasetSplits:
             read.append(table)
             if table.labels:
                 by_role.setdefault(own or "train", []).append(table)
+    others = [*_split_lists(folder, [table for table in read if not table.labels]), *read]
     if not by_role:
-        lists = [_split_lists(read, len(folder.paths))] if tops and config.split_column else []
-        return assemble(folder.by_its_folders(name, [*lists, *read]), None, config, prefer_test)
+        return assemble(folder.by_its_folders(name, others), None, config, prefer_test)
     chosen = {own: folder.one_of(tables) for own, tables in by_role.items()}
     train, val = (own and chosen[own] for own in choose_roles(chosen, prefer_test))
     first = train or val
     assert first
-    others = [table for table in read if not table.labels]
     # Whatever another table names belongs to another split.
     elsewhere = {image for table in read if table is not first for image in table.named} - first.named
     rest = set(range(len(folder.paths))) - elsewhere
     if train and val:
-        scored = folder.listing(val.path.stem, val.named, val)
-        return assemble(folder.listing(train.path.stem, rest, train, others), scored, config, prefer_test)
+        scored = folder.listing(val.path.stem, val.named, val, read)
+        return assemble(folder.listing(train.path.stem, rest, train, read), scored, config, prefer_test)
     return assemble(folder.listing(name, rest, first, others), None, config, prefer_test)
 
 
-def _split_lists(tables: list[LabelTable], count: int) -> LabelTable:
-    """Return the split of `count` images that files such as train.txt and test.txt state by listing them."""
-    lists = {own: [table for table in tables if role(table.path.stem) == own] for own in ("train", "val", "test")}
-    merged = LabelTable(Path())
-    if any(table.named for table in lists["val"] + lists["test"]):
-        has_training_list = any(table.named for table in lists["train"])
-        merged.splits = dict.fromkeys(range(count), "unlisted" if has_training_list else "train")
-        for own, listing in lists.items():
-            merged.splits |= {image: own for table in listing for image in table.named}
-    return merged
+def _split_lists(folder: ImageFolder, tables: list[LabelTable]) -> list[LabelTable]:
+    """Return the split that files such as train.txt and test.txt state by listing the images, as one table if any."""
+    lists = [
+        table
+        for table in tables
+        if table.named and is_split_list(table.path) and table.path.is_relative_to(folder.root)
+    ]
+    roles = {role(table.path.stem) for table in lists}
+    if not (folder.config.split_column and roles - {"train"}):
+        return []
+    splits = dict.fromkeys(range(len(folder.paths)), "unlisted" if "train" in roles else "train")
+    # An image that two lists name is not trained on.
+    for table in sorted(lists, key=lambda table: role(table.path.stem) != "train"):
+        splits |= dict.fromkeys(table.named, str(role(table.path.stem)))
+    folder.notes.append(f"The split is that of {first_few([str(table.path) for table in lists])}.")
+    return [LabelTable(lists[0].path, membership={"split": splits})]

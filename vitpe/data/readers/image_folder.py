@@ -67,7 +67,10 @@ class ImageFolder:
             return read_table(path, finder, self.config, training=training)
         if not is_about(path, self.place, self.root, finder):
             return None
-        if self.config.label_file == "none" or holds_guesses(path):
+        if holds_guesses(path):
+            table = self._read_without_labels(path, finder)
+            return table and replace(table, membership={})
+        if self.config.label_file == "none":
             return self._read_without_labels(path, finder)
         try:
             table = read_table(path, finder, self.config, tops, training)
@@ -118,8 +121,8 @@ class ImageFolder:
         )
         raise LabelError(
             f"{table.path} and the folders give different labels: {finder.paths[image]} is '{', '.join(label)}' in the "
-            f"file, and is in the folder '{top}'. Add --data.label_file {table.path}, or --data.label_file none for "
-            "the folders."
+            f"file, and is in the folder '{top}'. Add --data.label_file none for the folders, or "
+            f"--data.label_file {table.path}."
         )
 
     def one_of(self, tables: list[LabelTable]) -> LabelTable:
@@ -139,17 +142,16 @@ class ImageFolder:
         """Return the chosen images with the labels of `table`, and the splits and groups of it or of the `others`."""
         kept = sorted(chosen)
         found = Listing(name, ImageFiles.under(str(self.place), [self.paths[at] for at in kept]), notes=self.notes)
-        tables = [table, *others] if table else others
-        grouped = next((each for each in tables if each.groups), None)
-        if grouped:
-            found.groups = [grouped.groups.get(at, "") for at in kept]
-        stating = next((each for each in tables if any(at in each.splits for at in kept)), None)
-        if stating:
-            found.splits = self._splits(stating, kept, name)
+        for source in [table, *others] if table else others:
+            for kind, cells in source.membership.items():
+                if kind not in found.membership and any(at in cells for at in kept):
+                    found.membership[kind] = self._cells(source, kind, kept, name)
         if table is None or table.choice is None or not any(at in table.labels for at in kept):
             return found
         # A row of the test split may have no label.
-        if lacking := [self.paths[at] for at in kept if at not in table.labels and at not in table.splits]:
+        if lacking := [
+            self.paths[at] for at in kept if at not in table.labels and at not in table.membership.get("split", ())
+        ]:
             hint = f" It names images that are not there: {first_few(table.absent)}." if table.absent else ""
             raise LabelError(
                 f"{table.path} has no label for {first_few(lacking)}. Add a line for each, or move them.{hint}"
@@ -161,14 +163,16 @@ class ImageFolder:
         found.notes = [table.account, *self.notes]
         return found
 
-    def _splits(self, table: LabelTable, kept: list[int], name: str) -> list[str]:
-        lacking = [self.paths[at] for at in kept if at not in table.splits]
-        if lacking and not role(name) and self.class_folders:
+    def _cells(self, table: LabelTable, kind: str, kept: list[int], name: str) -> list[str]:
+        """Return the split, fold or group of each kept image. One with no row is in the split `name`, and no group."""
+        cells = table.membership[kind]
+        lacking = [self.paths[at] for at in kept if at not in cells]
+        if kind == "split" and lacking and not role(name) and (self.class_folders or not table.labels):
             raise SplitError(
                 f"{table.path} gives a split, but has no row for {first_few(lacking)}. Add a line for each, or add "
                 "--data.split_column false."
             )
-        return [table.splits.get(at, name) for at in kept]
+        return [cells.get(at, name if kind == "split" else "") for at in kept]
 
     def by_its_folders(self, name: str, tables: Sequence[LabelTable] = ()) -> Listing:
         """Return the images under their class folders' names, with the splits and groups of `tables`."""

@@ -10,7 +10,7 @@ from vitpe.data.readers.table_files import LabelError
 
 # Kaggle's ImageNet files follow the WordNet id with boxes.
 BOXES = re.compile(r"(n\d{8})(\s+\d.*)?")
-_TICKS = {"1": True, "true": True, "0": False, "false": False, "": False}
+_TICKS = {"1": True, "true": True, "0": False, "false": False, "yes": True, "no": False, "": False}
 # The items of a list as Python, JSON and NumPy print it.
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 _INTERVAL = re.compile(r"\[\s*(-?[\d.]+)\s*[,; ]\s*(-?[\d.]+|inf)\s*]")

@@ -109,7 +109,12 @@ def choose_labels(
         rows = [meanings[cell] for cell in columns[chosen[0]]]
     if not headed and not _could_be_classes(chosen[0], rows, origin, folders):
         return None
-    several = any(len(row) > 1 or (by_place and not row) for row in rows) or config.label_separator is not None
+    # A row with nothing written in it may be a test image's, and so does not show that an image can have no label.
+    written = map(any, zip(*(columns[name] for name in chosen), strict=True))
+    several = any(
+        len(row) > 1 or (by_place and has_cells and not row) for row, has_cells in zip(rows, written, strict=True)
+    )
+    several = several or config.label_separator is not None
     several = (several or bool(training and training.several)) if config.multi_label is None else config.multi_label
     return Labels(rows, chosen, several, headed, {name for name in names if name not in chosen and _has_header(name)})
 

@@ -31,15 +31,14 @@ class LabelTable:
 
     Attributes:
         named: Those that it has a row for, with or without labels.
-        splits: Each one's split, if a column gives that, and `groups` its patient or other group.
+        membership: For "split", "fold" and "group", where a column gives one, each image's.
         absent: The names in it of images that are not there.
     """
 
     path: Path
     named: set[int] = field(default_factory=set)
     labels: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    splits: dict[int, str] = field(default_factory=dict)
-    groups: dict[int, str] = field(default_factory=dict)
+    membership: dict[str, dict[int, str]] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
     choice: Labels | None = None
     account: str = ""
@@ -63,12 +62,10 @@ def read_table(
     table = LabelTable(path, set(images.values()), absent=absent)
 
     others = {name: [own[row] for row in images] for name, own in columns.items() if name != file_column}
-    membership = read_membership(others, list(columns), config, path, needs_labels=folders is None)
-    if membership.splits:
-        table.splits = dict(zip(images.values(), membership.splits, strict=True))
-    if membership.groups:
-        table.groups = dict(zip(images.values(), membership.groups, strict=True))
-    others = {name: own for name, own in others.items() if name not in membership.columns}
+    membership, used = read_membership(others, list(columns), config, path, has_class_folders=folders is not None)
+    table.membership = {kind: dict(zip(images.values(), own, strict=True)) for kind, own in membership.items()}
+    others = {name: own for name, own in others.items() if name not in used}
+    splits = table.membership.get("split", {})
     own_folders = None if folders is None else [folders[image] for image in images.values()]
     table.choice = chosen = (
         choose_labels(others, list(columns), config, path, own_folders, training) if images else None
@@ -77,7 +74,7 @@ def read_table(
         return table
     for (row, image), labels in zip(images.items(), chosen.rows, strict=True):
         joined = tuple(dict.fromkeys(table.labels.get(image, ()) + labels))
-        if not labels and image in table.splits and role(table.splits[image]) in ("test", None):
+        if not labels and image in splits and role(splits[image]) in ("test", None):
             continue
         if not chosen.several and len(joined) != 1:
             problem = (

@@ -54,10 +54,8 @@ def read_columns(
     listing: Listing, columns: Columns, names: Sequence[str], config: DataConfig, training: Listing | None
 ) -> Labels | None:
     """Give the listing the splits and groups among its columns, and return its labels. `names` are all the headers."""
-    membership = read_membership(columns, names, config, listing.table)
-    listing.splits = membership.splits
-    listing.groups = membership.groups
-    others = {name: cells for name, cells in columns.items() if name not in membership.columns}
+    listing.membership, used = read_membership(columns, names, config, listing.table)
+    others = {name: cells for name, cells in columns.items() if name not in used}
     labels = choose_labels(others, names, config, listing.table, training=training.choice if training else None)
     # -1 stands for the hidden label of a test image.
     if labels is None or set(labels.rows) <= {(), ("-1",)}:

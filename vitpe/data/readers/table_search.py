@@ -9,6 +9,7 @@ from vitpe.data.readers.table_files import SUFFIXES, read_rows
 from vitpe.errors import UserError
 
 _USUAL = ("{}", "{}_labels", "{}labels", "{}_annotations", "loc_{}_solution", "labels", "metadata", "_classes")
+_LIST_WORDS = ("list", "files", "images", "ids", "set", "split", "data", "labels", "annotations")
 # More text files than this in one folder are a file for each image, or somebody's downloads.
 _MOST_TRIED, _PEEK_BYTES, _LEAST_MENTIONS = 32, 2**22, 20
 
@@ -17,6 +18,12 @@ def is_usual(table: Path, folder: Path) -> bool:
     """Whether its name alone says that it labels the folder."""
     names = {folder.name.lower(), split_word(folder.name), split_word(table.stem)}
     return table.stem.lower() in {pattern.format(name) for pattern in _USUAL for name in names}
+
+
+def is_split_list(table: Path) -> bool:
+    """Whether its name says that it lists a split's images, as test_list.txt does and test_results.csv does not."""
+    word = split_word(table.stem)
+    return bool(word and re.fullmatch(rf"{word}[-_ ]?({'|'.join(_LIST_WORDS)})?", table.stem.lower()))
 
 
 def tables_near(folder: Path, root: Path, flat: bool) -> list[Path]:
@@ -39,7 +46,11 @@ def unread_tables(folder: Path, root: Path) -> list[Path]:
 
 
 def is_about(path: Path, folder: Path, root: Path, finder: ImageFinder) -> bool:
-    return is_usual(path, folder) or _mentions(path, finder, numbers_count=path.is_relative_to(root))
+    return (
+        is_usual(path, folder)
+        or is_split_list(path)
+        or _mentions(path, finder, numbers_count=path.is_relative_to(root))
+    )
 
 
 def holds_guesses(path: Path) -> bool:
