@@ -15,6 +15,7 @@ import vitpe
 from tests.builders import create_tiny, noise, own_trainer, read_adaptation, read_csv, read_results, write_stripes
 from vitpe.data.holdout_draw import draw_holdout, find_clusters
 from vitpe.data.images.arrays import ImageArray
+from vitpe.data.loading.memory import keep_in_memory
 from vitpe.data.split import Split
 
 BRIEF = ("--sizes", 16, "--methods", "timm")
@@ -157,3 +158,18 @@ def test_a_split_that_is_mostly_unreadable_gives_no_score_and_no_model(cli, trai
     cli(*adapting, "--data.max_unreadable", 0.5)
     record = read_adaptation("small")
     assert record["images"] + record["held_out"] <= 60
+
+
+def test_preloading_gives_the_hashes_that_a_pass_of_their_own_gives():
+    pixels = noise(1, 40)[0]
+    Path("set").mkdir()
+    for name, mode in (("a.png", "RGB"), ("b.png", "L"), ("c.png", "P"), ("d.jpg", "RGB"), ("e.tif", "L")):
+        Image.fromarray(pixels).convert(mode).save(f"set/{name}")
+    Image.fromarray(np.dstack([pixels, pixels[..., 0]])).save("set/f.png")
+    Path("set/g.png").write_text("not an image")
+    preloaded, alone = (
+        Split.of_files("set", "set", sorted(path.name for path in Path("set").iterdir())) for _ in range(2)
+    )
+    keep_in_memory(preloaded, room=1e6, short_side=20)
+    assert np.array_equal(vars(preloaded)["pixel_hashes"], alone.pixel_hashes)
+    assert alone.pixel_hashes[1] == alone.pixel_hashes[4] and len(set(alone.pixel_hashes)) == 6

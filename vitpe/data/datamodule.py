@@ -85,6 +85,8 @@ class ImageDataModule(LightningDataModule):
         self._record = ImageRecord()
         self._selected = False
         self._trains = True
+        # Where training is not at `size` alone.
+        self._training_sizes: list[Size] = []
         self.class_weights_were_taken = False
 
     @property
@@ -159,6 +161,8 @@ class ImageDataModule(LightningDataModule):
             model.spec = replace(
                 model.spec, size=self.size, preprocessing=self.preprocessing, multi_label=self.multi_label
             )
+            # First, since decoding the images also gives the hashes for the record.
+            self._decoded_training_split(self._training_sizes or [self.size])
             images = record_of(self.splits, self.config.seed, self._record)
             model.provenance = replace(
                 model.provenance,
@@ -306,7 +310,8 @@ class ImageDataModule(LightningDataModule):
         """With labels that index the model's outputs. Ten ImageNet classes keep their places among the 1000."""
         return split.relabelled(self._head[1], len(self._head[0])) if self._head else split
 
-    def _train_batches(self, sizes: list[Size]) -> TrainBatches:
+    def _decoded_training_split(self, sizes: list[Size]) -> Split:
+        """Return the training split in memory or from the cache, where it has either, and else as it is stored."""
         assert self.splits.train is not None
         config, side, way = self.config, max(map(max, sizes)), self.preprocessing
         if (side, way) not in self._in_memory:
@@ -318,7 +323,10 @@ class ImageDataModule(LightningDataModule):
                 split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, way, config.workers))
             self.splits.train.require_enough_readable(len(self.splits.train) - len(split), config.max_unreadable)
             self._in_memory = {(side, way): split}
-        served = self._as_served(self._in_memory[side, way])
+        return self._in_memory[side, way]
+
+    def _train_batches(self, sizes: list[Size]) -> TrainBatches:
+        served = self._as_served(self._decoded_training_split(sizes))
         augmentation = self.augmentation.with_default_flip(self.splits.allows_flip)
         return TrainBatches(served, augmentation, self.preprocessing, len(self._shared[0]), sizes)
 

@@ -125,6 +125,10 @@ class Split:
         """One for each image, which its copies in other formats share. It decodes every file."""
         return hash_images(self.images, f"Comparing {self.name}")
 
+    def remember_pixel_hashes(self, hashes: np.ndarray) -> None:
+        """Take the hashes from a pass that has decoded every image anyway, which saves `pixel_hashes` its own."""
+        vars(self).setdefault("pixel_hashes", hashes)
+
     def hashes(self) -> np.ndarray:
         """Return every hash by which one of the images is known: the signatures, and those of the pixels."""
         return np.concatenate([self.signatures, self.pixel_hashes])

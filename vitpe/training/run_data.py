@@ -46,13 +46,14 @@ class RunData(ImageDataModule):
 
     def plan(self, model: ViT, resolution: ResolutionConfig, trainer: TrainerConfig, seed: int) -> None:
         """Decode what is kept decoded, and lay out every step."""
+        sizes = resolution.training_sizes(model.size, model.patch)
+        self._training_sizes = [size for size, _ in sizes]
         self.follow(model)
 
         def batch_size(pixels: int) -> int:
             return max(round(self.batch_size * (math.prod(self.size) / pixels if resolution.batch_follows else 1)), 1)
 
-        sizes = resolution.training_sizes(self.size, model.patch)
-        batches, limit = self._train_batches([size for size, _ in sizes]), trainer.limit_train_batches
+        batches, limit = self._train_batches(self._training_sizes), trainer.limit_train_batches
         self.schedule = BatchSchedule(
             len(batches.split),
             [Stage(size, share, batch_size(math.prod(size))) for size, share in sizes],

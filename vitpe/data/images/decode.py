@@ -83,28 +83,29 @@ def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min
             decoding.channels,
             name,
         )
-    if stored.has_transparency_data:
-        # The colour under a clear pixel is arbitrary. Viewers show white there.
-        stored = Image.alpha_composite(Image.new("RGBA", stored.size, "white"), stored.convert("RGBA"))
-    colour = stored if stored.mode == "RGB" else stored.convert("RGB")
+    colour = _as_rgb(stored)
     return colour if decoding.channels == 3 else with_channels(np.asarray(colour), decoding.channels, name)
 
 
 def stored_pixels(content: bytes) -> np.ndarray:
     """Return every value of a file as `[H, W, C]`, so that two files of one picture give equal arrays.
 
-    An ordinary image is RGB, with its opacity if that is not full.
+    An image of 8 bits, in grey or colour, has the pixels that `decode` gives by default.
     """
     pixels = _decode_plain_jpeg(content, None)
     if pixels is not None:
         return pixels
     stored = read_values(io.BytesIO(content), Decoding(), all_bits=True)
-    if isinstance(stored, np.ndarray):
-        return stored
-    if stored.has_transparency_data:
-        pixels = np.asarray(stored.convert("RGBA"))
-        return pixels[..., :3] if pixels[..., 3].min() == 255 else pixels
-    return np.asarray(stored if stored.mode == "RGB" else stored.convert("RGB"))
+    if not isinstance(stored, np.ndarray):
+        return np.asarray(_as_rgb(stored))
+    return stored.repeat(3, axis=2) if (stored.dtype, stored.shape[2]) == (np.uint8, 1) else stored
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        # The colour under a clear pixel is arbitrary. Viewers show white there.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read_values(

@@ -10,6 +10,7 @@ import torch
 
 from vitpe.console import note, progress_bar
 from vitpe.data.images.bands import Picture
+from vitpe.data.loading.pixel_hashes import hash_pixels
 from vitpe.data.loading.workers import load_batches, workers_for_one_pass
 from vitpe.data.split import Split
 from vitpe.preprocessing import Decoding
@@ -18,11 +19,12 @@ _CHUNK = 128
 
 
 class Decoded(NamedTuple):
-    """`shape` is the height and width before resizing."""
+    """`shape` is the height and width before resizing, and `pixel_hash` is of the pixels as they were then."""
 
     place: int
     pixels: np.ndarray
     shape: tuple[int, int]
+    pixel_hash: int
 
 
 @dataclass
@@ -33,8 +35,13 @@ class _Chunks:
 
     def __getitem__(self, number: int) -> tuple[list[Decoded], list[str]]:
         indices, unreadable = np.arange(number * _CHUNK, min((number + 1) * _CHUNK, len(self.split))), list[str]()
-        images = self.split.readable(indices, unreadable, self.decoding)
-        return [Decoded(at, np.array(self.resize(image)), image.size[::-1]) for at, image in images], unreadable
+        decoded = []
+        for index, image in self.split.readable(indices, unreadable, self.decoding):
+            whole = np.array(image)
+            resized = self.resize(image)
+            pixels = whole if resized is image else np.array(resized)
+            decoded.append(Decoded(index, pixels, image.size[::-1], hash_pixels(whole)))
+        return decoded, unreadable
 
 
 def leave_out(problem: str) -> None:

@@ -16,7 +16,8 @@ from vitpe.data.loading.decode_split import decode_split
 from vitpe.data.loading.workers import WORKERS_ARE_FORKED
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
-from vitpe.preprocessing import Preprocessing
+from vitpe.image_record import NO_CONTENT, SIGNATURE
+from vitpe.preprocessing import Decoding, Preprocessing
 
 _SAMPLE = 32
 _PRELOAD_BYTES = 2 * host.GB
@@ -71,15 +72,19 @@ def keep_in_memory(
     if len(shapes) == 1:
         images = np.empty((len(split), *shapes.pop()), decoding.dtype)
     kept: list[int] = []
-    for place, pixels, _ in decode_split(split, shrink, decoding, workers):
+    hashes = np.full(len(split), NO_CONTENT, SIGNATURE)
+    for place, pixels, _, pixel_hash in decode_split(split, shrink, decoding, workers):
         if (room := room - pixels.nbytes) < 0:
             return split
         if images.ndim == 4 and pixels.shape != images.shape[1:]:
             images = np.fromiter(itertools.chain(images[: len(kept)], itertools.repeat(None)), object, len(split))
         images[len(kept)] = pixels
         kept.append(place)
+        hashes[place] = pixel_hash
     if not kept:
         raise split.nothing_readable()
+    if decoding == Decoding():
+        split.remember_pixel_hashes(hashes)
     return Split(split.name, ImageArray(images[: len(kept)]), split.labels[kept])
 
 
