@@ -13,13 +13,14 @@ from vitpe.data.images.bands import Picture
 from vitpe.data.loading.pixel_hashes import hash_pixels
 from vitpe.data.loading.workers import load_batches, workers_for_one_pass
 from vitpe.data.split import Split
+from vitpe.image_record import NO_CONTENT
 from vitpe.preprocessing import Decoding
 
 _CHUNK = 128
 
 
 class Decoded(NamedTuple):
-    """`shape` is the height and width before resizing, and `pixel_hash` is of the pixels as they were then."""
+    """`shape` is the height and width before resizing, like `pixel_hash`, which only the default decoding gives."""
 
     place: int
     pixels: np.ndarray
@@ -37,10 +38,12 @@ class _Chunks:
         indices, unreadable = np.arange(number * _CHUNK, min((number + 1) * _CHUNK, len(self.split))), list[str]()
         decoded = []
         for index, image in self.split.readable(indices, unreadable, self.decoding):
-            whole = np.array(image)
             resized = self.resize(image)
-            pixels = whole if resized is image else np.array(resized)
-            decoded.append(Decoded(index, pixels, image.size[::-1], hash_pixels(whole)))
+            pixels = np.array(resized)
+            pixel_hash = NO_CONTENT
+            if self.decoding == Decoding():
+                pixel_hash = hash_pixels(pixels if resized is image else np.asarray(image))
+            decoded.append(Decoded(index, pixels, image.size[::-1], pixel_hash))
         return decoded, unreadable
 
 
