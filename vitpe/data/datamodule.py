@@ -193,12 +193,10 @@ class ImageDataModule(LightningDataModule):
     def test_dataloader(self) -> EvalLoader:
         """The data's test split. If it has none, the validation split."""
         leaks = [selected_by("the model", self._record)] if self._selected else []
-        split = self._as_served(self._scorable(self._test_split, *leaks)[0])
-        return EvalLoader(split, np.arange(len(split)), View(self.size, self.preprocessing), *self._shared)
+        return self._loader_in_order(self._scorable(self._test_split, *leaks)[0])
 
     def predict_dataloader(self) -> EvalLoader:
-        split = self._as_served(self._test_split)
-        return EvalLoader(split, np.arange(len(split)), View(self.size, self.preprocessing), *self._shared)
+        return self._loader_in_order(self._test_split)
 
     def teardown(self, stage: str) -> None:
         if self._train_loader is not None:
@@ -329,6 +327,10 @@ class ImageDataModule(LightningDataModule):
         served = self._as_served(self._decoded_training_split(sizes))
         augmentation = self.augmentation.with_default_flip(self.splits.allows_flip)
         return TrainBatches(served, augmentation, self.preprocessing, len(self._shared[0]), sizes)
+
+    def _loader_in_order(self, split: Split) -> EvalLoader:
+        served = self._as_served(split)
+        return EvalLoader(served, np.arange(len(served)), View(self.size, self.preprocessing), *self._shared)
 
     def _validated_split(self) -> Split:
         assert self.splits.val is not None

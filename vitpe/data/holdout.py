@@ -139,27 +139,34 @@ def _was_cut(whole: Split, record: ImageRecord) -> bool:
 def _hold_out(whole: Split, share: float, seed: int, record: ImageRecord) -> tuple[Holdout, str]:
     """Return the cut, and a line that describes it. With the record's share and seed, its images keep their sides."""
     line = f"Holding out {share:.0%} of each class of '{whole.name}' to score"
-    clusters = find_clusters(whole)
     new = np.ones(len(whole), bool)
     if (share, seed) == (record.share, record.seed):
         new = ~np.isin(whole.signatures, np.concatenate([record.trained, record.spared, record.held]))
-    drawn = draw_holdout(whole, share, seed, clusters)
     if new.all():
-        held = np.flatnonzero(drawn)
+        held = np.flatnonzero(draw_holdout(whole, share, seed, find_clusters(whole)))
         line += f", with data.seed {seed}."
-    else:
+    elif new.any():
         kept = _recorded_holdout(whole, record, new)
-        # A new image follows its copies and its group to the side that they are on.
-        recorded_rest = ~new
-        recorded_rest[kept] = False
-        joins = new & (drawn | np.isin(clusters, clusters[kept])) & ~np.isin(clusters, clusters[recorded_rest])
-        held = np.concatenate([kept, np.flatnonzero(joins)])
-        line += ": the images that the model's run held out"
-        line += f", and {joins.sum():,} of {new.sum():,} new ones." if new.any() else "."
+        joins = _new_images_to_hold_out(whole, record, new, kept)
+        held = np.concatenate([kept, joins])
+        line += f": the images that the model's run held out, and {len(joins):,} of {new.sum():,} new ones."
+    else:
+        held = _recorded_holdout(whole, record, new)
+        line += ": the images that the model's run held out."
     if whole.groups is not None:
         line += f" In whole groups, that is {len(held):,} of {len(whole):,} images."
     rest = np.setdiff1d(np.arange(len(whole)), held)
     return Holdout(whole.take(rest), whole.take(held, "holdout"), share), line
+
+
+def _new_images_to_hold_out(whole: Split, record: ImageRecord, new: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Return the indices of those that join the holdout `kept`. A new image follows its copies and its group."""
+    clusters = find_clusters(whole)
+    drawn = draw_holdout(whole, record.share, record.seed, clusters)
+    recorded_rest = ~new
+    recorded_rest[kept] = False
+    joins = new & (drawn | np.isin(clusters, clusters[kept])) & ~np.isin(clusters, clusters[recorded_rest])
+    return np.flatnonzero(joins)
 
 
 def _recorded_holdout(whole: Split, record: ImageRecord, new: np.ndarray) -> np.ndarray:

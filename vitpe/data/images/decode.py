@@ -160,7 +160,7 @@ def with_channels(pixels: np.ndarray, channels: int, name: object) -> Picture:
     if held != channels and {held, channels} != {1, 3}:
         raise UnreadableImage(f"{name}: it has {held} channels, and the model takes {channels}; see data.channels")
     if pixels.dtype == np.uint8 and 3 in (held, channels):
-        colour = Image.fromarray(pixels if held == 3 else pixels[..., 0]).convert("RGB")
+        colour = _as_rgb(Image.fromarray(pixels if held == 3 else pixels[..., 0]))
         return colour if channels == 3 else Bands([colour.convert("L")])
     if (held, channels) == (3, 1):
         pixels = (pixels @ _LUMINANCE)[..., None]
