@@ -32,7 +32,7 @@ STAGES = ("vitpe", "native", "tuning", "timm")
 BATCH_SIZE = 32
 CROP_SCALE = (0.5, 1.0)
 # The learning rate is tuned at half the native size, on about as many images as the timed run sees.
-TUNING_IMAGES = 2_400
+TUNING_EPOCHS = 8
 
 
 class Benchmark:
@@ -89,9 +89,10 @@ class Benchmark:
     def run_tuning(self) -> dict[str, Any]:
         """Choose timm's learning rate by its score on valid/."""
         size = self.source.size[0] // 2
+        budget = loops.Budget(images=TUNING_EPOCHS * len(list(self.few_shot.glob("train/*/*"))))
 
         def score(lr: float) -> float:
-            model, _ = self.train_timm(size, lr, loops.Budget(images=TUNING_IMAGES))
+            model, _ = self.train_timm(size, lr, budget)
             return 100 * self.score_timm(model, size, "valid").mean()
 
         return {"lr": loops.tune_lr(score, start=3e-5)}
