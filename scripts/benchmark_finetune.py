@@ -91,23 +91,30 @@ class Benchmark:
         size = self.source.size[0] // 2
         budget = loops.Budget(images=TUNING_EPOCHS * len(list(self.few_shot.glob("train/*/*"))))
 
+        # Interpolation ruins some models at half their size, and those would want a higher rate than the real run does.
+        exported = self.export(size, "auto")
+
         def score(lr: float) -> float:
-            model, _ = self.train_timm(size, lr, budget)
+            model, _ = self.train_timm(exported, size, lr, budget)
             return 100 * self.score_timm(model, size, "valid").mean()
 
-        return {"lr": loops.tune_lr(score, start=3e-5)}
+        return {"lr": loops.tune_lr(score, start=1e-5)}
 
     def run_timm(self) -> dict[str, Any]:
         budget = loops.Budget(seconds=self.result("vitpe")["seconds"])
-        model, images = self.train_timm(self.options.size, self.result("tuning")["lr"], budget)
+        # On the grid of the stored table, so that timm alone resamples it.
+        assert self.source.position is not None
+        exported = self.export(self.source.position.grid[0] * self.source.patch[0], self.source.spec.method)
+        model, images = self.train_timm(exported, self.options.size, self.result("tuning")["lr"], budget)
         return {"hits": self.score_timm(model, self.options.size, "test").tolist(), "images": images}
 
-    def train_timm(self, size: int, lr: float, budget: loops.Budget) -> tuple[torch.nn.Module, int]:
-        exported = self.options.out / "source"
-        if not exported.exists():
-            # On the grid of the stored table, so that timm alone resamples it.
-            assert self.source.position is not None
-            vitpe.export(self.source, exported, size=self.source.position.grid[0] * self.source.patch[0])
+    def export(self, size: int, method: str) -> Path:
+        folder = self.options.out / f"source_{size}"
+        if not folder.exists():
+            vitpe.export(self.source, folder, size=size, method=method)
+        return folder
+
+    def train_timm(self, exported: Path, size: int, lr: float, budget: loops.Budget) -> tuple[torch.nn.Module, int]:
         dataset = create_dataset("", root=str(self.few_shot / "train"))
         torch.manual_seed(0)
         classes = len(dataset.reader.class_to_idx)

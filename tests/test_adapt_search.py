@@ -16,7 +16,7 @@ from vitpe.adaptation.exam import Marks
 from vitpe.adaptation.search import compute_share, grids_below, patches_for, search
 from vitpe.adaptation.teacher import Teacher
 from vitpe.model.cost import forward_flops
-from vitpe.transfer.auto import by_rule
+from vitpe.transfer.auto import first_guess
 from vitpe.transfer.methods import apply_move, with_patch
 from vitpe.transfer.scores import expected_loss
 
@@ -67,7 +67,7 @@ def test_the_search_finds_a_planted_grid_and_patch(within, compute, side):
         loss = torch.tensor([(12 - moved.grid_at(moved.size)[0]) / 100])
         return Marks(1 - loss, torch.tensor([-abs(moved.patch[0] - 3.0)]), loss, loss)
 
-    calibration = SimpleNamespace(choose=lambda size: by_rule(model, size))
+    calibration = SimpleNamespace(choose=lambda size: first_guess(model, size))
     move, _ = search(SimpleNamespace(teacher=model, mark=mark, calibration=lambda: calibration), within, compute)
     assert (move.size, move.patch) == ((3 * side, 3 * side), (3, 3))
 
@@ -77,7 +77,7 @@ def test_every_candidate_is_smaller_and_costs_what_the_search_says(rows, columns
     model = tiny_vit((4 * rows, 4 * columns))
     grid = data.draw(st.sampled_from(grids_below(model)))
     patch = data.draw(st.sampled_from(patches_for(model, grid)))
-    moved = apply_move(model, with_patch(by_rule(model, (4 * grid[0], 4 * grid[1])), model, patch))
+    moved = apply_move(model, with_patch(first_guess(model, (4 * grid[0], 4 * grid[1])), model, patch))
     assert (moved.grid_at(moved.size), moved.patch) == (grid, patch)
     assert moved.size[0] <= model.size[0] and moved.size[1] <= model.size[1]
     share = forward_flops(moved, moved.size) / forward_flops(model, model.size)

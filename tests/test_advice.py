@@ -16,7 +16,7 @@ from vitpe.data.loading.views import View, read_view
 from vitpe.data.split import Split
 from vitpe.hardware import choose_hardware
 from vitpe.transfer.advice import RISK, recommend
-from vitpe.transfer.auto import Calibration, by_rule
+from vitpe.transfer.auto import Calibration, first_guess
 from vitpe.transfer.inference import infer, infer_with_patches
 from vitpe.transfer.methods import apply_move, sampled_move
 from vitpe.transfer.results import Row, SweepResults
@@ -39,7 +39,7 @@ def test_auto_finds_the_span_that_was_planted_and_nearly_its_outputs(span, tempe
         return (infer(apply_move(model, move), images, hardware) - seen.outputs).square().mean()
 
     chosen = Calibration(model, split, hardware, seen).choose((16, 16))
-    assert chosen.span == planted.span and error(chosen) < 0.1 * error(by_rule(model, (16, 16)))
+    assert chosen.span == planted.span and error(chosen) < 0.1 * error(first_guess(model, (16, 16)))
 
 
 def sweep(native_hits, *cells, source="a"):

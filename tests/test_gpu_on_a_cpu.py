@@ -25,7 +25,7 @@ from vitpe.training import compiling
 from vitpe.training.config import OptimConfig
 from vitpe.training.muon import orthogonalise_all
 from vitpe.training.optimiser import create_optimiser
-from vitpe.transfer.auto import by_rule
+from vitpe.transfer.auto import first_guess
 from vitpe.transfer.methods import apply_move
 
 GPU_RECIPES = sorted(path.name for path in SHIPPED.glob("*.yaml") if "for one GPU" in path.read_text())
@@ -89,7 +89,7 @@ def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, recipe,
 @pytest.mark.parametrize("size", [8, 32])
 def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size):
     model, dense = tiny_vit(), size > 16
-    start = apply_move(model, by_rule(model, (size, size)))
+    start = apply_move(model, first_guess(model, (size, size)))
     student, groups = make_student(start, Capacity(1, 4), seed=0)
     teacher = Teacher(model, start, Split.of_files("none", "", ["a"]), DataConfig(), HARDWARE, dense, flip=True)
     pixels = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)

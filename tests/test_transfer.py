@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.builders import NAME, read_results, tiny_vit
-from vitpe.transfer.auto import by_rule
+from vitpe.transfer.auto import first_guess
 from vitpe.transfer.methods import Move, apply_move, sampled_move
 
 
@@ -74,6 +74,6 @@ def test_export_takes_the_values_that_auto_chose(cli, trained, stripes, calibrat
     ("patch", "side", "span", "exponent"), [(8, 16, (4, 4), 0.75), (8, 64, None, 0.5), (4, 16, None, 0.5)]
 )
 def test_the_rule_crops_only_large_patches_that_shrink(patch, side, span, exponent):
-    move = by_rule(tiny_vit((32, 32), patch_size=patch), (side, side))
+    move = first_guess(tiny_vit((32, 32), patch_size=patch), (side, side))
     ratio = math.log((side // patch) ** 2 + 1) / math.log((32 // patch) ** 2 + 1)
     assert (move.span, move.temperature) == (span, pytest.approx(ratio**exponent, abs=1e-3))

@@ -69,7 +69,7 @@ class Job:
             raise UserError(
                 f"'{self.split.name}' has {count} readable images, and adapting needs {LEAST_IMAGES} or more"
                 f"{', beside those kept for the closing score' * self.goal.searches}; a few hundred work well. "
-                "With fewer, use: vitpe export SOURCE --method auto"
+                "With fewer, use: vitpe export SOURCE --size SIZE"
             )
         # The sample tells whether it is worth decoding the whole split to count them.
         if len(unreadable) > self.config.max_unreadable * LEAST_IMAGES / 4:

@@ -7,7 +7,7 @@ from vitpe.errors import UserError
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.auto import by_rule
+from vitpe.transfer.auto import first_guess
 from vitpe.transfer.methods import Move, apply_move, with_patch
 
 # Adapting ViT-B wins back 31% to 47% of what auto loses.
@@ -83,7 +83,7 @@ def search(exam: Exam, within: float | None, compute: float | None) -> tuple[Mov
     low, high = 0, len(grids) - 1
     while within is not None and low < high:
         middle = (low + high) // 2
-        if candidate(by_rule(model, _size_of(grids[middle], model.patch))).loss * (1 - _SHARE_WON_BACK) <= within:
+        if candidate(first_guess(model, _size_of(grids[middle], model.patch))).loss * (1 - _SHARE_WON_BACK) <= within:
             high = middle
         else:
             low = middle + 1
@@ -91,7 +91,7 @@ def search(exam: Exam, within: float | None, compute: float | None) -> tuple[Mov
     calibrated = exam.calibration().choose(_size_of(grid, model.patch))
     patches = [patch for patch in patches_for(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
     best = max((with_patch(calibrated, model, patch) for patch in patches), key=lambda move: candidate(move).closeness)
-    # A calibrated move replaces the rule's at its size.
+    # A calibrated move replaces the first guess at its size.
     by_shape = {(each.size, each.patch): each for each in tried.values()}
     return best, sorted(by_shape.values(), key=lambda each: each.compute)
 

@@ -3,7 +3,7 @@
 examples:
   vitpe export runs/quickstart --out exported --size 48
   python -c 'import timm; timm.create_model("local-dir:exported", pretrained=True)'
-  vitpe export google/vit-base-patch16-224 --out vit96 --size 96 --method auto
+  vitpe export google/vit-base-patch16-224 --out vit96 --size 96
   vitpe export runs/quickstart --out served --format onnx
 """
 
@@ -18,7 +18,7 @@ def run(arguments: list[str]) -> None:
     parser.add("--out", "The folder to write. With --table-only, a .safetensors file will do.", required=True)
     parser.add("--format", "timm, onnx or transformers. By default, timm.")
     parser.add("--size", f"{SIZE_HELP} By default, the source's own.")
-    parser.add("--method", f"{METHOD_HELP.replace(', patch or rescale', ' or patch')} By default, the source's own.")
+    parser.add("--method", f"{METHOD_HELP.replace(', patch or rescale', ' or patch')} By default, auto.")
     parser.add("--span", "As vitpe eval reports it for auto: the grid to which the table goes before it is cropped.")
     parser.add("--temperature", "As vitpe eval reports it for auto: a factor on the attention logits.", type=float)
     parser.add("--calibration", CALIBRATION_HELP)

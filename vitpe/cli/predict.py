@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> None:
     parser.add("--embeddings", "An .npz file to write, with the arrays files and features.")
     parser.add("--per_patch", "Write each patch's embedding, and not the image's pooled one.", action="store_true")
     parser.add("--size", f"{SIZE_HELP} By default, the source's own.")
-    parser.add("--method", f"{METHOD_HELP} By default, the source's own.")
+    parser.add("--method", f"{METHOD_HELP} By default, auto.")
     parser.add("--top", "How many classes to give. By default, 3.", type=int)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")

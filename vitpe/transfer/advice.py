@@ -104,13 +104,21 @@ def recommend(results: SweepResults) -> Advice:
     return Advice([headline, *lines], "holds", native)
 
 
-def export_flags(row: Row) -> list[str]:
-    flags = ["--size", format_size(row.size)]
+def export_settings(row: Row) -> dict[str, str | float]:
+    """Return the arguments of `export` that give the model which this row scored."""
     if row.method != "auto" or not row.settings:
-        return [*flags, "--method", row.method]
-    # Without images, export's own auto follows the rule, and may choose otherwise.
-    span, temperature, kernel = (row.settings[key] for key in ("span", "temperature", "method"))
-    return [*flags, "--span", format_grid(span), "--temperature", f"{temperature:g}", "--method", kernel]
+        return {"size": format_size(row.size), "method": row.method}
+    # Without images, export's own auto may choose otherwise.
+    return {
+        "size": format_size(row.size),
+        "span": format_grid(row.settings["span"]),
+        "temperature": row.settings["temperature"],
+        "method": row.settings["method"],
+    }
+
+
+def export_flags(row: Row) -> list[str]:
+    return [word for key, value in export_settings(row).items() for word in (f"--{key}", str(value))]
 
 
 def _pick(rows: list[Row], judge: Judge) -> Row:

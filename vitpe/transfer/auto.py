@@ -13,7 +13,7 @@ from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.dense import is_for_patches, patch_agreement
-from vitpe.transfer.inference import Seen, infer_with_patches
+from vitpe.transfer.inference import Seen, infer, infer_with_patches
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
@@ -25,13 +25,60 @@ _IMAGES_FOR_PATCHES = 8
 Choice = tuple[int, int]
 _STRETCH, _CROP = 0, 4
 _TEMPERATURE_QUARTERS = range(-2, 9)
+_SYNTHETIC_IMAGES = 8
+# Interpolation has failed if the outputs for synthetic images keep less than this similarity to the native ones.
+_FAILED_BELOW = 0.6
 
 
-def by_rule(model: ViT, size: Size) -> Move:
-    """The choice when there are no images to calibrate on."""
+def first_guess(model: ViT, size: Size) -> Move:
+    """Return the move that calibration starts from. It runs nothing, and for some models is far worse than plain."""
     if size == model.spec.size:
         return plan_move(model, size, model.spec.method)
-    return _move(model, size, _rule(model, size))
+    return _move(model, size, _first_choice(model, size))
+
+
+def choose_without_images(model: ViT, size: Size) -> Move:
+    """Interpolate by the model's own convention, or crop the table if synthetic images show that this is no loss.
+
+    Cropping saves ViT-B/16 at 96 px and ruins SigLIP-B/16 at 160, so no rule of sizes alone is safe. Synthetic images are
+    too unlike photos to show a small gain. They do show when interpolation has failed, and when cropping does harm.
+    """
+    plain = plan_move(model, size, model.spec.method)
+    if model.position is None or _first_choice(model, size)[0] != _CROP:
+        return plain
+    images, hardware = synthetic_images(model.channels, model.size), Hardware(model.device, torch.float32)
+    dtype = next(model.parameters()).dtype
+
+    def outputs(move: Move) -> Tensor:
+        moved = apply_move(model, move).eval()
+        return infer(moved, images, hardware, lambda batch: moved(batch.to(dtype)))
+
+    native = outputs(plan_move(model, model.size, model.spec.method))
+    plain_similarity = similarity(outputs(plain), native, bool(model.classes))
+    if plain_similarity.mean() >= _FAILED_BELOW:
+        return plain
+    cropped = first_guess(model, size)
+    gains = similarity(outputs(cropped), native, bool(model.classes)) - plain_similarity
+    return cropped if gains.mean() > -_standard_error(gains) else plain
+
+
+def synthetic_images(channels: int, size: Size) -> Tensor:
+    """Return the same few uint8 images each time: ever smaller ellipses and rectangles, piled on each other."""
+    generator = torch.Generator().manual_seed(0)
+    rows, columns = torch.meshgrid(*(torch.linspace(0, 1, side) for side in size), indexing="ij")
+    images = []
+    for _ in range(_SYNTHETIC_IMAGES):
+        palette = 255 * torch.rand(4, channels, 1, 1, generator=generator)
+        image = palette[0].expand(-1, *size)
+        for index, radius in enumerate(torch.logspace(math.log10(0.5), math.log10(0.03), 24)):
+            y, x, height, width, kind = torch.rand(5, generator=generator)
+            down = (rows - y).abs() / (radius * (0.4 + 0.6 * height))
+            across = (columns - x).abs() / (radius * (0.4 + 0.6 * width))
+            distance = torch.hypot(down, across) if kind < 0.5 else torch.maximum(down, across)
+            colour = palette[(index + 1) % 4] + 25 * torch.randn(channels, 1, 1, generator=generator)
+            image = torch.where(distance < 1, colour, image)
+        images.append(image)
+    return torch.stack(images).clamp(0, 255).to(torch.uint8)
 
 
 def calibration_count(model: ViT, size: Size) -> int:
@@ -48,7 +95,7 @@ class Calibration:
         self.model, self.split, self.hardware, self._native = model, split, hardware, native
 
     def choose(self, size: Size) -> Move:
-        """Climb from the rule, one coordinate at a time. Plain `timm` stays unless it is clearly beaten."""
+        """Climb from the first guess, one coordinate at a time. Plain `timm` stays unless it is clearly beaten."""
         model, spec, grid = self.model, self.model.spec, self.model.grid_at(self.model.size)
         if size == spec.size:
             return plan_move(model, size, spec.method)
@@ -69,8 +116,8 @@ class Calibration:
         def score(choice: Choice) -> float:
             return closeness(_move(model, size, choice)).mean().item()
 
-        ruled = _rule(model, size)
-        best = max(ruled, (_CROP - ruled[0], ruled[1]), key=score)
+        first = _first_choice(model, size)
+        best = max(first, (_CROP - first[0], first[1]), key=score)
         for direction in ((0, 1), (0, -1), (1, 0), (-1, 0)):
             while True:
                 step = (best[0] + direction[0], best[1] + direction[1])
@@ -81,14 +128,18 @@ class Calibration:
         chosen = _move(model, size, best)
         plain = plan_move(model, size, "timm")
         gains = closeness(chosen) - closeness(plain)
-        return chosen if gains.mean() > gains.std() / len(gains) ** 0.5 else plain
+        return chosen if gains.mean() > _standard_error(gains) else plain
 
     def _images(self, size: Size) -> Tensor:
         return read_view(self.split, View(size, self.model.spec.preprocessing))
 
 
-def _rule(model: ViT, size: Size) -> Choice:
-    """Large-patch models, trained on photographs, need their rows' spacing. Small-patch ones need their places."""
+def _standard_error(gains: Tensor) -> Tensor:
+    return gains.std() / len(gains) ** 0.5
+
+
+def _first_choice(model: ViT, size: Size) -> Choice:
+    """Large-patch models often need their rows' spacing. Small-patch ones need their rows' places."""
     shrinks = model.tokens_at(size) < model.tokens_at(model.spec.size)
     return (_CROP, 3) if shrinks and min(model.patch) >= 8 else (_STRETCH, 2)
 

@@ -133,7 +133,7 @@ def moved_model(
 ) -> tuple[ViT, Move]:
     """A copy at `size`, with the config's dropout, and with timm's norm epsilon so that it exports exactly."""
     old = source.model.to(hardware.device)
-    move = Mover(old, hardware, calibration).plan(size, method or "auto")
+    move = Mover(old, hardware, calibration).plan(size, method)
     moved = apply_move(old, move)
     if old.position and moved.position and old.position.grid != moved.position.grid:
         source.resized.append(

@@ -41,7 +41,7 @@ def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None)
     Args:
         model: What `vitpe.load` gives.
         size: 48, "32x48" or (32, 48). By default, the model's own.
-        method: A resampling convention, "auto" (by its rule) or "patch". By default, the model's own convention.
+        method: A resampling convention, "auto" or "patch". By default, "auto".
     """
     if not isinstance(model, ViT):
         raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
@@ -93,7 +93,7 @@ def export(
         out: The folder. One that holds an export already is refused.
         format: timm, onnx or transformers.
         size: The size that the table is baked in for. By default, the model's own.
-        method: A resampling convention, auto or patch. By default, the model's own convention.
+        method: A resampling convention, auto or patch. By default, auto, or with `table_only` the model's convention.
         span: With `temperature`, the settings that `evaluate` reports for auto.
         calibration: Images on which auto chooses its settings.
         table_only: Write only the table and its grid, for `load_table`.
@@ -134,7 +134,8 @@ def export(
             kernel = None if method == "auto" else method
             move = sampled_move(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
         else:
-            move = Mover(native, hardware, images).plan_new_size(size, "auto" if images else method)
+            default = native.spec.method if table_only else "auto"
+            move = Mover(native, hardware, images).plan_new_size(size, method or default)
         moved = apply_move(native, move).cpu()
         note(f"Size {format_size(move.size)}: {move}.")
         if table_only:

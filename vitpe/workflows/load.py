@@ -9,7 +9,7 @@ from vitpe.console import note
 from vitpe.hardware import Hardware
 from vitpe.model.config import Architecture, Plain
 from vitpe.model.vit import ViT
-from vitpe.sizes import SizeLike, format_grid, parse_size
+from vitpe.sizes import SizeLike, format_grid, format_size, parse_size
 from vitpe.transfer.methods import apply_move
 from vitpe.workflows.moves import Mover
 
@@ -29,7 +29,7 @@ def load(
     Args:
         source: A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder.
         size: A new native size, for which the table is resampled once and for all.
-        method: With `size`, a resampling convention, "auto" (by its rule) or "patch". By default, the source's own.
+        method: With `size`, a resampling convention, "auto" or "patch". By default, "auto".
         name: The timm architecture, for a file of weights that does not describe itself.
         args: timm's arguments for that architecture.
         grid: The grid of that file's table, if it is not square.
@@ -40,6 +40,6 @@ def load(
     note(loaded.report())
     if size is None and method is None:
         return loaded.model
-    return apply_move(
-        loaded.model, Mover(loaded.model, Hardware(torch.device("cpu"), torch.float32)).plan_new_size(size, method)
-    )
+    move = Mover(loaded.model, Hardware(torch.device("cpu"), torch.float32)).plan_new_size(size, method)
+    note(f"Size {format_size(move.size)}: {move}.")
+    return apply_move(loaded.model, move)

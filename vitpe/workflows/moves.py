@@ -10,21 +10,23 @@ from vitpe.errors import UserError
 from vitpe.hardware import Hardware
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size, SizeLike, parse_size
-from vitpe.transfer.auto import CALIBRATION_IMAGES, Calibration, by_rule
+from vitpe.transfer.auto import CALIBRATION_IMAGES, Calibration, choose_without_images
 from vitpe.transfer.methods import Move, plan_move
 
 
 class Mover:
-    """Plans moves for one model. `auto` calibrates on `images` if there are any, and else follows its rule."""
+    """Plans moves for one model. The default method is `auto`, which calibrates on `images` if there are any."""
 
     def __init__(self, model: ViT, hardware: Hardware, images: Split | None = None) -> None:
         self.model = model
         self.calibration = images and Calibration(model, calibration_sample(images), hardware)
 
     def plan(self, size: Size, method: str | None) -> Move:
-        if method != "auto":
-            return plan_move(self.model, size, method or self.model.spec.method)
-        return ranks.on_first(partial(self.calibration.choose, size)) if self.calibration else by_rule(self.model, size)
+        if method and method != "auto":
+            return plan_move(self.model, size, method)
+        if self.calibration:
+            return ranks.on_first(partial(self.calibration.choose, size))
+        return choose_without_images(self.model, size)
 
     def plan_new_size(self, size: SizeLike | None, method: str | None) -> Move:
         """For a model that is to take that size from now on."""

@@ -12,7 +12,7 @@ from vitpe.model.vit import ViT
 from vitpe.run_folder import unused_folder
 from vitpe.settings import Settings, flattened
 from vitpe.sizes import format_size
-from vitpe.transfer.advice import Advice, export_flags
+from vitpe.transfer.advice import Advice, export_flags, export_settings
 from vitpe.transfer.results import SweepResults
 
 _ONLY_FOR_SCORING = ("limit_val", "batch_size", "balance", "cache", "cache_side")
@@ -65,7 +65,8 @@ def next_step(
         onnx = model.relative is not None
         if python:
             into = "folder, 'onnx'" if onnx else "folder"
-            return f"Next: vitpe.export(model, {into}, size='{size}', method='{row.method}')"
+            keywords = ", ".join(f"{key}={value!r}" for key, value in export_settings(row).items())
+            return f"Next: vitpe.export(model, {into}, {keywords})"
         data_keys = {key.removeprefix("data.") for key in said if key.startswith("data.")} - set(PREPROCESSING_KEYS)
         return command(
             "export",

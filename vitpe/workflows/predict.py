@@ -26,7 +26,7 @@ from vitpe.model.vit import ViT
 from vitpe.private_paths import PrivatePaths, common_folder
 from vitpe.report.prediction_files import SUFFIXES, Guess, Prediction, writing_answers, writing_embeddings
 from vitpe.settings import Settings, build
-from vitpe.sizes import SizeLike, parse_size
+from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.transfer.inference import images_per_pass, infer
 from vitpe.transfer.methods import apply_move
 from vitpe.workflows.moves import Mover
@@ -78,8 +78,11 @@ def predict(
             )
         require_unclipped(DatasetSplits(None, files), build(DataConfig, data or {}), loaded.model)
         view = View(spec.size if size is None else parse_size(size), spec.preprocessing)
-        moved = apply_move(loaded.model, Mover(loaded.model, hardware).plan(view.size, method)).to(hardware.device)
         note(f"{loaded.report()}\nRunning on {hardware.explained}.")
+        move = Mover(loaded.model, hardware).plan(view.size, method)
+        moved = apply_move(loaded.model, move).to(hardware.device)
+        if move.size != spec.size:
+            note(f"Size {format_size(move.size)}: {move}.")
 
         top, tally = min(top, len(spec.classes)), Predicted(len(files))
         reader = _Reader(moved, hardware, top, None if vectors is None else "patches" if per_patch else "pooled")

@@ -86,7 +86,7 @@ def score(
             "So a few images may change class between sweeps. --precision 32-true avoids that."
         )
     if "auto" in methods:
-        notes.append(f"auto calibrated on '{calibration.name}'." if calibration else "auto followed its rule.")
+        notes.append(f"auto calibrated on '{calibration.name}'." if calibration else "auto chose without images.")
 
     subjects = []
     for name, model in models.items():
