@@ -25,7 +25,7 @@ import vitpe
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.hardware import choose_hardware
 from vitpe.training.new_head import fit_head
-from vitpe.transfer.scores import paired_difference, wilson_interval
+from vitpe.transfer.intervals import paired_difference, wilson_interval
 
 STAGES = ("vitpe", "native", "tuning", "timm")
 # timm gets the batch size and the crops that vitpe defaults to.

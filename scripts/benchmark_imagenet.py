@@ -21,7 +21,7 @@ import vitpe
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.config.files import read_config
 from vitpe.hardware import choose_hardware
-from vitpe.transfer.scores import wilson_interval
+from vitpe.transfer.intervals import wilson_interval
 
 RECIPE = "imagenet_subset.yaml"
 SIZE = 64

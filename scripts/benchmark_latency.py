@@ -30,7 +30,7 @@ from vitpe.data.readers.dataset import read_dataset
 from vitpe.hardware import Hardware, choose_hardware
 from vitpe.report.page import add_legend, as_svg, new_chart
 from vitpe.report.plots import line_styles
-from vitpe.transfer.scores import paired_difference
+from vitpe.transfer.intervals import paired_difference
 
 
 @dataclass

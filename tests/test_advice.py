@@ -18,9 +18,9 @@ from vitpe.hardware import choose_hardware
 from vitpe.transfer.advice import RISK, recommend
 from vitpe.transfer.auto import Calibration, first_guess
 from vitpe.transfer.inference import infer, infer_with_patches
+from vitpe.transfer.intervals import paired_difference
 from vitpe.transfer.methods import apply_move, sampled_move
 from vitpe.transfer.results import Row, SweepResults
-from vitpe.transfer.scores import paired_difference
 
 
 @pytest.mark.parametrize(("span", "temperature"), [(8, 1.0), (7, 0.679), (4, 1.0), (5, 0.561)])
@@ -182,3 +182,17 @@ def test_a_fine_tune_that_does_harm_says_so_and_keeps_the_starting_weights(cli, 
     assert results["change"] == asdict(paired) and paired.high < 0 and str(paired) in printed
     cli("train", "--resume", "run")
     assert read_results("run")["change"] == results["change"]
+
+
+def test_a_harmful_fine_tune_keeps_its_start_even_if_partial_validation_flatters_it(cli, trained, monkeypatch):
+    monkeypatch.setattr("vitpe.training.trainer.SaveCheckpoints.on_validation_end", keep_as_best)
+    flags = ("--optim.lr", 1, "--trainer.max_epochs", 1, "--trainer.limit_val_batches", 1, "--sweep.sizes", "[16]")
+    printed = cli("finetune", trained, *flags, "--out", "run").out
+    assert "run now stands for the starting weights, in start.ckpt" in printed
+    start, best, kept = (vitpe.load(source).position.weight for source in (trained, "run/best.ckpt", "run"))
+    assert torch.equal(kept, start) and not torch.equal(best, start)
+
+
+def keep_as_best(saver, trainer, module):
+    saver.best_step = trainer.global_step
+    saver._save(trainer, "best.ckpt", weights_only=True)

@@ -18,7 +18,7 @@ from tests.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_t
 from vitpe.choices import ALL_METHODS
 from vitpe.data.images import files
 from vitpe.transfer import sweep
-from vitpe.transfer.scores import paired_difference, wilson_interval
+from vitpe.transfer.intervals import paired_difference, wilson_interval
 
 
 @pytest.fixture

@@ -30,16 +30,15 @@ def cached(monkeypatch):
     return home, oracle
 
 
-@pytest.mark.parametrize("known_to_be_absent", [True, False])
-def test_a_cached_model_loads_without_an_optional_file(known_to_be_absent, cached, capsys):
+def test_a_cached_model_loads_without_its_preprocessing_only_if_it_is_known_to_have_none(cached, capsys):
     home, oracle = cached
-    if known_to_be_absent:
-        (home / ".no_exist" / COMMIT).mkdir(parents=True)
-        (home / ".no_exist" / COMMIT / "preprocessor_config.json").touch()
+    with pytest.raises(UserError, match=r"has no preprocessor_config\.json"):
+        vitpe.load("owner/pets")
+    (home / ".no_exist" / COMMIT).mkdir(parents=True)
+    (home / ".no_exist" / COMMIT / "preprocessor_config.json").touch()
     images = torch.randn(1, 3, 32, 32)
     assert_same_outputs(vitpe.load("owner/pets")(images), oracle(images).logits)
-    notes = capsys.readouterr().err
-    assert "Assumed" in notes and ("cannot be reached" in notes) != known_to_be_absent
+    assert "Assumed" in capsys.readouterr().err
 
 
 def test_a_model_that_is_not_cached_blames_the_connection(cached):

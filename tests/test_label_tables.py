@@ -387,3 +387,13 @@ def test_a_run_of_format_1_goes_on_without_the_split_column(train, cli):
     write("run/config.yaml", Path("run/config.yaml").read_text().replace("  split_column: false\n", ""))
     cli("train", "--resume", "run")
     assert vitpe.evaluate("run", sizes=16, methods="timm").native.loss == first["loss"]
+
+
+def test_a_file_of_the_usual_name_does_not_outrank_another_that_is_headed_as_labels():
+    images("set", range(6))
+    for name, header, cells in (("labels", "label", "aaabbb"), ("cameras", "camera", "xyxyxy")):
+        write(f"set/{name}.csv", "\n".join([f"file,{header}", *(f"{n}.png,{cell}" for n, cell in enumerate(cells))]))
+    assert read().classes == ("a", "b")
+    write("set/corrected.csv", Path("set/labels.csv").read_text().replace("0.png,a", "0.png,b"))
+    with pytest.raises(vitpe.UserError, match=r"corrected\.csv could hold the labels.*--data\.label_file"):
+        read()

@@ -19,7 +19,8 @@ import vitpe
 from tests.builders import column, create_tiny, own_trainer, read_results, shake
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import read_dataset
-from vitpe.transfer.scores import Tally, jackknife, mean_average_precision
+from vitpe.transfer.intervals import jackknife
+from vitpe.transfer.scores import Tally, mean_average_precision
 
 COLOURS = ("red", "green", "blue")
 

@@ -4,12 +4,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import vitpe
 from tests.builders import NAME, read_results, tiny_vit
-from vitpe.transfer.auto import first_guess
-from vitpe.transfer.methods import Move, apply_move, sampled_move
+from vitpe.model.vit import ViT
+from vitpe.transfer.auto import choose_without_images, first_guess, synthetic_images
+from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,69 @@ def test_export_takes_the_values_that_auto_chose(cli, trained, stripes, calibrat
 @pytest.mark.parametrize(
     ("patch", "side", "span", "exponent"), [(8, 16, (4, 4), 0.75), (8, 64, None, 0.5), (4, 16, None, 0.5)]
 )
-def test_the_rule_crops_only_large_patches_that_shrink(patch, side, span, exponent):
+def test_the_first_guess_crops_only_large_patches_that_shrink(patch, side, span, exponent):
     move = first_guess(tiny_vit((32, 32), patch_size=patch), (side, side))
     ratio = math.log((side // patch) ** 2 + 1) / math.log((32 // patch) ** 2 + 1)
     assert (move.span, move.temperature) == (span, pytest.approx(ratio**exponent, abs=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("tolerates", "expected"), [(["crop"], "crop"), (["timm"], "timm"), (["crop", "timm"], "timm")]
+)
+def test_with_no_images_auto_crops_only_where_interpolation_fails(tolerates, expected, monkeypatch):
+    model = tiny_vit((64, 64), patch_size=8)
+    tables = {name: apply_move(model, plan_move(model, (32, 32), name)).position.weight for name in ("crop", "timm")}
+
+    def forward(moved, images):
+        """Its outputs are noise, unless it has its own size or a table that it tolerates."""
+        is_sound = moved.size == (64, 64) or any(torch.equal(moved.position.weight, tables[name]) for name in tolerates)
+        return images.mean((2, 3)) if is_sound else torch.randn(len(images), 3)
+
+    monkeypatch.setattr(ViT, "forward", forward)
+    assert torch.equal(vitpe.to_timm(model, 32).pos_embed, tables[expected].reshape(1, 17, -1))
+
+
+def test_with_no_images_auto_does_not_crop_where_that_is_worse_still(monkeypatch):
+    model = tiny_vit((64, 64), patch_size=8)
+    cropped = apply_move(model, plan_move(model, (32, 32), "crop")).position.weight
+
+    def forward(moved, images):
+        means = images.mean((2, 3))
+        if moved.size == (64, 64):
+            return means
+        return -means if torch.equal(moved.position.weight, cropped) else means.roll(1, 0)
+
+    monkeypatch.setattr(ViT, "forward", forward)
+    assert choose_without_images(model, (32, 32)) == Move((32, 32), "timm")
+
+
+@pytest.mark.parametrize(("patch", "side"), [(8, 64), (4, 16)])
+def test_with_no_images_a_larger_size_or_a_small_patch_is_plainly_interpolated(patch, side):
+    assert choose_without_images(tiny_vit((32, 32), patch_size=patch), (side, side)) == Move((side, side), "timm")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_choosing_leaves_the_model_and_the_random_state_alone(dtype):
+    model = tiny_vit((32, 48), patch_size=8, drop_rate=0.5).to(dtype).train()
+    checksum, random_state = model.checksum(), torch.get_rng_state()
+    assert choose_without_images(model, (16, 24)) == choose_without_images(model, (16, 24))
+    assert model.training and model.checksum() == checksum and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_synthetic_images_differ_and_suit_any_shape():
+    images = synthetic_images(5, (24, 40))
+    assert images.shape == (8, 5, 24, 40) and len(images.unique(dim=0)) == 8
+
+
+def test_every_way_to_resize_a_whole_model_takes_auto_and_a_table_does_not(cli, trained, stripes, monkeypatch):
+    planted = Move((8, 8), "timm", (4, 4), 0.5)
+    monkeypatch.setattr("vitpe.workflows.moves.choose_without_images", lambda model, size: planted)
+    model, images = vitpe.load(trained), torch.randn(2, 3, 8, 8)
+    vitpe.export(trained, "exported", size=8)
+    for moved in (vitpe.load(trained, size=8), vitpe.to_timm(model, 8), vitpe.load("exported", method="timm")):
+        assert_close(moved(images), apply_move(model, planted)(images))
+    assert "span 4x4, temperature 0.5" in cli("predict", trained, stripes / "val", "--size", 8).err
+
+    vitpe.export(trained, "table.safetensors", size=8, table_only=True)
+    plain = vitpe.to_timm(model, 8, "timm").pos_embed
+    assert torch.equal(load_file("table.safetensors")["pos_embed"], plain)

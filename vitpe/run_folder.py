@@ -7,6 +7,8 @@ from itertools import count
 from pathlib import Path
 
 CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
+# A fine-tune's first weights. It is written only if best.ckpt is chosen on part of the validation images.
+START = "start.ckpt"
 # It is there until the first last.ckpt is, and so tells a run that never saved from one whose checkpoint is lost.
 UNSAVED = ".unsaved"
 # It holds the flags with which to try again.
@@ -22,9 +24,14 @@ def unused_folder(name: str) -> Path:
 def default_checkpoint(folder: Path) -> Path:
     """Return the file that a run's folder stands for: last.ckpt, unless fine-tuning clearly made the model worse."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if json.loads((folder / "results.json").read_bytes())["change"]["high"] < 0 and (folder / BEST).is_file():
-            return folder / BEST
+        if json.loads((folder / "results.json").read_bytes())["change"]["high"] < 0:
+            return fallback_checkpoint(folder)
     return folder / LAST
+
+
+def fallback_checkpoint(folder: Path) -> Path:
+    """Return the weights to use after a fine-tune did harm: the best that are surely no worse than its start."""
+    return next((folder / name for name in (START, BEST) if (folder / name).is_file()), folder / LAST)
 
 
 def has_lost_its_checkpoint(folder: Path) -> bool:

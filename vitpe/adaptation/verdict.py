@@ -10,8 +10,8 @@ from torch import Tensor
 from vitpe.adaptation.exam import Exam, percent
 from vitpe.model.vit import ViT
 from vitpe.transfer.advice import RISK, Verdict
+from vitpe.transfer.intervals import evidence, paired_difference
 from vitpe.transfer.results import Difference
-from vitpe.transfer.scores import evidence, paired_difference
 
 Measure = Literal["top-1", "estimated top-1", "feature cosine"]
 
@@ -53,20 +53,22 @@ def check_labels(exam: Exam, start: ViT, adapted: ViT, outputs: list[int]) -> La
     native = _hits(exam.native.outputs, exam, outputs)
     before = _hits(exam.mark(start).outputs, exam, outputs)
     after = _hits(exam.mark(adapted).outputs, exam, outputs)
-    change = paired_difference(after, before)
+    change = paired_difference(after, before, groups=exam.split.group_numbers)
     return LabelCheck(exam.split.name, len(exam), _top1(native), _top1(before), _top1(after), change)
 
 
 def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float | None) -> FinalScore:
     """`outputs` has the model's output for each class of the data, if its labels can be used."""
     marks, native, top1 = exam.mark(model), None, None
+    groups = exam.split.group_numbers
     measure: Measure = "estimated top-1" if model.classes else "feature cosine"
     if outputs is None:
         # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
-        change = paired_difference(np.zeros(len(exam)), marks.loss.cpu().double().numpy(), padded=bool(model.classes))
+        losses = marks.loss.cpu().double().numpy()
+        change = paired_difference(np.zeros(len(exam)), losses, padded=bool(model.classes), groups=groups)
     else:
         ours, theirs = (_hits(logits, exam, outputs) for logits in (marks.outputs, exam.native.outputs))
-        measure, change = "top-1", paired_difference(ours, theirs)
+        measure, change = "top-1", paired_difference(ours, theirs, groups=groups)
         top1, native = _top1(ours), _top1(theirs)
     verdict: Verdict | None = None
     if within is not None:

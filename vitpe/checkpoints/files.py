@@ -23,7 +23,6 @@ from torch import Tensor
 
 from vitpe.checkpoints.inert_values import STAND_INS
 from vitpe.checkpoints.integrity import damaged, require_intact
-from vitpe.console import note
 from vitpe.errors import UserError, first_line
 
 
@@ -69,8 +68,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_file(home: Path | str, name: str) -> Path | None:
-    """A file of a folder, or of a Hub repository given as `owner/name[@revision]`. None if it has no such file."""
+def find_file(home: Path | str, name: str, replaceable: bool = True) -> Path | None:
+    """A file of a folder, or of a Hub repository given as `owner/name[@revision]`. None if it has no such file.
+
+    With no network, a file that is not cached counts as absent only if it is `replaceable` by another format.
+    """
     if isinstance(home, Path):
         return home / name if (home / name).is_file() else None
     repository, _, revision = home.partition("@")
@@ -82,9 +84,12 @@ def find_file(home: Path | str, name: str) -> Path | None:
         cached = partial(try_to_load_from_cache, repository, revision=revision or None)
         if isinstance(error, LocalEntryNotFoundError) and isinstance(cached("config.json"), str):
             # The cache also records which files the repository lacks.
-            if cached(name) is None:
-                note(f"The Hub cannot be reached, and the cached copy of {home} has no {name}. Going on without it.")
-            return None
+            if replaceable or cached(name) is not None:
+                return None
+            raise UserError(
+                f"The Hub cannot be reached, and the cached copy of {home} has no {name}, which says how to prepare "
+                "its images. Load it once with a connection, or give the path of a whole local copy."
+            ) from error
         raise UserError(
             why_the_hub_refused(home, error)
             or f"'{home}' is no file or folder here, and the Hugging Face Hub did not give it: {first_line(error)}\n"

@@ -58,10 +58,10 @@ def image_processor_settings(size: Size, preprocessing: Preprocessing) -> dict[s
 
 
 def _settings(home: Path | str, reads_text_too: bool) -> dict[str, Any] | None:
-    if alone := find_file(home, "preprocessor_config.json"):
+    if alone := find_file(home, "preprocessor_config.json", replaceable=False):
         return read_json(alone)
     # A processor of both images and text keeps them in one file.
-    joint = reads_text_too and find_file(home, "processor_config.json")
+    joint = reads_text_too and find_file(home, "processor_config.json", replaceable=False)
     return read_json(joint).get("image_processor") if joint else None
 
 

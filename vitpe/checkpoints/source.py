@@ -20,7 +20,7 @@ from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
-from vitpe.run_folder import BEST, LAST, default_checkpoint, way_on
+from vitpe.run_folder import BEST, LAST, START, default_checkpoint, way_on
 
 _FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar")
 
@@ -40,8 +40,8 @@ def read_source(
     with reporting_damage(text):
         place = locate_source(text, architecture)
         loaded = _read(place, architecture, without_blocks)
-    if isinstance(place, Path) and place.name == BEST != Path(text).name:
-        loaded.notes.append(f"Fine-tuning made it worse, so these are the weights of {BEST}, and not of {LAST}.")
+    if isinstance(place, Path) and place.name in (BEST, START) and place.name != Path(text).name:
+        loaded.notes.append(f"Fine-tuning made it worse, so these are the weights of {place.name}, and not of {LAST}.")
     loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
     return loaded
 

@@ -19,7 +19,9 @@ def run(arguments: list[str]) -> None:
     parser.add("--out", "The folder for the results. By default, a new one under reports/.")
     parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add(
-        "--calibration", f"{CALIBRATION_HELP} By default, the training split; none chooses as export does.", common=False
+        "--calibration",
+        f"{CALIBRATION_HELP} By default, the training split; none chooses as export does.",
+        common=False,
     )
     parser.add("--knn", "Score by nearest neighbours even if the model has a head.", action="store_true")
     parser.add(

@@ -66,6 +66,16 @@ class Split:
     def multi_label(self) -> bool:
         return self.labels.ndim == 2
 
+    @cached_property
+    def group_numbers(self) -> np.ndarray | None:
+        """The groups, numbered from 0. An image that is in none gets a number of its own."""
+        if self.groups is None:
+            return None
+        numbers = np.unique(self.groups, return_inverse=True)[1]
+        alone = self.groups == 0
+        numbers[alone] = len(self) + np.arange(alone.sum())
+        return np.unique(numbers, return_inverse=True)[1]
+
     def class_counts(self, classes: int) -> np.ndarray:
         return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=classes)
 

@@ -14,8 +14,8 @@ from vitpe.report.files import FILES, mistakes_of, sweep_page, write_results
 from vitpe.report.page import Plot
 from vitpe.report.pictures import CloseLook
 from vitpe.report.terminal import results_text
+from vitpe.transfer.intervals import Outcome
 from vitpe.transfer.results import SweepResults
-from vitpe.transfer.scores import Outcome
 
 
 class Results(SweepResults):

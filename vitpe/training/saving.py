@@ -18,7 +18,7 @@ from vitpe.atomic import write_atomically
 from vitpe.checkpoints.integrity import require_intact
 from vitpe.console import note
 from vitpe.errors import Stopped, UserError
-from vitpe.run_folder import BEST, LAST, UNSAVED
+from vitpe.run_folder import BEST, LAST, START, UNSAVED
 from vitpe.training.losses import not_finite
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -65,8 +65,14 @@ class SaveCheckpoints(Checkpoint):
     New best weights are held in memory, and written with the next last.ckpt.
     """
 
-    def __init__(self, folder: Path, minutes: float, measure: str, start: float | None) -> None:
-        """`measure` is the logged score by which a validation is the best. `start` is that of trained first weights."""
+    def __init__(
+        self, folder: Path, minutes: float, measure: str, start: float | None, keep_start: bool = False
+    ) -> None:
+        """`measure` is the logged score by which a validation is the best. `start` is that of trained first weights.
+
+        With `keep_start`, those are also kept as start.ckpt.
+        """
+        self.keep_start = keep_start
         self.folder, self.minutes, self.measure = folder, minutes, measure
         self.io, self.start = AtomicIO(), start
         self.best_step: int | None = None
@@ -97,6 +103,8 @@ class SaveCheckpoints(Checkpoint):
         if self.start is not None and trainer.global_step == 0:
             self.best_top1, self.best_step = self.start, 0
             self._save(trainer, BEST, weights_only=True)
+            if self.keep_start:
+                self._save(trainer, START, weights_only=True)
             ranks.on_first(self.io.flush)
 
     def _take_signals(self) -> None:

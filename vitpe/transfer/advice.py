@@ -9,8 +9,8 @@ from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 from vitpe.sizes import Size, format_grid, format_size
+from vitpe.transfer.intervals import evidence
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
-from vitpe.transfer.scores import evidence
 
 # Losing no more than this many points counts as holding the native score.
 TOLERANCE = 2.0

@@ -40,8 +40,8 @@ def first_guess(model: ViT, size: Size) -> Move:
 def choose_without_images(model: ViT, size: Size) -> Move:
     """Interpolate by the model's own convention, or crop the table if synthetic images show that this is no loss.
 
-    Cropping saves ViT-B/16 at 96 px and ruins SigLIP-B/16 at 160, so no rule of sizes alone is safe. Synthetic images are
-    too unlike photos to show a small gain. They do show when interpolation has failed, and when cropping does harm.
+    Cropping saves ViT-B/16 at 96 px and ruins SigLIP-B/16 at 160, so no rule of sizes alone is safe. Synthetic images
+    are too unlike photos to show a small gain. They do show when interpolation has failed, and when cropping does harm.
     """
     plain = plan_move(model, size, model.spec.method)
     if model.position is None or _first_choice(model, size)[0] != _CROP:

@@ -1,9 +1,8 @@
-"""Per-image scores, and the statistics made from them."""
+"""Per-image scores, and the metrics made from them."""
 
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 
-from vitpe.transfer.results import Difference
+from vitpe.transfer.intervals import Outcome
 
-_Z95 = 1.959964
-_GROUPS, _T95_OF_20 = 20, 2.093
-# What pairs one score with another on the same images, in plain values that a checkpoint can hold.
-Outcome = dict[str, list[Any]]
+_JACKKNIFE_BLOCKS = 20
 NEIGHBOURS = 20
 _NEIGHBOUR_TEMPERATURE = 0.07
 
 
 @dataclass
 class Tally:
-    """What is kept of each image under one move: a few numbers, and its logits only if it may have several labels."""
+    """What is kept of each image under one move: a few numbers, and its logits only if it may have several labels.
+
+    Attributes:
+        groups: The number of each image's patient or other group, for the whole split, if the data has groups.
+    """
 
     batches: list[dict[str, np.ndarray]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
+    groups: np.ndarray | None = None
 
     def column(self, name: str) -> np.ndarray | None:
         return np.concatenate([batch[name] for batch in self.batches]) if name in self.batches[0] else None
@@ -35,6 +36,9 @@ class Tally:
         """As the images stand in their split."""
         values = self.column(name)
         return None if values is None else values[np.argsort(np.asarray(self.column("index")))]
+
+    def groups_in_order(self) -> np.ndarray | None:
+        return None if self.groups is None else self.groups[np.asarray(self.in_order("index"))]
 
     def mean(self, name: str, scale: float = 100) -> float | None:
         values = self.column(name)
@@ -56,19 +60,23 @@ class Tally:
 
     @cached_property
     def average_precisions(self) -> tuple[float, np.ndarray] | None:
-        """The mean average precision, and the same with each of twenty groups of images left out."""
+        """The mean average precision, and the same with each of twenty blocks of images left out."""
         scores, truth = self.column("class_scores"), self.column("label")
         if scores is None or truth is None:
             return None
-        groups = np.unique(np.asarray(self.column("index")) % _GROUPS, return_inverse=True)[1]
-        whole, *parts = _mean_average_precisions(scores, truth, groups).tolist()
+        indices = np.asarray(self.column("index"))
+        units = indices if self.groups is None else self.groups[indices]
+        blocks = np.unique(units % _JACKKNIFE_BLOCKS, return_inverse=True)[1]
+        whole, *parts = _mean_average_precisions(scores, truth, blocks).tolist()
         return whole, np.array(parts)
 
     def outcome(self) -> Outcome:
         if self.average_precisions:
             return {"map": [self.average_precisions[0], *self.average_precisions[1].tolist()]}
         name = "top1" if "top1" in self.batches[0] else "agrees"
-        return {name: np.asarray(self.in_order(name)).tolist()}
+        outcome = {name: np.asarray(self.in_order(name)).tolist()}
+        groups = self.groups_in_order()
+        return outcome if groups is None else outcome | {"groups": groups.tolist()}
 
     def calibration_error(self) -> float | None:
         """Expected calibration error in percent, over 15 equal bins of confidence."""
@@ -130,12 +138,6 @@ def _mean_average_precisions(scores: np.ndarray, truth: np.ndarray, groups: np.n
     return 100 * totals / np.maximum(classes, 1)
 
 
-def jackknife(whole: float, parts: np.ndarray) -> Difference:
-    """A 95% interval for a figure that is no mean over images, from its values with each group of them left out."""
-    half = _T95_OF_20 * math.sqrt((len(parts) - 1) * parts.var())
-    return Difference(whole, whole - half, whole + half)
-
-
 def agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
     """Per image, whether the class is the native model's or, for features, the cosine between the two."""
     return outputs.argmax(1) == native.argmax(1) if are_logits else F.cosine_similarity(outputs, native)
@@ -178,53 +180,3 @@ def neighbour_scores(votes: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return rank_scores(votes, labels) | best_guess(votes, False)
     logits = votes.exp().logit(1e-6)
     return rank_scores(votes, labels) | best_guess(logits, True) | {"class_scores": logits}
-
-
-def wilson_interval(percent: float, count: int) -> tuple[float, float]:
-    share, spread = percent / 100, _Z95**2 / count
-    half = _Z95 * math.sqrt(share * (1 - share) / count + spread / (4 * count))
-    centre = share + spread / 2
-    return max(100 * (centre - half) / (1 + spread), 0.0), min(100 * (centre + half) / (1 + spread), 100.0)
-
-
-def paired_difference(values: np.ndarray, baseline: np.ndarray, padded: bool = False) -> Difference:
-    """From per-image scores between 0 and 1.
-
-    Hits, and scores that are `padded`, get Bonett and Price's adjustment: one more image won by each side, so that
-    few images never look certain.
-    """
-    gains = values.astype(np.float64) - baseline
-    sample = np.append(gains, [1, -1]) if padded or values.dtype == bool else gains
-    half = _Z95 * sample.std() / math.sqrt(len(sample))
-    points, low, high = (float(100 * share) for share in (gains.mean(), sample.mean() - half, sample.mean() + half))
-    if values.dtype != bool:
-        return Difference(points, low, high)
-    return Difference(points, low, high, int((gains > 0).sum()), int((gains < 0).sum()))
-
-
-def gain(outcome: Outcome, baseline: Outcome) -> Difference | None:
-    """None if they are not of the same measure and images."""
-    ((name, own),) = outcome.items()
-    if len(own) != len(baseline.get(name, ())):
-        return None
-    ours, theirs = np.array(own), np.array(baseline[name])
-    return (
-        jackknife(float(ours[0] - theirs[0]), ours[1:] - theirs[1:])
-        if name == "map"
-        else paired_difference(ours, theirs)
-    )
-
-
-def evidence(difference: Difference, images: int, above: float) -> float:
-    """By how many standard errors the difference is above that many points.
-
-    For hits it is Tango's score statistic, which stays true where only a few images differ.
-    """
-    if difference.won is None or difference.lost is None:
-        error = (difference.high - difference.low) / (2 * _Z95)
-        return (difference.points - above) / max(error, 1e-9)
-    won, lost, margin = difference.won, difference.lost, above / 100
-    # The likeliest share of images lost, were the true difference at the margin.
-    linear = (2 * images - won + lost) * margin - won - lost
-    losing = (math.sqrt(max(linear**2 + 8 * images * lost * margin * (1 - margin), 0)) - linear) / (4 * images)
-    return (won - lost - images * margin) / math.sqrt(max(images * (2 * losing + margin * (1 - margin)), 1e-9))

@@ -23,19 +23,16 @@ from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.dense import patch_agreement, shows_the_same
 from vitpe.transfer.inference import Seen, infer_with_patches
+from vitpe.transfer.intervals import Outcome, accuracy_interval, gain, jackknife
 from vitpe.transfer.methods import Move, apply_move, plan_move
 from vitpe.transfer.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
 from vitpe.transfer.scores import (
-    Outcome,
     Tally,
     agreement,
     best_guess,
-    gain,
     head_scores,
-    jackknife,
     neighbour_scores,
     neighbour_votes,
-    wilson_interval,
 )
 
 _BATCH_BYTES = 2**26
@@ -137,7 +134,7 @@ class Sweep:
         scored = _from_all_ranks(firsts, [item.tally.batches for item in passes])
         seconds = _from_all_ranks(firsts, [item.tally.seconds for item in passes])
         for item, batches, times in zip(passes, scored, seconds, strict=True):
-            item.tally = Tally(batches, times)
+            item.tally = Tally(batches, times, split.group_numbers)
         partial = any(ranks.gather(partial))
         if not scored[0]:
             raise KeyboardInterrupt if partial else split.nothing_readable()
@@ -248,6 +245,7 @@ class Sweep:
 
     def _row(self, method: str, item: _Pass, baseline: _Pass) -> Row:
         tally, top1 = item.tally, item.tally.mean("top1")
+        hits = tally.in_order("top1")
         count = sum(len(batch["agrees"]) for batch in tally.batches)
         precision = jackknife(*tally.average_precisions) if tally.average_precisions else None
         # Agreement with one model says nothing beside agreement with another.
@@ -260,7 +258,7 @@ class Sweep:
             n=count,
             scored_by=scored_by,
             top1=top1,
-            top1_interval=None if top1 is None else wilson_interval(top1, count),
+            top1_interval=None if hits is None else accuracy_interval(hits, tally.groups_in_order()),
             top5=tally.mean("top5"),
             loss=tally.mean("loss", scale=1),
             calibration_error=tally.calibration_error(),

@@ -10,11 +10,11 @@ from vitpe import ranks
 from vitpe.checkpoints.source import read_source
 from vitpe.model.vit import ViT
 from vitpe.report.results import Results
-from vitpe.run_folder import BEST, LAST, command, unused_folder
+from vitpe.run_folder import BEST, LAST, START, command, fallback_checkpoint, unused_folder
 from vitpe.sizes import format_size
 from vitpe.training.trainer import Fit
+from vitpe.transfer.intervals import Outcome, gain
 from vitpe.transfer.results import Row
-from vitpe.transfer.scores import Outcome, gain
 
 SELECTED_START = "The score before fine-tuning is too high, since these images chose those weights."
 
@@ -30,7 +30,8 @@ def compare_with_start(results: Results, before: Before, fit: Fit, folder: Path 
     """Fill in `before` and `change`, and say them just before the next step. Return whether the score clearly fell."""
     start, end = before.row, results.native
     results.before = start
-    results.change = gain(results.native_outcome, before.outcome or {})
+    # A fall need not be proved across groups, since going back to the better weights costs little.
+    results.change = gain(results.native_outcome, before.outcome or {}, by_group=end.score > start.score)
     measure = "mAP" if end.map is not None else "Top-1"
     line = f"{measure} at {format_size(end.size)}: {start.score:.1f}% before fine-tuning, {end.score:.1f}% after"
     if results.change is not None:
@@ -39,22 +40,25 @@ def compare_with_start(results: Results, before: Before, fit: Fit, folder: Path 
     if results.change is None or results.change.high >= 0:
         results.recommendation = [*advice, f"{line}.", step]
         return False
-    weights = f"the better weights of step {fit.best_step:,}" if fit.best_step else "the starting weights"
+    file = BEST if fit.validated_on_all else START
+    weights = (
+        f"the better weights of step {fit.best_step:,}" if fit.best_step and file == BEST else "the starting weights"
+    )
     if folder is None:
         results.recommendation = [f"{line}. So the model that is returned has {weights}."]
     else:
         results.recommendation = [
-            f"{line}. So {folder} now stands for {weights}, in {BEST}. The scores above are those of {LAST}.",
+            f"{line}. So {folder} now stands for {weights}, in {file}. The scores above are those of {LAST}.",
             f"Next: {command('export', folder, '--out', unused_folder(f'{folder.name}_{format_size(end.size)}'))}",
         ]
     return True
 
 
-def restore_best(model: ViT, folder: Path) -> None:
-    """Give the model the weights of the run's best.ckpt."""
+def restore_fallback(model: ViT, folder: Path) -> None:
+    """Give the model the weights that the folder of a harmful fine-tune stands for."""
 
     def read() -> tuple[dict[str, Tensor], bool]:
-        best = read_source(folder / BEST).model
+        best = read_source(fallback_checkpoint(folder)).model
         return best.state_dict(), best.provenance.selected
 
     state, selected = ranks.on_first(read)

@@ -12,7 +12,7 @@ from vitpe.atomic import write_atomically
 from vitpe.config.run import RunConfig
 from vitpe.console import note
 from vitpe.errors import Curable, Stopped, UserError
-from vitpe.run_folder import BEST, CONFIG, DIVERGED, LAST, UNSAVED, command, start_again
+from vitpe.run_folder import BEST, CONFIG, DIVERGED, LAST, START, UNSAVED, command, start_again
 from vitpe.training import metrics_file
 from vitpe.training.config import OptimConfig
 from vitpe.training.losses import Diverged
@@ -48,7 +48,7 @@ def _forget_if_unstarted(folder: Path, resuming: bool) -> None:
     """A run that fails before its first step has nothing to keep, so the corrected command can use its folder."""
     with suppress(OSError, UserError):
         begun = resuming or (folder / LAST).exists() or metrics_file.MetricsFile(folder).curves()
-        for name in () if begun or ranks.rank() else (CONFIG, metrics_file.FILE, BEST, UNSAVED):
+        for name in () if begun or ranks.rank() else (CONFIG, metrics_file.FILE, BEST, START, UNSAVED):
             (folder / name).unlink(missing_ok=True)
 
 

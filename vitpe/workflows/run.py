@@ -23,7 +23,7 @@ from vitpe.private_paths import shareable_name
 from vitpe.report import files as report_files
 from vitpe.report.results import Results
 from vitpe.report.training_plots import training_plots
-from vitpe.run_folder import BEST, CONFIG, DIVERGED, LAST, UNSAVED, unused_folder
+from vitpe.run_folder import BEST, CONFIG, DIVERGED, LAST, START, UNSAVED, unused_folder
 from vitpe.settings import Settings
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import metrics_file
@@ -31,14 +31,14 @@ from vitpe.training.classifier import Classifier
 from vitpe.training.run_data import RunData
 from vitpe.training.trainer import Fit, check_logger, fit
 from vitpe.transfer.results import Training
-from vitpe.workflows.before_after import SELECTED_START, Before, compare_with_start, restore_best
+from vitpe.workflows.before_after import SELECTED_START, Before, compare_with_start, restore_fallback
 from vitpe.workflows.endings import explaining_the_end, how_to_resume
 from vitpe.workflows.next_step import Context
 from vitpe.workflows.rescue import rescuing
 from vitpe.workflows.scoring import HALF_TO_TWICE, score
 from vitpe.workflows.unchanged import data_record, require_same_images, require_same_labels
 
-FILES = (CONFIG, LAST, BEST, metrics_file.FILE, *report_files.FILES)
+FILES = (CONFIG, LAST, BEST, START, metrics_file.FILE, *report_files.FILES)
 # Begins the name of a folder that is deleted when its run ends.
 SCRATCH = "vitpe-scratch-"
 # A fine-tune is short, and scoring at twice its size could take longer than it does.
@@ -148,8 +148,8 @@ class Runner:
 
         if self.kept:
             ranks.on_first(write)
-        if fell and ranks.on_first((self.out / BEST).is_file):
-            restore_best(model, self.out)
+        if fell:
+            restore_fallback(model, self.out)
         return results
 
     def _train(self, config: RunConfig, model: ViT, before: Before | None, resumed: Source | None) -> Fit:

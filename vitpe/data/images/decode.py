@@ -41,11 +41,13 @@ def decode_array(content: bytes, decoding: Decoding, name: object, min_side: int
     """
     pixels = _decode_plain_jpeg(content, min_side) if decoding.channels == 3 else None
     if pixels is None:
-        pixels = np.array(decode(io.BytesIO(content), decoding, name, min_side))
-    if min_side is not None and min(pixels.shape[:2]) >= 2 * min_side:
-        factor = min(pixels.shape[:2]) // min_side
-        return np.array(with_channels(pixels, decoding.channels, name).reduce(factor))
-    return pixels
+        picture = decode(io.BytesIO(content), decoding, name, min_side)
+    elif min_side is None or min(pixels.shape[:2]) < 2 * min_side:
+        return pixels
+    else:
+        picture = Image.fromarray(pixels)
+    factor = min(picture.size) // min_side if min_side else 1
+    return np.array(picture.reduce(factor) if factor > 1 else picture)
 
 
 def _decode_plain_jpeg(content: bytes, min_side: int | None) -> np.ndarray | None:
@@ -76,7 +78,8 @@ def _is_upright(jpeg: bytes) -> bool:
 def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min_side: int | None = None) -> Picture:
     stored, name = read_values(file, decoding, name, min_side), name or file
     if isinstance(stored, np.ndarray):
-        return with_channels(_scaled(stored, decoding, name), decoding.channels, name)
+        stored = _scaled(stored, decoding, name)
+        return with_channels(stored, decoding.channels, name)
     if decoding.channels > 3:
         return with_channels(
             np.atleast_3d(np.asarray(stored.convert("RGBA" if stored.has_transparency_data else "RGB"))),
@@ -173,8 +176,11 @@ def _scaled(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
     black, white = decoding.value_range or (0, deep.white_of(values))
-    # Satellite images mark a pixel with no data as NaN.
-    scaled = np.nan_to_num(values.astype(np.float32), copy=False, nan=black)
+    # Each band is made contiguous, so that Pillow need not copy it twice.
+    scaled = np.moveaxis(np.moveaxis(values, 2, 0).astype(np.float32, order="C"), 0, 2)
+    if values.dtype.kind == "f":
+        # Satellite images mark a pixel with no data as NaN.
+        np.nan_to_num(scaled, copy=False, nan=black)
     if decoding.value_range is None and not 0 <= scaled.min() <= scaled.max() <= white:
         raise UnreadableImage(
             f"{name}: its values are outside 0 to {white}, so their scale is unknown; see data.value_range"

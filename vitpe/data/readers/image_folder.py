@@ -126,8 +126,11 @@ class ImageFolder:
         )
 
     def one_of(self, tables: list[LabelTable]) -> LabelTable:
+        """Return the table of labels. A file of the usual name is preferred only to those with no label header."""
         named = [table for table in tables if str(table.path) == self.config.label_file]
-        first, *others = named or [table for table in tables if is_usual(table.path, self.place)] or tables
+        usual = [table for table in tables if is_usual(table.path, self.place)]
+        headed = [table for table in tables if table.choice and table.choice.headed]
+        first, *others = named or (usual and usual + headed) or tables
         for other in others:
             if other.labels != first.labels:
                 raise LabelError(
