@@ -303,3 +303,11 @@ def test_a_tiff_past_the_limit_is_refused_from_its_header(monkeypatch):
     monkeypatch.setattr(tifffile.TiffPageSeries, "asarray", None)
     with Path("a.tif").open("rb") as file, pytest.raises(ValueError, match="past the limit"):
         read_tiff(file, Decoding(), MAX_PIXELS)
+
+
+def test_a_model_of_16_bits_does_not_score_a_set_of_12_until_told_their_range(cli, trained, stripes):
+    cli("export", trained, "--data.value_range", "[0,65535]", "--out", "deep")
+    data = ("--data.dataset", converted(stripes, twelve_bits, ".png", write_png), "--sizes", 16, "--methods", "timm")
+    assert "nearly black" in cli.refusal("eval", "deep", *data)
+    cli("eval", "deep", *data, "--data.value_range", "[0,4095]", "--out", "scored")
+    assert read_results("scored")["native"]["top1"] > 80

@@ -39,6 +39,18 @@ def test_over_many_draws_the_intervals_cover_the_truth_and_no_winner_is_named(pa
     assert max(missed, false_differences, false_winners) / draws < 0.072
 
 
+@pytest.mark.parametrize(("patients", "size"), [(20, 50), (30, 20), (100, 5)])
+def test_a_few_patients_that_are_wholly_lost_are_allowed_for(patients, size):
+    rng, draws = np.random.default_rng(0), 400
+    groups, native = np.repeat(np.arange(patients), size), np.ones(patients * size, bool)
+    missed = wrongly_holds = 0
+    for _ in range(draws):
+        difference = paired_difference(draw_hits(rng, groups, 0.95, alike=1), native, groups=groups)
+        missed += not -100 <= difference.low <= -5 <= difference.high <= 100
+        wrongly_holds += evidence(difference, len(groups), -5) > 1.96
+    assert max(missed, wrongly_holds) / draws < 0.072
+
+
 def test_many_groups_of_independent_images_cost_little():
     groups = np.arange(5_000) // 5
     hits = draw_hits(np.random.default_rng(0), groups, 0.8, alike=0)

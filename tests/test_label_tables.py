@@ -389,11 +389,16 @@ def test_a_run_of_format_1_goes_on_without_the_split_column(train, cli):
     assert vitpe.evaluate("run", sizes=16, methods="timm").native.loss == first["loss"]
 
 
-def test_a_file_of_the_usual_name_does_not_outrank_another_that_is_headed_as_labels():
+@pytest.mark.parametrize("header", ["label", "species"])
+def test_a_file_of_the_usual_name_does_not_outrank_another_that_contradicts_it(header):
+    def table(name, column, cells):
+        write(f"set/{name}.csv", "\n".join([f"file,{column}", *(f"{n}.png,{cell}" for n, cell in enumerate(cells))]))
+
     images("set", range(6))
-    for name, header, cells in (("labels", "label", "aaabbb"), ("cameras", "camera", "xyxyxy")):
-        write(f"set/{name}.csv", "\n".join([f"file,{header}", *(f"{n}.png,{cell}" for n, cell in enumerate(cells))]))
+    table("labels", "label", "aaabbb")
+    table("cameras", "camera", "xyxyxy")
+    table("checked", header, "aaab")
     assert read().classes == ("a", "b")
-    write("set/corrected.csv", Path("set/labels.csv").read_text().replace("0.png,a", "0.png,b"))
-    with pytest.raises(vitpe.UserError, match=r"corrected\.csv could hold the labels.*--data\.label_file"):
+    table("corrected", header, "baabbb")
+    with pytest.raises(ValueError, match=r"corrected\.csv could hold the labels.*--data\.label_file"):
         read()

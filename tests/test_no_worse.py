@@ -1,6 +1,7 @@
 """No job leaves its user with a worse model than they brought, where it has labels to tell by."""
 
 import copy
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,6 +55,23 @@ def test_adapt_keeps_auto_if_the_labels_show_a_fall(cli, trained, stripes, part)
 
 def test_a_search_that_is_measured_to_miss_its_budget_fails_and_keeps_its_model(cli, trained, monkeypatch):
     monkeypatch.setattr("vitpe.adaptation.verdict.evidence", lambda *arguments: -10)
-    monkeypatch.setattr("vitpe.adaptation.verdict.paired_difference", lambda *arguments: Difference(0, -9, -5))
+    monkeypatch.setattr("vitpe.adaptation.verdict.paired_difference", lambda *arguments, groups: Difference(0, -9, -5))
     assert "not within 1" in cli.refusal("adapt", trained, "--within", 1, "--steps", 1, "--out", "small")
     assert read_adaptation("small")["final"]["verdict"] == "loses"
+
+
+@pytest.mark.usefixtures("ruinous_training")
+def test_adapt_goes_by_the_labels_where_an_image_may_have_several(cli, trained, stripes):
+    shutil.copytree(stripes / "val", "set")
+    rows = [f"{path.relative_to('set')},{path.parent.name}" for path in Path("set").glob("*/*")]
+    Path("set/labels.csv").write_text("\n".join(["file,label", *rows]))
+    data = ("--data.dataset", "set/labels.csv", "--data.multi_label", "true")
+    cli("adapt", trained, "--size", 12, "--steps", 1, *data, "--out", "small")
+    assert read_adaptation("small")["less_accurate"]
+
+
+def test_a_large_fall_counts_even_where_too_few_images_make_it_unclear(cli, trained, monkeypatch):
+    monkeypatch.setattr("vitpe.workflows.before_after.gain", lambda *outcomes: Difference(-30, -90, 30))
+    run = vitpe.finetune(trained, RUINOUS | {"out": "tuned"})
+    assert "within the noise, but a large fall" in str(run.results)
+    assert torch.equal(vitpe.load("tuned").position.weight, vitpe.load(trained).position.weight)

@@ -204,3 +204,16 @@ def test_a_run_of_format_1_whose_validation_is_all_copies_goes_on_to_its_end(cli
             train("--data.dataset", "set", "--trainer.max_epochs", 3)
     assert "The run has ended" in cli.refusal("train", "--resume", "run")
     assert read_checkpoint("run/last.ckpt")["global_step"] == 18
+
+
+def test_a_patient_that_a_stated_split_parts_is_not_scored(train, trained):
+    patients = [0 if number in (0, 18, 19) else number for number in NUMBERS]
+    write_set("flat", patient=patients, is_valid=[number in HELD for number in NUMBERS])
+    assert "Not scored: the 2 of the 6 images" in train("--data.dataset", "set").err
+
+    def scored(model, **keys):
+        return vitpe.evaluate(model, {"dataset": "set", **keys}, sizes=16, methods="timm", knn=False).native.n
+
+    stranger = vitpe.load(trained)
+    stranger.classes = ("cat", "dog", "fox")
+    assert (scored("run"), scored("run", group_column="none"), scored(stranger)) == (4, 6, 6)

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.builders import NAME, read_results, tiny_vit
-from vitpe.model.vit import ViT
 from vitpe.transfer.auto import choose_without_images, first_guess, synthetic_images
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 
@@ -93,7 +93,7 @@ def test_with_no_images_auto_crops_only_where_interpolation_fails(tolerates, exp
         is_sound = moved.size == (64, 64) or any(torch.equal(moved.position.weight, tables[name]) for name in tolerates)
         return images.mean((2, 3)) if is_sound else torch.randn(len(images), 3)
 
-    monkeypatch.setattr(ViT, "forward", forward)
+    monkeypatch.setattr("vitpe.transfer.auto.pooled_features", lambda moved: partial(forward, moved))
     assert torch.equal(vitpe.to_timm(model, 32).pos_embed, tables[expected].reshape(1, 17, -1))
 
 
@@ -107,7 +107,7 @@ def test_with_no_images_auto_does_not_crop_where_that_is_worse_still(monkeypatch
             return means
         return -means if torch.equal(moved.position.weight, cropped) else means.roll(1, 0)
 
-    monkeypatch.setattr(ViT, "forward", forward)
+    monkeypatch.setattr("vitpe.transfer.auto.pooled_features", lambda moved: partial(forward, moved))
     assert choose_without_images(model, (32, 32)) == Move((32, 32), "timm")
 
 

@@ -13,6 +13,8 @@ START = "start.ckpt"
 UNSAVED = ".unsaved"
 # It holds the flags with which to try again.
 DIVERGED = ".diverged"
+# In points. A few patients or images can prove no fall, and one of this size is not worth the risk.
+_LARGE_FALL = 5
 
 
 def unused_folder(name: str) -> Path:
@@ -22,11 +24,17 @@ def unused_folder(name: str) -> Path:
 
 
 def default_checkpoint(folder: Path) -> Path:
-    """Return the file that a run's folder stands for: last.ckpt, unless fine-tuning clearly made the model worse."""
+    """Return the file that a run's folder stands for: last.ckpt, unless fine-tuning made the model worse."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if json.loads((folder / "results.json").read_bytes())["change"]["high"] < 0:
+        change = json.loads((folder / "results.json").read_bytes())["change"]
+        if is_harmful(change["points"], change["high"]):
             return fallback_checkpoint(folder)
     return folder / LAST
+
+
+def is_harmful(points: float, high: float) -> bool:
+    """Return whether a fine-tune's change, whose interval ends at `high`, is a clear fall or a large one."""
+    return high < 0 or points <= -_LARGE_FALL
 
 
 def fallback_checkpoint(folder: Path) -> Path:

@@ -152,10 +152,10 @@ class Job:
         judge = closing if closing and closing.split.labelled else held_out
         if self.outputs is not None and judge.split.labelled:
             start = apply_move(self.teacher, plan.move)
-            check = ranks.on_first(partial(check_labels, judge, start, model, self.outputs))
+            check, fell = ranks.on_first(partial(check_labels, judge, start, model, self.outputs))
             if judge is closing:
                 record.by_labels = check
-            if check.change.points < 0:
+            if fell:
                 model = start
                 record.kept = "auto"
                 record.less_accurate = True

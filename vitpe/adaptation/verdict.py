@@ -12,6 +12,7 @@ from vitpe.model.vit import ViT
 from vitpe.transfer.advice import RISK, Verdict
 from vitpe.transfer.intervals import evidence, paired_difference
 from vitpe.transfer.results import Difference
+from vitpe.transfer.scores import mean_average_precision
 
 Measure = Literal["top-1", "estimated top-1", "feature cosine"]
 
@@ -48,13 +49,22 @@ class LabelCheck:
     change: Difference
 
 
-def check_labels(exam: Exam, start: ViT, adapted: ViT, outputs: list[int]) -> LabelCheck:
-    """Compare the models by the labels. Coming closer to the native model need not make one more accurate."""
+def check_labels(exam: Exam, start: ViT, adapted: ViT, outputs: list[int]) -> tuple[LabelCheck, bool]:
+    """Compare the models by the labels, and return whether training did harm.
+
+    Coming closer to the native model need not make one more accurate. With several labels for an image, a fall in
+    mean average precision is harm too.
+    """
+    start_logits = exam.mark(start).outputs
+    adapted_logits = exam.mark(adapted).outputs
     native = _hits(exam.native.outputs, exam, outputs)
-    before = _hits(exam.mark(start).outputs, exam, outputs)
-    after = _hits(exam.mark(adapted).outputs, exam, outputs)
+    before = _hits(start_logits, exam, outputs)
+    after = _hits(adapted_logits, exam, outputs)
     change = paired_difference(after, before, groups=exam.split.group_numbers)
-    return LabelCheck(exam.split.name, len(exam), _top1(native), _top1(before), _top1(after), change)
+    fell = change.points < 0
+    if exam.split.multi_label:
+        fell = fell or _map(adapted_logits, exam, outputs) < _map(start_logits, exam, outputs)
+    return LabelCheck(exam.split.name, len(exam), _top1(native), _top1(before), _top1(after), change), fell
 
 
 def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float | None) -> FinalScore:
@@ -78,7 +88,13 @@ def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float
 
 
 def _hits(logits: Tensor, exam: Exam, outputs: list[int]) -> np.ndarray:
+    if exam.split.multi_label:
+        return exam.split.labels[np.arange(len(exam)), logits[:, outputs].argmax(1).cpu().numpy()]
     return logits.argmax(1).cpu().numpy() == np.array(outputs)[exam.split.labels]
+
+
+def _map(logits: Tensor, exam: Exam, outputs: list[int]) -> float:
+    return mean_average_precision(logits[:, outputs].cpu().numpy(), exam.split.labels)
 
 
 def _top1(hits: np.ndarray) -> float:

@@ -58,7 +58,7 @@ def image_processor_settings(size: Size, preprocessing: Preprocessing) -> dict[s
 
 
 def _settings(home: Path | str, reads_text_too: bool) -> dict[str, Any] | None:
-    if alone := find_file(home, "preprocessor_config.json", replaceable=False):
+    if alone := find_file(home, "preprocessor_config.json", replaceable=reads_text_too):
         return read_json(alone)
     # A processor of both images and text keeps them in one file.
     joint = reads_text_too and find_file(home, "processor_config.json", replaceable=False)

@@ -41,7 +41,9 @@ def read_source(
         place = locate_source(text, architecture)
         loaded = _read(place, architecture, without_blocks)
     if isinstance(place, Path) and place.name in (BEST, START) and place.name != Path(text).name:
-        loaded.notes.append(f"Fine-tuning made it worse, so these are the weights of {place.name}, and not of {LAST}.")
+        loaded.notes.append(
+            f"Its score fell in fine-tuning, so these are the weights of {place.name}, and not of {LAST}."
+        )
     loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
     return loaded
 

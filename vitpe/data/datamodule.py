@@ -278,7 +278,8 @@ class ImageDataModule(LightningDataModule):
 
     def _scorable(self, split: Split, *more_leaks: Leak) -> tuple[Split, list[str]]:
         leaks = [copies_of_training(self.splits)] if self._trains else []
-        leaks += [learned_by("the model", self._record), *groups_in_training(self.splits), *more_leaks]
+        leaks += [learned_by("the model", self._record), *more_leaks]
+        leaks += groups_in_training(self.splits, [self._record], self._trains)
         split, lines = without_leaks(split, leaks)
         self._say(*lines)
         return split, lines

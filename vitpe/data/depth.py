@@ -21,6 +21,8 @@ from vitpe.preprocessing import Decoding, Preprocessing
 _SAMPLE = 48
 # 14 bits in a file of 16 reach a quarter of the way to white.
 _DARK, _MOSTLY_CLIPPED = 0.25, 0.5
+# A few dark images may be just what they seem, such as empty wells.
+_MIN_IMAGES_TO_CALL_DARK = 16
 _NARROW = 1 / 16
 _MAX_VALUES = 2**20
 _MAX_KNOWN_VALUES = 4_096
@@ -68,7 +70,7 @@ def with_value_range(split: Split, preprocessing: Preprocessing) -> Preprocessin
 
 
 def require_unclipped(splits: DatasetSplits, config: DataConfig, model: Any) -> None:
-    """Refuse images that mostly lie outside the model's value range, unless the user chose it for them."""
+    """Refuse images that lie outside the model's value range or at its foot, unless the user chose it for them."""
     decoding = model.preprocessing.decoding
     is_own_data = (model.provenance.data or {}).get("dataset") == splits.location
     split = splits.val or splits.train
@@ -84,6 +86,8 @@ def require_unclipped(splits: DatasetSplits, config: DataConfig, model: Any) -> 
             f"{white:g}, so they would be clipped. Say with --data.value_range which values are black and white. "
             "Unless they mean what the model's do, fine-tune it first."
         )
+    if len(sample) >= _MIN_IMAGES_TO_CALL_DARK and (problem := _range_problem(split, sample, decoding)):
+        raise UserError(problem)
 
 
 def value_warnings(split: Split, decoding: Decoding) -> list[str]:

@@ -51,12 +51,20 @@ def copies_of_training(splits: DatasetSplits) -> Leak:
     return Leak(splits.train.hashes(), "are among the training images too", hint)
 
 
-def groups_in_training(splits: DatasetSplits) -> list[Leak]:
-    """Return the groups of the training images, if the holdout is vitpe's. A stored one may have parted a group."""
-    if splits.holdout is None or splits.holdout.rest.groups is None:
+def groups_in_training(splits: DatasetSplits, records: Iterable[ImageRecord], trains: bool) -> list[Leak]:
+    """Return the groups that are trained on. The data's own split, or a stored holdout, may have parted one.
+
+    Args:
+        records: Of the models. Unless the job `trains` on the split, only what they have learned from counts.
+    """
+    train = splits.holdout.rest if splits.holdout else splits.train
+    if train is None or train.groups is None:
         return []
-    hint = "Name other images with --data.dataset. If the column holds no groups, add --data.group_column none."
-    return [Leak(splits.holdout.rest.groups, "share a group with a training image", hint)]
+    hint = "Name other images with --data.dataset. To score them all the same, add --data.group_column none."
+    leak = Leak(train.groups, "share a group with a training image", hint)
+    if splits.holdout or trains:
+        return [leak]
+    return [leak._replace(hashes=train.groups[among(train.signatures, each.learned())]) for each in records if each]
 
 
 def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]]:

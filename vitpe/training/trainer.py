@@ -42,7 +42,6 @@ class Fit:
         finished: False if `trainer.max_time` ended it.
         table_maps: By step, the similarity of the table's central row to every row.
         best_step: The step whose weights best.ckpt holds. Format 1 did not record it.
-        validated_on_all: False if `trainer.limit_val_batches` was set, so that best.ckpt may be worse than the start.
     """
 
     steps: int
@@ -51,7 +50,6 @@ class Fit:
     curves: Curves
     table_maps: dict[int, Tensor]
     best_step: int | None
-    validated_on_all: bool
 
 
 def check_logger(config: TrainerConfig) -> None:
@@ -74,9 +72,10 @@ def fit(
     ]
     metrics = MetricsFile(out, [*CLASSIFIER_COLUMNS, *further])
     monitor = Monitor(config, data.schedule, [metrics, *_other_loggers(config, out)], compiled)
-    validated_on_all = config.limit_val_batches is None
+    # On a part of the images, weights that are worse than the start may seem the best.
+    keep_start = config.limit_val_batches is not None
     start_score = getattr(start, measure.removeprefix("val_"), None)
-    saver = SaveCheckpoints(out, config.checkpoint_minutes, measure, start_score, keep_start=not validated_on_all)
+    saver = SaveCheckpoints(out, config.checkpoint_minutes, measure, start_score, keep_start)
     callbacks = [FollowSchedule(data.train_loader), monitor]
     trainer = run_trainer(module, data, config, hardware, callbacks, saver, data.schedule.steps)
     # Lightning calls no hook for a run that had finished already.
@@ -89,7 +88,6 @@ def fit(
         ranks.on_first(metrics.curves),
         monitor.table_maps,
         saver.best_step,
-        validated_on_all,
     )
 
 

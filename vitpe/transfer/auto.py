@@ -13,7 +13,7 @@ from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
 from vitpe.sizes import Size
 from vitpe.transfer.dense import is_for_patches, patch_agreement
-from vitpe.transfer.inference import Seen, infer, infer_with_patches
+from vitpe.transfer.inference import Seen, infer, infer_with_patches, pooled_features
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.scores import similarity
 
@@ -26,7 +26,7 @@ Choice = tuple[int, int]
 _STRETCH, _CROP = 0, 4
 _TEMPERATURE_QUARTERS = range(-2, 9)
 _SYNTHETIC_IMAGES = 8
-# Interpolation has failed if the outputs for synthetic images keep less than this similarity to the native ones.
+# Interpolation has failed if the features of synthetic images keep less than this similarity to the native ones.
 _FAILED_BELOW = 0.6
 
 
@@ -49,16 +49,17 @@ def choose_without_images(model: ViT, size: Size) -> Move:
     images, hardware = synthetic_images(model.channels, model.size), Hardware(model.device, torch.float32)
     dtype = next(model.parameters()).dtype
 
-    def outputs(move: Move) -> Tensor:
+    def features(move: Move) -> Tensor:
+        """Return what the head reads, since the logits of two or three classes say too little."""
         moved = apply_move(model, move).eval()
-        return infer(moved, images, hardware, lambda batch: moved(batch.to(dtype)))
+        return infer(moved, images, hardware, lambda batch: pooled_features(moved)(batch.to(dtype)))
 
-    native = outputs(plan_move(model, model.size, model.spec.method))
-    plain_similarity = similarity(outputs(plain), native, bool(model.classes))
+    native = features(plan_move(model, model.size, model.spec.method))
+    plain_similarity = similarity(features(plain), native, are_logits=False)
     if plain_similarity.mean() >= _FAILED_BELOW:
         return plain
     cropped = first_guess(model, size)
-    gains = similarity(outputs(cropped), native, bool(model.classes)) - plain_similarity
+    gains = similarity(features(cropped), native, are_logits=False) - plain_similarity
     return cropped if gains.mean() > -_standard_error(gains) else plain
 
 

@@ -41,7 +41,7 @@ def design_effect(values: np.ndarray, groups: np.ndarray | None) -> float:
         return 1.0
     residuals = values.astype(np.float64) - values.mean()
     # This is also the effect if all the images of a group are alike.
-    typical_size = np.square(sizes).sum() / len(values)
+    typical_size = _typical_size(sizes)
     by_group = np.square(np.bincount(numbers, residuals)).sum() + 2 * typical_size**2
     by_image = np.square(residuals).sum() + 2
     return float(np.clip(by_group / by_image, 1, typical_size)) * (_t95(max(len(sizes) - 1, 1)) / _Z95) ** 2
@@ -50,15 +50,26 @@ def design_effect(values: np.ndarray, groups: np.ndarray | None) -> float:
 def paired_difference(
     values: np.ndarray, baseline: np.ndarray, padded: bool = False, groups: np.ndarray | None = None
 ) -> Difference:
-    """From per-image scores between 0 and 1.
+    """From per-image scores between 0 and 1. With `groups`, it is those that count as independent.
 
-    Hits, and scores that are `padded`, get Bonett and Price's adjustment: one more image won by each side, so that
-    few images never look certain.
+    Hits, and scores that are `padded`, get Bonett and Price's adjustment: one more image, or group, won by each side,
+    so that few never look certain.
     """
     gains = values.astype(np.float64) - baseline
-    sample = np.append(gains, [1, -1]) if padded or values.dtype == bool else gains
-    half = _Z95 * sample.std() * math.sqrt(design_effect(gains, groups)) / math.sqrt(len(sample))
-    points, low, high = (float(100 * share) for share in (gains.mean(), sample.mean() - half, sample.mean() + half))
+    units = np.arange(len(gains)) if groups is None else groups
+    _, numbers, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    sums = np.bincount(numbers, gains)
+    quantile = _Z95 if sizes.max() == 1 else _t95(max(len(sizes) - 1, 1))
+    is_padded = padded or values.dtype == bool
+    if len(sizes) == 1 < len(gains) and not is_padded:
+        return Difference(float(100 * gains.mean()), -100.0, 100.0)
+    if is_padded:
+        size = _typical_size(sizes)
+        sums = np.append(sums, [size, -size])
+        sizes = np.append(sizes, [size, size])
+    centre = sums.sum() / sizes.sum()
+    half = quantile * np.linalg.norm(sums - centre * sizes) / sizes.sum()
+    points, low, high = (float(100 * np.clip(share, -1, 1)) for share in (gains.mean(), centre - half, centre + half))
     if values.dtype != bool:
         return Difference(points, low, high)
     return Difference(points, low, high, int((gains > 0).sum()), int((gains < 0).sum()))
@@ -71,7 +82,7 @@ def jackknife(whole: float, parts: np.ndarray) -> Difference:
     return Difference(whole, whole - half, whole + half)
 
 
-def gain(outcome: Outcome, baseline: Outcome, by_group: bool = True) -> Difference | None:
+def gain(outcome: Outcome, baseline: Outcome) -> Difference | None:
     """Return the paired difference, or None if the two are not of the same measure and images."""
     name = next(iter(outcome))
     if len(outcome[name]) != len(baseline.get(name, ())):
@@ -79,26 +90,36 @@ def gain(outcome: Outcome, baseline: Outcome, by_group: bool = True) -> Differen
     ours, theirs = np.array(outcome[name]), np.array(baseline[name])
     if name == "map":
         return jackknife(float(ours[0] - theirs[0]), ours[1:] - theirs[1:])
-    groups = np.array(outcome["groups"]) if by_group and "groups" in outcome else None
+    groups = np.array(outcome["groups"]) if "groups" in outcome else None
     return paired_difference(ours, theirs, groups=groups)
 
 
 def evidence(difference: Difference, images: int, above: float) -> float:
     """By how many standard errors the difference is above that many points.
 
-    For hits it is Tango's score statistic, which stays true where only a few images differ.
+    For independent hits it is Tango's score statistic, which stays true where only a few images differ.
     """
-    error = (difference.high - difference.low) / (2 * _Z95)
-    if difference.won is None or difference.lost is None:
+    error = max(difference.high - difference.points, difference.points - difference.low) / _Z95
+    if difference.won is None or difference.lost is None or _is_widened(difference, images):
         return (difference.points - above) / max(error, 1e-9)
     won, lost, margin = difference.won, difference.lost, above / 100
     # The likeliest share of images lost, were the true difference at the margin.
     linear = (2 * images - won + lost) * margin - won - lost
     losing = (math.sqrt(max(linear**2 + 8 * images * lost * margin * (1 - margin), 0)) - linear) / (4 * images)
-    statistic = (won - lost - images * margin) / math.sqrt(max(images * (2 * losing + margin * (1 - margin)), 1e-9))
-    # Groups weaken the evidence by as much as they widened the interval.
+    return (won - lost - images * margin) / math.sqrt(max(images * (2 * losing + margin * (1 - margin)), 1e-9))
+
+
+def _is_widened(difference: Difference, images: int) -> bool:
+    """Return whether groups made the interval wider than that of as many independent images, won and lost."""
+    won = difference.won or 0
+    lost = difference.lost or 0
     independent_error = 100 * math.sqrt(won + lost + 2 - (won - lost) ** 2 / (images + 2)) / (images + 2)
-    return statistic * min(independent_error / error, 1)
+    return difference.high - difference.low > 1.001 * 2 * _Z95 * independent_error
+
+
+def _typical_size(sizes: np.ndarray) -> float:
+    """Return the size of the group that an image is in, averaged over the images."""
+    return float(np.square(sizes).sum() / sizes.sum())
 
 
 @cache

@@ -224,7 +224,7 @@ def _with_unseen_images(splits: DatasetSplits, config: DataConfig, record: Image
 
 def _outputs_for_labels(splits: DatasetSplits, model: ViT, searches: bool) -> list[int] | None:
     """None if no score can use labels. Only a search, which must end in a score, says why."""
-    if not (model.classes and any(each and each.labelled for each in (splits.train, splits.val))) or splits.multi_label:
+    if not (model.classes and any(each and each.labelled for each in (splits.train, splits.val))):
         return None
     try:
         outputs, assumed = head_outputs(splits, model.classes, model.spec.descriptions)

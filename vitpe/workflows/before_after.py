@@ -10,7 +10,7 @@ from vitpe import ranks
 from vitpe.checkpoints.source import read_source
 from vitpe.model.vit import ViT
 from vitpe.report.results import Results
-from vitpe.run_folder import BEST, LAST, START, command, fallback_checkpoint, unused_folder
+from vitpe.run_folder import BEST, LAST, command, fallback_checkpoint, is_harmful, unused_folder
 from vitpe.sizes import format_size
 from vitpe.training.trainer import Fit
 from vitpe.transfer.intervals import Outcome, gain
@@ -26,25 +26,26 @@ class Before(NamedTuple):
     outcome: Outcome | None
 
 
-def compare_with_start(results: Results, before: Before, fit: Fit, folder: Path | None) -> bool:
-    """Fill in `before` and `change`, and say them just before the next step. Return whether the score clearly fell."""
+def compare_with_start(results: Results, before: Before, fit: Fit, folder: Path, is_kept: bool) -> bool:
+    """Fill in `before` and `change`, and say them just before the next step. Return whether the fine-tune did harm."""
     start, end = before.row, results.native
     results.before = start
-    # A fall need not be proved across groups, since going back to the better weights costs little.
-    results.change = gain(results.native_outcome, before.outcome or {}, by_group=end.score > start.score)
+    results.change = gain(results.native_outcome, before.outcome or {})
     measure = "mAP" if end.map is not None else "Top-1"
     line = f"{measure} at {format_size(end.size)}: {start.score:.1f}% before fine-tuning, {end.score:.1f}% after"
     if results.change is not None:
         line += f". That is {results.change} points, {'a clear change' if results.change.clear else 'within the noise'}"
     *advice, step = results.recommendation
-    if results.change is None or results.change.high >= 0:
+    if results.change is None or not is_harmful(results.change.points, results.change.high):
         results.recommendation = [*advice, f"{line}.", step]
         return False
-    file = BEST if fit.validated_on_all else START
+    if not results.change.clear:
+        line += ", but a large fall"
+    file = fallback_checkpoint(folder).name
     weights = (
         f"the better weights of step {fit.best_step:,}" if fit.best_step and file == BEST else "the starting weights"
     )
-    if folder is None:
+    if not is_kept:
         results.recommendation = [f"{line}. So the model that is returned has {weights}."]
     else:
         results.recommendation = [

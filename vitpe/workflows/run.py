@@ -51,7 +51,7 @@ class Run:
 
     Attributes:
         model: The last weights, or their moving average, on the CPU and in eval mode. After a fine-tune whose score
-            clearly fell, the best weights, which may be the first.
+            fell clearly or by 5 points, the better weights that its folder stands for.
         results: The closing sweep.
         folder: Where its files are. None if the settings named no `out`.
         config: Every setting that it ran with. `vitpe.train(run.config)` repeats it, given another `out`.
@@ -133,7 +133,7 @@ class Runner:
             results.notes.append(SELECTED_START)
         parameters = sum(parameter.numel() for parameter in model.parameters())
         results.training_plots = training_plots(outcome) if ranks.rank() == 0 else ()
-        fell = before is not None and compare_with_start(results, before, outcome, self.out if self.kept else None)
+        fell = before is not None and compare_with_start(results, before, outcome, self.out, self.kept)
         results.training = Training(outcome.steps, outcome.finished, outcome.seconds, parameters)
         model.provenance = replace(
             model.provenance, scores=() if results.partial else scores_in(asdict(results), model)

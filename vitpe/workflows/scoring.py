@@ -130,7 +130,7 @@ def _leaks(
 ) -> list[Leak]:
     """Return the leaks of all the models together, so that they are compared on the same images."""
     leaks = [leak for name, model in models.items() for leak in leaks_of(name, model)]
-    leaks += groups_in_training(splits)
+    leaks += groups_in_training(splits, [model.provenance.images for model in models.values()], uses_neighbours)
     if uses_neighbours and splits.train:
         leaks.append(copies_of_training(splits))
     if calibration:

@@ -161,8 +161,8 @@ def _shared_groups_note(train: Listing, val: Listing) -> list[str]:
     if not shared:
         return []
     return [
-        f"Warning: the data's own split puts {len(shared):,} images of '{val.name}' in a group, such as {shared[0]}, "
-        "that is trained on. For a score on new groups, add --data.holdout 0.1."
+        f"The data's own split puts {len(shared):,} images of '{val.name}' in a group, such as {shared[0]}, "
+        "that is in training too. They are left out of the score of a model that trains here."
     ]
 
 

@@ -126,17 +126,18 @@ class ImageFolder:
         )
 
     def one_of(self, tables: list[LabelTable]) -> LabelTable:
-        """Return the table of labels. A file of the usual name is preferred only to those with no label header."""
+        """Return the table of labels, after checking that no other gives different ones."""
         named = [table for table in tables if str(table.path) == self.config.label_file]
         usual = [table for table in tables if is_usual(table.path, self.place)]
-        headed = [table for table in tables if table.choice and table.choice.headed]
-        first, *others = named or (usual and usual + headed) or tables
-        for other in others:
-            if other.labels != first.labels:
-                raise LabelError(
-                    f"Both {first.path} and {other.path} could hold the labels of {self.place}. "
-                    "Name one with --data.label_file."
-                )
+        first, *equals = named or usual or tables
+        rivals = [table for table in equals if table.labels != first.labels]
+        if not named:
+            rivals += [table for table in tables if _contradicts(table, first)]
+        if rivals:
+            raise LabelError(
+                f"Both {first.path} and {rivals[0].path} could hold the labels of {self.place}. "
+                "Name one with --data.label_file."
+            )
         return first
 
     def listing(
@@ -197,3 +198,11 @@ class ImageFolder:
             if self.class_folders and "label" in file.stem.lower():
                 raise LabelError(f"{message} For the folders' names, add --data.label_file none.")
             self.notes.append(message)
+
+
+def _contradicts(table: LabelTable, chosen: LabelTable) -> bool:
+    """Return whether a table is about the labels, by its header or its classes, and gives some image another."""
+    if table.choice is None:
+        return False
+    is_about_labels = table.choice.headed or not set(table.labels.values()).isdisjoint(chosen.labels.values())
+    return is_about_labels and any(chosen.labels.get(image, own) != own for image, own in table.labels.items())
