@@ -27,7 +27,7 @@ _STRETCH, _CROP = 0, 4
 _TEMPERATURE_QUARTERS = range(-2, 9)
 _SYNTHETIC_IMAGES = 8
 # Interpolation has failed if the features of synthetic images keep less than this similarity to the native ones.
-_FAILED_BELOW = 0.6
+_FAILED_BELOW = 0.4
 
 
 def first_guess(model: ViT, size: Size) -> Move:
