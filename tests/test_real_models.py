@@ -30,7 +30,7 @@ def test_googles_vit_matches_transformers(cli):
         expected = oracle(images, interpolate_pos_encoding=True).logits
         assert_same_outputs(model(images), expected)
     assert (model.spec.classes[217], model.spec.preprocessing.crop_mode) == ("n02102040", "squash")
-    cli("export", name, "--size", "96x160", "--out", "exported")
+    cli("export", name, "--size", "96x160", "--method", "bicubic", "--out", "exported")
     assert_same_outputs(timm.create_model("local-dir:exported", pretrained=True).eval()(images), expected)
 
 
