@@ -37,6 +37,8 @@ def main() -> None:
     keep_freed_memory()
     model = vitpe.load(options.source)
     data = {"dataset": options.data, "limit_val": options.limit_val, "limit_train": options.limit_train}
+    # Interpolation may score at chance, which would otherwise be taken for a mistake in numbered labels.
+    data["labels_as_written"] = True
     print("| Size | auto's choice | Interpolation | auto | Gain |\n|---|---|---|---|---|")
     for side in options.sizes:
         print(compare(model, side, data), flush=True)
