@@ -30,10 +30,8 @@ def main() -> None:
 
     bare = 0.0
     for size in sizes:
-        stock, images = (
-            vitpe.to_timm(model, size, "timm"),
-            torch.randn(options.images, 3, *size, device=hardware.device),
-        )
+        stock = vitpe.to_timm(model, size, "timm")
+        images = torch.randn(options.images, 3, *size, device=hardware.device)
         with torch.no_grad(), hardware.autocast():
             stock(images[:2])
             hardware.synchronize()

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev, variance
 from typing import Any
 
-import mpmath
-
 from vitpe.private_paths import public_name
 from vitpe.sizes import Size, parse_size
+from vitpe.transfer.intervals import t_p_value
 
 FORMAT = 1
 
@@ -75,4 +74,4 @@ def welch_p_value(ours: list[float], theirs: list[float], images: int) -> float:
     squared_error = sum(part for part, _ in samples)
     freedom = squared_error**2 / sum(part**2 / (count - 1) for part, count in samples)
     t = (fmean(ours) - fmean(theirs)) / math.sqrt(squared_error)
-    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True))
+    return t_p_value(t, freedom)

@@ -122,12 +122,15 @@ def _typical_size(sizes: np.ndarray) -> float:
     return float(np.square(sizes).sum() / sizes.sum())
 
 
+def t_p_value(t: float, freedom: float) -> float:
+    """Return the two-sided p-value of Student's t."""
+    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True))
+
+
 @cache
 def _t95(freedom: int) -> float:
     """Return the value that Student's t exceeds, in size, one time in twenty."""
-
-    def excess_risk(t: float) -> float:
-        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True) - 0.05
-
     # Past a thousand degrees of freedom it is the normal value, and the series converges slowly.
-    return float(mpmath.findroot(excess_risk, (1.9, 13), solver="ridder")) if freedom < 1_000 else _Z95
+    if freedom >= 1_000:
+        return _Z95
+    return float(mpmath.findroot(lambda t: t_p_value(t, freedom) - 0.05, (1.9, 13), solver="ridder"))
