@@ -116,7 +116,7 @@ def main() -> None:
     config = DataConfig(dataset=options.data, limit_val=options.limit_val)
     splits = choose_splits(read_dataset(config), config, need_both=False)
     assert splits.val is not None
-    labels = np.array(head_outputs(splits, source.classes, source.spec.descriptions)[0])[splits.val.labels]
+    labels = np.array(head_outputs(splits, source.spec)[0])[splits.val.labels]
     for first in range(0, len(labels), options.batch_size):
         indices = range(first, min(first + options.batch_size, len(labels)))
         images = [splits.val.images.open(index, source.preprocessing.decoding) for index in indices]

@@ -24,3 +24,8 @@ def check_methods(methods: list[str]) -> None:
         if method not in (*ALL_METHODS, *UNLISTED_METHODS):
             known = ", ".join(ALL_METHODS)
             raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")
+
+
+# sorted: by code point, as torchvision does. natural: numbers by value and without case, as timm does. listed: by a
+# list that is not stored with the weights.
+ClassOrder = Literal["sorted", "natural", "listed"]

@@ -1,7 +1,7 @@
 """How an image becomes a model's input. It travels with the weights, under timm's field names."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
@@ -12,6 +12,17 @@ if TYPE_CHECKING:
 
 CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"]
+Orientation = Literal["upright", "stored"]
+Transparency = Literal["white", "ignored"]
+CropRounding = Literal["nearest", "down"]
+_TIMM_FIELDS = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+_CHOICES = {
+    "crop_mode": CropMode,
+    "interpolation": Interpolation,
+    "orientation": Orientation,
+    "transparency": Transparency,
+    "crop_rounding": CropRounding,
+}
 
 
 class Decoding(NamedTuple):
@@ -19,6 +30,8 @@ class Decoding(NamedTuple):
 
     channels: int = 3
     value_range: tuple[float, ...] | None = None
+    orientation: Orientation = "upright"
+    transparency: Transparency = "white"
 
     @property
     def dtype(self) -> str:
@@ -39,6 +52,9 @@ class Preprocessing:
     crop_mode: CropMode = "center"
     interpolation: Interpolation = "bicubic"
     value_range: tuple[float, ...] | None = None
+    orientation: Orientation = "upright"
+    transparency: Transparency = "white"
+    crop_rounding: CropRounding = "nearest"
 
     def __post_init__(self) -> None:
         # JSON and YAML give lists, and a preprocessing has to be hashable.
@@ -54,8 +70,11 @@ class Preprocessing:
             if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
                 raise UserError(f"value_range is {list(ends)}, but needs black and then white, such as [0, 4095].")
         require_range("crop_pct", self.crop_pct, 0.1, 2)
-        if self.crop_mode not in get_args(CropMode) or self.interpolation not in get_args(Interpolation):
-            raise UserError(f"crop_mode '{self.crop_mode}' with interpolation '{self.interpolation}' is not known.")
+        for key, choices in _CHOICES.items():
+            if getattr(self, key) not in get_args(choices):
+                raise UserError(
+                    f"{key} '{getattr(self, key)}' is not known. It is one of {', '.join(get_args(choices))}."
+                )
 
     @property
     def channels(self) -> int:
@@ -63,7 +82,12 @@ class Preprocessing:
 
     @property
     def decoding(self) -> Decoding:
-        return Decoding(self.channels, self.value_range)
+        return Decoding(self.channels, self.value_range, self.orientation, self.transparency)
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        """The colour, from 0 to 255, around an image that is smaller than the model's size."""
+        return tuple(round(255 * value) if self.crop_mode == "border" else 0 for value in self.mean)
 
     def with_channels(self, channels: int) -> Self:
         """Each of another number of channels gets the average of the means, and of the deviations."""
@@ -72,8 +96,21 @@ class Preprocessing:
         mean, std = ((round(fmean(values), 4),) * channels for values in (self.mean, self.std))
         return replace(self, mean=mean, std=std)
 
+    def with_default_decoding(self) -> Self:
+        """Return this with images upright and on white, which suits any data, whatever a source was trained with."""
+        return replace(self, orientation="upright", transparency="white")
+
+    def resized_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return the frame that an image is resized to, before `size` is cut out of it."""
+        return math.floor(size[0] / self.crop_pct), math.floor(size[1] / self.crop_pct)
+
     def for_timm(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "value_range"}
+        return {key: getattr(self, key) for key in _TIMM_FIELDS}
+
+    def beyond_timm(self) -> dict[str, Any]:
+        """Return the fields that timm's `pretrained_cfg` has no place for, where they are not the default."""
+        others = (field for field in fields(self) if field.name not in _TIMM_FIELDS)
+        return {field.name: getattr(self, field.name) for field in others if getattr(self, field.name) != field.default}
 
     def normalise(self, images: "Tensor") -> "Tensor":
         """NCHW pixels from 0 to 255, of any dtype, to the float32 that the model takes."""
@@ -83,7 +120,15 @@ class Preprocessing:
             values[..., channel, :, :].sub_(self.mean[channel]).div_(self.std[channel])
         return values
 
+    def __repr__(self) -> str:
+        # A model's stored checksum is taken of this text, so a field that is added must not show at its default.
+        shown = self.for_timm() | {"value_range": self.value_range} | self.beyond_timm()
+        return f"Preprocessing({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
-        ends = ", values from {:g} to {:g}".format(*self.value_range) if self.value_range else ""
-        return f"{self.crop_mode} crop {self.crop_pct:.3g}, {self.interpolation}, mean ({mean}), std ({std}){ends}"
+        parts = [f"{self.crop_mode} crop {self.crop_pct:.3g}", self.interpolation, f"mean ({mean})", f"std ({std})"]
+        if self.value_range:
+            parts.append("values from {:g} to {:g}".format(*self.value_range))
+        parts += [f"{key} {value}" for key, value in self.beyond_timm().items() if key != "value_range"]
+        return ", ".join(parts)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_ROOT = "~/.cache/vitpe"
-_PATH_KEYS = ("source", "out", "dataset", "root", "cache", "label_file", "classes")
+_PATH_KEYS = ("source", "out", "dataset", "root", "cache", "label_file", "classes", "base")
 _TOKEN = re.compile(r"private:([0-9a-f]{16}):(.*)", re.DOTALL)
 
 

@@ -62,9 +62,16 @@ class Distiller(ClippedModule):
         loss = _TOKEN_WEIGHT * (1 - F.cosine_similarity(found, wanted, dim=2).mean())
         loss = loss + _FEATURE_WEIGHT * F.mse_loss(own.features, batch.features) / self.feature_variance
         if self.student.classes:
-            ours, theirs = ((logits / _SOFTENING).log_softmax(1) for logits in (own.outputs, batch.outputs))
+            ours, theirs = (self._log_probabilities(logits) for logits in (own.outputs, batch.outputs))
             loss = loss + _SOFTENING**2 * F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
         return loss
+
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        logits = logits / _SOFTENING
+        if not self.student.spec.uses_sigmoid:
+            return logits.log_softmax(1)
+        # A softmax would let all the logits drift together, which changes every sigmoid.
+        return torch.cat([F.logsigmoid(logits), F.logsigmoid(-logits)], dim=1)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         marks = self.exam.mark(self.student)

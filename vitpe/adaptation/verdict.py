@@ -12,7 +12,7 @@ from vitpe.model.vit import ViT
 from vitpe.transfer.advice import RISK, Verdict
 from vitpe.transfer.intervals import evidence, paired_difference
 from vitpe.transfer.results import Difference
-from vitpe.transfer.scores import mean_average_precision
+from vitpe.transfer.scores import mean_average_precision, softmax_logits
 
 Measure = Literal["top-1", "estimated top-1", "feature cosine"]
 
@@ -90,7 +90,7 @@ def final_score(exam: Exam, model: ViT, outputs: list[int] | None, within: float
 def _hits(logits: Tensor, exam: Exam, outputs: list[int]) -> np.ndarray:
     if exam.split.multi_label:
         return exam.split.labels[np.arange(len(exam)), logits[:, outputs].argmax(1).cpu().numpy()]
-    return logits.argmax(1).cpu().numpy() == np.array(outputs)[exam.split.labels]
+    return softmax_logits(logits).argmax(1).cpu().numpy() == np.array(outputs)[exam.split.labels]
 
 
 def _map(logits: Tensor, exam: Exam, outputs: list[int]) -> float:

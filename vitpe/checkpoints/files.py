@@ -22,8 +22,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vitpe.checkpoints.inert_values import STAND_INS
-from vitpe.checkpoints.integrity import damaged, require_intact
+from vitpe.checkpoints.integrity import require_intact, unreadable
 from vitpe.errors import UserError, first_line
+
+_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def read_weights_file(path: Path) -> Any:
@@ -41,11 +43,15 @@ def read_weights_file(path: Path) -> Any:
                 f"{path} was not opened, because loading it would run code ({called[1]}). "
                 "If you trust it, load it yourself and save its state_dict alone."
             ) from error
-        raise damaged(path) from error
+        raise unreadable(path) from error
+
+
+def has_weights(home: Path | str) -> bool:
+    return any(find_file(home, name + end) for name in _WEIGHTS_FILES for end in ("", ".index.json"))
 
 
 def read_folder_tensors(home: Path | str) -> dict[str, Tensor]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _WEIGHTS_FILES:
         if whole := find_file(home, name):
             return read_weights_file(whole)
         if index := find_file(home, f"{name}.index.json"):
@@ -55,7 +61,9 @@ def read_folder_tensors(home: Path | str) -> dict[str, Tensor]:
                     raise UserError(f"{home} lacks {part}, which its index names. Copy or download it again.")
                 state |= read_weights_file(shard)
             return state
-    raise UserError(f"{home} has a config.json but no weights. It needs model.safetensors.")
+    raise UserError(
+        f"{home} has a config.json but no PyTorch weights. It needs model.safetensors or pytorch_model.bin."
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

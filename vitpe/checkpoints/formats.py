@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
-
 from vitpe.checkpoints import onnx_writer, timm_writer, transformers_writer
+from vitpe.checkpoints.lora import ADAPTER_CONFIG
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.vit import ViT
 
@@ -18,8 +17,7 @@ class Format(NamedTuple):
         runner: The library that opens it.
         files: What it may write. The first shows that a folder is whole.
         require: Refuses a model that it cannot hold.
-        run: Opens a folder as its user will, and gives its outputs for normalised images.
-        example: Python that uses the folder of that name.
+        takes_images: Its input is a decoded image of any size, and its output is probabilities.
     """
 
     name: str
@@ -27,43 +25,33 @@ class Format(NamedTuple):
     files: tuple[str, ...]
     require: Callable[[ViT], None]
     write: Callable[[ViT, Path], None]
-    run: Callable[[Path, Tensor], Tensor]
-    example: Callable[[ViT, str], str]
+    takes_images: bool = False
 
 
-TIMM = Format(
-    "timm",
-    "stock timm",
-    timm_writer.FILES,
-    timm_writer.require_exportable,
-    timm_writer.write_timm_folder,
-    timm_writer.run_in_timm,
-    timm_writer.timm_example,
-)
-ONNX = Format(
-    "onnx",
-    "onnxruntime",
-    onnx_writer.FILES,
-    onnx_writer.require_onnx,
-    onnx_writer.write_onnx,
-    onnx_writer.run_in_onnxruntime,
-    onnx_writer.onnx_example,
-)
+TIMM = Format("timm", "stock timm", timm_writer.FILES, timm_writer.require_exportable, timm_writer.write_timm_folder)
+ONNX = Format("onnx", "onnxruntime", onnx_writer.FILES, onnx_writer.require_onnx, onnx_writer.write_onnx)
 TRANSFORMERS = Format(
     "transformers",
     "transformers",
     transformers_writer.FILES,
     transformers_writer.require_transformers,
     transformers_writer.write_transformers_folder,
-    transformers_writer.run_in_transformers,
-    transformers_writer.transformers_example,
+)
+_ONNX_WITH_PREPROCESSING = ONNX._replace(
+    require=onnx_writer.require_onnx_with_preprocessing,
+    write=onnx_writer.write_onnx_with_preprocessing,
+    takes_images=True,
 )
 _FORMATS = {each.name: each for each in (TIMM, ONNX, TRANSFORMERS)}
+# A folder has one model card, so it may hold no other model, in any format.
+MODEL_FILES = (*dict.fromkeys(name for each in _FORMATS.values() for name in each.files), ADAPTER_CONFIG)
 
 
-def format_named(name: str) -> Format:
+def format_named(name: str, with_preprocessing: bool = False) -> Format:
     if name not in _FORMATS:
         raise UserError(
             f"vitpe cannot export to '{name}'.{did_you_mean(name, _FORMATS)} It writes {', '.join(_FORMATS)}."
         )
-    return _FORMATS[name]
+    if with_preprocessing and name != ONNX.name:
+        raise UserError("--with_preprocessing puts the resizing into an ONNX graph. Add --format onnx.")
+    return _ONNX_WITH_PREPROCESSING if with_preprocessing else _FORMATS[name]

@@ -24,7 +24,7 @@ _MEAN_ARGS: dict[str, dict[str, Plain]] = {
     "clip": {"global_pool": "avg", "final_norm": False},
     "siglip": {"global_pool": "avg", "fc_norm": False},
 }
-_RENAMES = {
+TOWER_RENAMES = {
     r"^vision_model\.": "",
     r"^embeddings\.position_embedding\.weight": "pos_embed",
     r"^embeddings\.patch_embedding": "patch_embed.proj",
@@ -48,7 +48,11 @@ _RENAMES = {
 def tower_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The image tower's settings, with the whole model's class names."""
     own = config.get("vision_config_dict") or config.get("vision_config") or {}
-    whole = {key: config[key] for key in ("model_type", "architectures", "id2label") if key in config}
+    whole = {
+        key: config[key]
+        for key in ("model_type", "architectures", "id2label", "problem_type", "vitpe")
+        if key in config
+    }
     alone = config["model_type"].endswith("_vision_model")
     return _DEFAULTS[TOWER_TYPES[config["model_type"]]] | dict(config if alone else own) | whole
 
@@ -61,7 +65,7 @@ def read_tower(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Conve
     takes_mean = classifies or has_no_pool
     unused = _UNUSED + (_UNUSED_BY_A_MEAN[family] if takes_mean else "")
     dropped = [key for key in stored if re.match(unused, key)]
-    state = rename({key: value for key, value in stored.items() if not re.match(unused, key)}, _RENAMES)
+    state = rename({key: value for key, value in stored.items() if not re.match(unused, key)}, TOWER_RENAMES)
 
     for key in {"pos_embed", "cls_token"} & set(state):
         state[key] = state[key].reshape(1, -1, state[key].shape[-1])

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile, ZipInfo, is_zipfile
 
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from vitpe.checkpoints.file_types import describe_other_format
 from vitpe.errors import UserError, first_few
 from vitpe.run_folder import LAST, without_last
 
@@ -27,9 +29,17 @@ def require_intact(path: Path) -> None:
     try:
         intact = _safetensors_match(path) if path.suffix == ".safetensors" else _archive_matches(path)
     except Exception as error:  # A damaged header can raise nearly anything.
-        raise damaged(path) from error
+        raise unreadable(path) from error
     if not intact:
         raise damaged(path, "damaged: its content does not match its checksum")
+
+
+def unreadable(path: Path) -> UserError:
+    """Return the error for a file that did not open: by its format's name if it has one, and else as damaged."""
+    with suppress(Exception):  # As in `require_intact`.
+        if message := describe_other_format(path):
+            return UserError(message)
+    return damaged(path)
 
 
 def damaged(path: Path, how: str = "truncated, damaged or not a weights file") -> UserError:

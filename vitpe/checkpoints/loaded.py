@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitpe.checkpoints.renaming import shared_start
-from vitpe.errors import first_few
+from vitpe.errors import UserError, first_few
 from vitpe.model.vit import ViT
 from vitpe.sizes import format_grid, format_size
 
@@ -22,6 +22,8 @@ class Source:
         before_outcome: Which images that row had right.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
+        head_problem: Why a classifier that the files hold was left out.
+        unfollowed: Its other settings that change its answers and that vitpe does not follow, a sentence each.
     """
 
     model: ViT
@@ -34,6 +36,8 @@ class Source:
     reinitialised: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    head_problem: str | None = None
+    unfollowed: list[str] = field(default_factory=list)
     in_memory: bool = False
 
     @property
@@ -44,12 +48,21 @@ class Source:
     def recipe(self) -> dict[str, Any] | None:
         return self.model.provenance.recipe
 
+    def require_own_answers(self) -> None:
+        """Refuse a model that would not answer as it does in its own library. Training needs no such check."""
+        problems = list(self.unfollowed)
+        if self.head_problem:
+            problems.append(f"{self.head_problem} For its features alone, add --model.classes '[]'.")
+        if problems:
+            hint = "vitpe finetune can still start from it."
+            raise UserError(" ".join([f"vitpe cannot give the answers of {self.name}.", *problems, hint]))
+
     def report(self) -> str:
         spec, table = self.model.spec, self.model.position
         position = f"{spec.position} table on a {format_grid(table.grid)} grid" if table else "no table"
         position += "" if spec.relative == "none" else f", {spec.relative} in attention"
         position += ", rotary positions" if self.model.adapter.has_rotary else ""
-        head = f"{len(spec.classes)} classes" if spec.classes else "no classifier"
+        head = {0: "no classifier", 1: "one logit"}.get(len(spec.classes), f"{len(spec.classes)} classes")
         kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
         changes = [
             f"Kept {kept} tensors" + (" of the moving average (EMA)" if self.model.provenance.weights == "ema" else ""),
@@ -61,7 +74,10 @@ class Source:
         heading = f"{verb} {self.name}: {spec.name} at {format_size(spec.size)}, {position}, {head}."
         if self.in_memory and not (self.resized or self.reinitialised):
             return heading
-        return "\n  ".join([heading, "; ".join(changes) + ".", *self.notes])
+        lines = [heading, "; ".join(changes) + ".", *self.notes, *self.unfollowed]
+        if self.head_problem:
+            lines.append(f"{self.head_problem} Only features are kept.")
+        return "\n  ".join(lines)
 
 
 def _by_part(keys: list[str]) -> list[str]:

@@ -15,14 +15,11 @@ from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
 from vitpe.image_record import ImageRecord, among
 from vitpe.model.provenance import Provenance
-from vitpe.model.spec import ModelSpec
+from vitpe.model.spec import FORMAT, ModelSpec
 from vitpe.model.vit import ViT
 from vitpe.private_paths import recall, remember, with_paths, with_tokens
 from vitpe.run_folder import CONFIG
 
-# Format 2 adds the hashes of pixels to the record of images, and `group_column` to the data settings, whose
-# `memory_gb` may be None.
-FORMAT = 2
 KEY = "vitpe"
 _MAX_CONFIG_BYTES = 1_000_000
 _STATE_PREFIX = {"last": "model.", "ema": "ema.module."}

@@ -22,16 +22,22 @@ class Converted(NamedTuple):
 
 
 def rename(state: Mapping[str, Tensor], rules: Mapping[str, str]) -> dict[str, Tensor]:
+    return {rename_key(key, rules): value for key, value in state.items()}
+
+
+def rename_key(key: str, rules: Mapping[str, str]) -> str:
     """Apply every rule, a regular expression and its replacement, in order."""
-    renamed = {}
-    for key, value in state.items():
-        for pattern, replacement in rules.items():
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = value
-    return renamed
+    for pattern, replacement in rules.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def shared_start(keys: Iterable[str]) -> list[str]:
     """The dotted parts with which every key begins."""
     columns = zip(*(key.split(".") for key in keys), strict=False)
     return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)]
+
+
+def mlp_ratio(hidden: int, width: int) -> float:
+    """Return the ratio from which timm gets that hidden width. It truncates the product, which can fall one short."""
+    return hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width

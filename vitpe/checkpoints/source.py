@@ -6,30 +6,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import timm
 from timm.models import split_model_name_tag
 
-from vitpe.checkpoints import native
+from vitpe.checkpoints import native, onnx_writer
+from vitpe.checkpoints.adapter_reader import adapt_source, adapt_transformers, base_beside, base_name
 from vitpe.checkpoints.bare_reader import read_bare
-from vitpe.checkpoints.files import find_file, read_json, read_weights_file
+from vitpe.checkpoints.files import read_folder_tensors, read_weights_file
+from vitpe.checkpoints.folder import Folder, open_folder
+from vitpe.checkpoints.head_classes import describe_head
 from vitpe.checkpoints.integrity import require_intact
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_FILES, require_plain_lora
+from vitpe.checkpoints.npz_reader import read_npz
+from vitpe.checkpoints.onnx_reader import read_onnx
 from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
-from vitpe.checkpoints.transformers_reader import read_transformers
+from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
+from vitpe.data.class_map import unnamed
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
-from vitpe.run_folder import BEST, LAST, START, default_checkpoint, way_on
+from vitpe.run_folder import BEST, LAST, START, default_checkpoint
 
-_FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar")
-
-
-class Folder(NamedTuple):
-    """A timm or transformers folder, on this machine or the Hub, and its config.json."""
-
-    home: Path | str
-    config: dict[str, Any]
+_FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar", ".npz", ".onnx")
+# The weights of a folder, by the file beside them that describes them.
+_DESCRIBED_BY = {
+    **dict.fromkeys(("model.safetensors", "pytorch_model.bin"), "config.json"),
+    **dict.fromkeys(ADAPTER_FILES, ADAPTER_CONFIG),
+}
 
 
 def read_source(
@@ -44,26 +48,33 @@ def read_source(
         loaded.notes.append(
             f"Its score fell in fine-tuning, so these are the weights of {place.name}, and not of {LAST}."
         )
-    loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
+    model = loaded.model
+    model.provenance = replace(model.provenance, name=text, trained=True)
+    if model.provenance.data and model.classes and model.classes == unnamed(model.num_classes):
+        # Format 1 left a head unnamed only if it trained it on the classes 0, 1, 2 and so on.
+        model.spec = replace(model.spec, class_order="natural")
+    describe_head(loaded, architecture)
     return loaded
 
 
 def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
     """A weights file, a described folder, or a timm name."""
     if text.startswith(("hf-hub:", "hf_hub:")):
-        return _folder(text.partition(":")[2])
+        return open_folder(text.partition(":")[2])
     path = Path(text.removeprefix("local-dir:")).expanduser()
     if path.is_dir():
-        return default_checkpoint(path) if (path / LAST).is_file() else _folder(path)
+        if (path / LAST).is_file():
+            return default_checkpoint(path)
+        is_onnx = (path / onnx_writer.FILE).is_file() and not (path / "config.json").exists()
+        return path / onnx_writer.FILE if is_onnx else open_folder(path)
     if path.is_file():
-        # The weights of a timm or transformers folder are described by the file beside them.
-        described = path.name == "model.safetensors" and path.with_name("config.json").is_file()
-        return _folder(path.parent) if described and not architecture.name else path
+        described = path.name in _DESCRIBED_BY and path.with_name(_DESCRIBED_BY[path.name]).is_file()
+        return open_folder(path.parent) if described and not architecture.name else path
     if timm.is_model(split_model_name_tag(text)[0]):
         return text
     # A mistyped run folder looks like a Hub id, but its parent exists.
     if re.fullmatch(r"\w[\w.-]*/[\w.@-]+", text) and not path.parent.is_dir() and not text.endswith(_FILE_SUFFIXES):
-        return _folder(text)
+        return open_folder(text)
     neighbours = [str(entry) for entry in path.parent.glob("*")]
     raise UserError(
         f"There is no file, folder or timm model '{text}'.{did_you_mean(text, neighbours + timm.list_models())} "
@@ -79,39 +90,71 @@ def reporting_damage(name: str) -> Iterator[None]:
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"{name} is damaged or incomplete: reading it gave {error!r}. Copy it again.") from error
+        raise UserError(f"{name} lacks a part, or has one in a form that vitpe does not know: {error!r}.") from error
 
 
 def _read(place: Path | Folder | str, architecture: Architecture, without_blocks: bool) -> Source:
-    if isinstance(place, Path):
+    if isinstance(place, Path) and place.suffix not in (".npz", ".onnx"):
         content = read_weights_file(place)
         if isinstance(content, dict) and native.KEY in content:
+            _require_no_base(place, architecture)
             return native.read_native(content, place, without_blocks, architecture.weights)
-        return read_bare(content, place, architecture, without_blocks)
+        return read_bare(content, place, architecture, _transformers_base(architecture), without_blocks)
+    origin = place.home if isinstance(place, Folder) else place
     exported = place.config.get(native.KEY, {}) if isinstance(place, Folder) else {}
     if architecture.weights is not None and architecture.weights != exported.get("weights"):
         raise UserError(
-            f"model.weights is '{architecture.weights}', but {place if isinstance(place, str) else place.home} "
-            "holds one set of weights. Leave that key out."
+            f"model.weights is '{architecture.weights}', but {origin} holds one set of weights. Leave that key out."
         )
+    if isinstance(place, Folder) and place.is_adapter:
+        return _read_adapter(place, architecture, without_blocks)
+    _require_no_base(origin, architecture)
+    if isinstance(place, Path):
+        return read_npz(place, architecture, without_blocks) if place.suffix == ".npz" else read_onnx(place)
     if isinstance(place, str):
         return read_timm_name(place)
+    if place.is_transformers:
+        require_vision_type(place.config, origin)
+        return read_transformers(read_folder_tensors(place.home), place.config, [place.home], origin, without_blocks)
     if isinstance(place.home, Path) and (weights := place.home / "model.safetensors").is_file():
         require_intact(weights)  # timm reads it without read_weights_file.
-    reader = read_timm_folder if "architecture" in place.config else read_transformers
-    return reader(place.home, place.config, without_blocks)
+    return read_timm_folder(place.home, place.config, without_blocks)
 
 
-def _folder(home: Path | str) -> Folder:
-    described = find_file(home, "config.json")
-    if described is None and isinstance(home, Path) and (then := way_on(home)):
-        raise UserError(f"The run in {home} has no {LAST}. {then}")
-    if described is None:
-        raise UserError(
-            f"{home} holds neither {LAST}, as a run that has saved once does, nor config.json, "
-            "as a timm or transformers folder does. Give the path of the weights file."
-        )
-    config = read_json(described)
-    if "architecture" not in config and "model_type" not in config:
-        raise UserError(f"{described} is neither timm's nor transformers' description of a model.")
-    return Folder(home, config)
+def _read_adapter(adapter: Folder, architecture: Architecture, without_blocks: bool) -> Source:
+    require_plain_lora(adapter.config, adapter.home)
+    base: Path | Folder | str | None = None if architecture.base else base_beside(adapter)
+    name = "the model beside it"
+    if base is None:
+        name = architecture.base or base_name(adapter)
+        try:
+            base = locate_source(name, architecture)
+        except UserError as error:
+            hint = "If it has moved, name it with --model.base."
+            raise UserError(
+                f"{adapter.home} is a PEFT adapter, whose base model was not found. {hint} {error}"
+            ) from error
+    if isinstance(base, Folder) and base.is_adapter:
+        base = base_beside(base)
+        if base is None:
+            raise UserError(f"The base of {adapter.home}, {name}, is an adapter too. Name a model with --model.base.")
+    if isinstance(base, Folder) and base.is_transformers:
+        source = adapt_transformers(adapter, base, without_blocks)
+    else:
+        source = adapt_source(adapter, _read(base, replace(architecture, base=None), without_blocks=False))
+    source.notes.insert(0, f"It is a LoRA adapter, merged into {name}.")
+    return source
+
+
+def _transformers_base(architecture: Architecture) -> Folder | None:
+    if architecture.base is None:
+        return None
+    base = locate_source(architecture.base, Architecture())
+    if not (isinstance(base, Folder) and base.is_transformers):
+        raise UserError(f"model.base is {architecture.base}, which is no transformers model. Use --model.name.")
+    return base
+
+
+def _require_no_base(origin: object, architecture: Architecture) -> None:
+    if architecture.base is not None:
+        raise UserError(f"{origin} is a whole model that describes itself, so leave out model.base.")

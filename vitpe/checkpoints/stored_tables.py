@@ -1,9 +1,10 @@
 """Any SOURCE's tables, for `vitpe inspect`. The blocks' weights are counted, and never read."""
 
 from vitpe.analysis.profile import StoredTable
+from vitpe.checkpoints.folder import Folder
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.sequence_reader import LAYOUTS, read_sequence_tables, refuse_without_table
-from vitpe.checkpoints.source import Folder, locate_source, read_source, reporting_damage
+from vitpe.checkpoints.source import locate_source, read_source, reporting_damage
 from vitpe.checkpoints.transformers_reader import VISION_TYPES
 from vitpe.errors import UserError
 from vitpe.model.config import Architecture

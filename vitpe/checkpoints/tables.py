@@ -12,13 +12,16 @@ from torch import Tensor, nn
 
 from vitpe.atomic import writing_atomically
 from vitpe.checkpoints import native
-from vitpe.checkpoints.bare_reader import assumed_method, table_grid, unwrap
 from vitpe.checkpoints.files import read_weights_file
 from vitpe.checkpoints.integrity import checked_safetensors, require_finite_weights
 from vitpe.checkpoints.source import locate_source, read_source
+from vitpe.checkpoints.stored_grid import table_grid
+from vitpe.checkpoints.timm_layout import assumed_method
+from vitpe.checkpoints.weight_sets import TABLE_KEYS, find_sets, usual_set
 from vitpe.console import note
 from vitpe.errors import UserError, check_format
 from vitpe.model.config import Architecture
+from vitpe.model.spec import FORMAT
 from vitpe.model.stock_table import Table, name_of, row_owners, stock_table, table_parameter
 from vitpe.model.vit import ViT
 from vitpe.position.resample import check_method, resize_table
@@ -71,7 +74,7 @@ def load_table(
 
 def write_table(model: ViT, path: Path) -> None:
     table = _vitpe_table(model, model.grid_at(model.spec.size))
-    description = {"format": native.FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
+    description = {"format": FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
     with writing_atomically(path, replace=False) as file:
         file.write(
             checked_safetensors({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)})
@@ -83,14 +86,32 @@ def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | Non
         return _vitpe_table(source) if isinstance(source, ViT) else stock_table(source)
     path: Any = Path(source).expanduser() / TABLE_FILE
     if path.is_file() or isinstance(path := locate_source(os.fspath(source), Architecture()), Path):
-        content = read_weights_file(path)
-        if not (isinstance(content, dict) and native.KEY in content):
+        content = None if path.suffix in (".npz", ".onnx") else read_weights_file(path)
+        if content is not None and not _needs_its_reader(content):
             return _file_table(content, path, grid)
     return _vitpe_table(read_source(source, without_blocks=True).model)
 
 
+def _needs_its_reader(content: Any) -> bool:
+    """Return whether a file is vitpe's, or holds a ViT whose table is not under timm's or torchvision's key."""
+    if isinstance(content, dict) and native.KEY in content:
+        return True
+    sets = find_sets(content)
+    return bool(sets) and not any(key in one.state for one in sets for key in TABLE_KEYS)
+
+
+def _usual_tensors(content: Any) -> dict[str, Tensor]:
+    """Return the usual set of weights, without the prefixes that wrappers, DDP and compilation add."""
+    if not (sets := find_sets(content)):
+        return {}
+    weights = usual_set(sets, "The file")
+    if len(sets) > 1:
+        note(f"Took the weights '{weights.name}'. For another set, give vitpe.load(file, weights=...) as the source.")
+    return weights.state
+
+
 def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table:
-    state = {"pos_embed": content} if isinstance(content, Tensor) else unwrap(content)
+    state = {"pos_embed": content} if isinstance(content, Tensor) else _usual_tensors(content)
     rows = state.get("pos_embed", state.get("encoder.pos_embedding"))
     if rows is None:
         raise UserError(f"{path} holds no position table (pos_embed).")
@@ -100,7 +121,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
         with safe_open(path, "pt") as stored:
             description = json.loads((stored.metadata() or {}).get(native.KEY, "null"))
         if description is not None:
-            check_format(description, native.FORMAT, path)
+            check_format(description, FORMAT, path)
             return Table(rows, parse_size(description["grid"]), description["prefix"], description["method"])
 
     # The file's tokens may or may not own rows, and a table saved alone may begin with the class token's.
@@ -115,7 +136,7 @@ def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table
     grid, notes = table_grid(rows.shape[1] - len(owners), stated_grid, path, "grid=(height, width)")
     for line in notes:
         note(f"{path}: {line}")
-    return Table(rows, grid, owners, assumed_method(content))
+    return Table(rows, grid, owners, assumed_method(state, content, ""))
 
 
 def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:

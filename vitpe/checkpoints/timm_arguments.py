@@ -2,13 +2,14 @@
 
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from timm.data import resolve_data_config
 from timm.models import get_pretrained_cfg
 
 from vitpe.checkpoints.timm_reader import preprocessing_of
+from vitpe.choices import ClassOrder
 from vitpe.model.config import TRAINING_ARGS, Plain
 from vitpe.preprocessing import Preprocessing
 from vitpe.settings import plain
@@ -55,7 +56,45 @@ class TimmArguments:
         return None
 
     def preprocessing(self, name: str) -> Preprocessing:
-        return preprocessing_of(self._data_config(name))
+        # timm converts an image to its mode, and no more. Hugging Face's data sets have turned it upright by then.
+        is_upright = self._dataset.startswith(("hfds/", "hfids/"))
+        found = preprocessing_of(self._data_config(name))
+        return replace(found, orientation="upright" if is_upright else "stored", transparency="ignored")
+
+    @property
+    def multi_label(self) -> bool:
+        return self.given.get("task") == "multilabel"
+
+    @property
+    def class_names(self) -> list[str]:
+        """A multi-label run may name a field of its data for each class."""
+        fields = str(self.given.get("target_key") or "").split(",")
+        return fields if self.multi_label and len(fields) > 1 and not self.given.get("class_map") else []
+
+    @property
+    def class_order(self) -> ClassOrder | None:
+        """How the script numbered the class folders. None where the data set brought numbers of its own."""
+        if self.given.get("class_map"):
+            return "listed"
+        if not self.given or self._dataset.startswith(("hfds/", "hfids/", "tfds/", "wds/")):
+            return None
+        if self._dataset.startswith("torch/"):
+            return "sorted" if self._dataset in ("torch/image_folder", "torch/folder") else None
+        return "natural"
+
+    def unfollowed(self, channels: int) -> list[str]:
+        """Return a sentence for each argument that changes the answers, and that vitpe does not follow."""
+        problems = []
+        if self.given.get("naflex_loader"):
+            problems.append("It was trained with --naflex-loader, on images of many shapes, and vitpe uses one.")
+        mode = self.given.get("input_img_mode")
+        if mode not in (None, {1: "L", 3: "RGB", 4: "RGBA"}.get(channels)):
+            problems.append(f"It was trained with --input-img-mode {mode}, which vitpe does not convert images to.")
+        return problems
+
+    @property
+    def _dataset(self) -> str:
+        return str(self.given.get("dataset") or "").lower()
 
     def _data_config(self, name: str) -> dict[str, Any]:
         overlay = self._model_kwargs.get("pretrained_cfg_overlay") or {}

@@ -15,12 +15,14 @@ from torch import Tensor
 from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
+from vitpe.checkpoints.head_classes import drop_regression_head
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.model_io import with_stored_io
 from vitpe.checkpoints.scores import own_score
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
-from vitpe.model.spec import ModelSpec
+from vitpe.model.spec import FORMAT, ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
 
@@ -52,7 +54,7 @@ def _read(
     check_architecture(name, args)
     ours = config.get(native.KEY)
     if ours is not None:
-        check_format(ours, native.FORMAT, locator)
+        check_format(ours, FORMAT, locator)
     try:
         with torch.device("meta" if state else "cpu"):
             stock = timm.create_model(locator, pretrained=not state)
@@ -74,9 +76,9 @@ def _read(
         rows, columns = layout.grid or (stated[0] // patch[0], stated[1] // patch[1])
         size = (rows * patch[0], columns * patch[1])
     channels = (config.get("model_args") or {}).get("in_chans") or settings["input_size"][0]
-    preprocessing = replace(
-        preprocessing_of(settings).with_channels(channels), value_range=(ours or {}).get("value_range")
-    )
+    preprocessing = preprocessing_of(settings).with_channels(channels)
+    if classes:  # timm's data sets and transformers' pipeline both drop an alpha channel.
+        preprocessing = replace(preprocessing, transparency="ignored")
     spec = ModelSpec(
         name=name.partition(".")[0],
         args=args,
@@ -84,19 +86,27 @@ def _read(
         grid=layout.grid,
         position=layout.position,
         combine=layout.combine,
-        method=ours["method"] if ours else layout.method,
+        method=layout.method,
         preprocessing=preprocessing,
-        multi_label=(ours or {}).get("multi_label", False),
+        multi_label=config.get("problem_type") == "multi_label_classification",
         classes=classes,
         projection=stock.num_classes if projects else 0,
         descriptions=descriptions | (settings.get("label_descriptions") or {}),
     )
+    if ours:
+        spec = with_stored_io(spec, ours)
     tensors = dict(state or stock.state_dict())
     # timm silently fits the weights to a config.json in which somebody has changed the size or the patch.
     resized = [key for key, shape in (stored_shapes or {}).items() if key in tensors and tensors[key].shape != shape]
     table = {f"position.{key}": value for key, value in adapter.table_from_stock(tensors).items()}
     source = assemble(spec, table | {f"backbone.{key}": value for key, value in tensors.items()}, locator)
     source.resized += resized
+    if config.get("global_pool", stock.global_pool) != stock.global_pool:
+        source.unfollowed.append(
+            f"Its config.json has global_pool '{config['global_pool']}', but timm builds it with "
+            f"'{stock.global_pool}'. State the right one under model_args there."
+        )
+    drop_regression_head(source, config)
     if size != stated:
         source.notes.append(
             f"Its size, {format_size(stated)}, is no multiple of its patch, so its grid's size is used."

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import timm
-from torch import Tensor, nn
+from torch import nn
 
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.integrity import checked_safetensors
+from vitpe.checkpoints.model_io import describe_io
 from vitpe.errors import UserError
 from vitpe.model.backbone import create_backbone
 from vitpe.model.config import TRAINING_ARGS
@@ -21,8 +21,15 @@ FILES = ("config.json", "model.safetensors")
 def bake(model: ViT) -> nn.Module:
     """An independent, plain timm model for the model's own size, in eval mode."""
     require_exportable(model)
+    return bake_any_head(model)
+
+
+def bake_any_head(model: ViT) -> nn.Module:
+    """As `bake`, but a head that timm cannot run is kept too, for its weights."""
     spec, grid = model.spec, model.grid_at(model.spec.size)
     stock = create_backbone(spec.name, _inference_args(model), spec.size, spec.outputs, **_own_args(model))
+    if spec.concat_mean_patch:
+        stock.head = nn.Linear(2 * model.width, spec.outputs)
     stock.load_state_dict(model.backbone.state_dict() | model.adapter.table_for_stock(stock, model.position, grid))
     set_norm_eps(stock, spec.norm_eps)
     labels = {"label_names": list(spec.classes), "label_descriptions": spec.descriptions} if spec.classes else {}
@@ -42,8 +49,8 @@ def write_timm_folder(model: ViT, out: Path) -> None:
         "model_args": _inference_args(model) | {"img_size": list(spec.size)} | _own_args(model),
         "pretrained_cfg": model.pretrained_cfg,
         native.KEY: native.describe_export(made)
-        | {"method": spec.method, "score": made.scores[0].words if made.scores else None}
-        | {"value_range": spec.preprocessing.value_range, "multi_label": spec.multi_label}
+        | describe_io(spec)
+        | {"score": made.scores[0].words if made.scores else None}
         | made.history,
     }
     if spec.classes:
@@ -56,26 +63,17 @@ def write_timm_folder(model: ViT, out: Path) -> None:
     write_atomically(out / FILES[0], json.dumps(config, indent=2) + "\n")
 
 
-def run_in_timm(folder: Path, images: Tensor) -> Tensor:
-    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
-
-
-def timm_example(model: ViT, folder: str) -> str:
-    locator, mode = f"local-dir:{folder}", "L" if model.channels == 1 else "RGB"
-    return f"""import timm
-from PIL import Image
-
-model = timm.create_model({locator!r}, pretrained=True).eval()
-transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-outputs = model(transform(Image.open("image.jpg").convert({mode!r}))[None])
-"""
-
-
 def require_exportable(model: ViT) -> None:
     if model.relative is not None:
         raise UserError(
             f"This model applies '{model.spec.relative}' in attention, and timm's own model has no place for "
             "that, so it would give other outputs there. Export it with --format onnx, or use it through vitpe.load."
+        )
+    if model.spec.concat_mean_patch:
+        raise UserError(
+            "This model's classifier reads the class token and the mean patch, as transformers' DINOv2 does, and timm "
+            "has no such pool. Export it with --format transformers or onnx. For timm, train a head with vitpe "
+            "finetune, or keep only the features with --model.classes '[]'."
         )
 
 

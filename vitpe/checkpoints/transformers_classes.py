@@ -9,7 +9,7 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from vitpe.checkpoints.renaming import rename
-from vitpe.checkpoints.timm_writer import bake
+from vitpe.checkpoints.timm_writer import bake_any_head
 from vitpe.errors import UserError
 from vitpe.model.blocks import is_standard
 from vitpe.model.vit import ViT
@@ -22,7 +22,13 @@ _ACTIVATIONS = {
     "ReLU": "relu",
     "SiLU": "silu",
 }
-_CLASSES = {"vit": "ViT", "deit": "DeiT", "beit": "Beit", "dinov2_with_registers": "Dinov2WithRegisters"}
+_CLASSES = {
+    "vit": "ViT",
+    "deit": "DeiT",
+    "beit": "Beit",
+    "dinov2": "Dinov2",
+    "dinov2_with_registers": "Dinov2WithRegisters",
+}
 _SHARED_RENAMES = {
     r"^pos_embed": "embeddings.position_embeddings",
     r"^patch_embed\.proj": "embeddings.patch_embeddings.projection",
@@ -53,11 +59,11 @@ def require_transformers_class(model: ViT) -> None:
         raise _refusal(model, f"'{model.spec.relative}' in attention")
     if model.adapter.has_rotary:
         raise _refusal(model, "rotary positions")
-    _kind_of(model, bake(model))
+    _kind_of(model, bake_any_head(model))
 
 
 def translate(model: ViT) -> Translated:
-    stock: Any = bake(model)
+    stock: Any = bake_any_head(model)
     kind, block, width = _kind_of(model, stock), stock.blocks[0], model.width
     state = {key: value.detach() for key, value in stock.state_dict().items()}
     heads = {key: state.pop(key) for key in list(state) if key.startswith("head")}
@@ -84,14 +90,17 @@ def translate(model: ViT) -> Translated:
     if kind == "beit":
         config |= {"use_absolute_position_embeddings": True, "use_mean_pooling": True, "layer_scale_init_value": 0.0}
     if kind == "dinov2_with_registers":
-        # It gives registers no rows of the table, and its classifier also reads the mean patch.
+        # It gives registers no rows of the table.
         registers = model.adapter.prefix - 1
         state["reg_token"] = state["reg_token"] + state["pos_embed"][:, 1 : 1 + registers]
         state["pos_embed"] = torch.cat([state["pos_embed"][:, :1], state["pos_embed"][:, 1 + registers :]], dim=1)
+        config["num_register_tokens"] = registers
+    if kind.startswith("dinov2"):
         state["embeddings.mask_token"] = torch.zeros(1, width)
-        heads |= {"head.weight": F.pad(heads["head.weight"], (0, width))} if heads else {}
-        config |= {"num_register_tokens": registers, "mlp_ratio": config.pop("intermediate_size") // width}
-    state = rename(state, _SHARED_RENAMES | ({} if kind == "dinov2_with_registers" else _VIT_RENAMES))
+        config["mlp_ratio"] = config.pop("intermediate_size") // width
+        if heads and not model.spec.concat_mean_patch:  # Its classifier also reads the mean patch.
+            heads["head.weight"] = F.pad(heads["head.weight"], (0, width))
+    state = rename(state, _SHARED_RENAMES | ({} if kind.startswith("dinov2") else _VIT_RENAMES))
 
     if not heads:
         return Translated(config | {"architectures": [f"{_CLASSES[kind]}Model"]}, state)
@@ -107,7 +116,7 @@ def _translate_block(state: dict[str, Tensor], block: str, kind: str) -> None:
         gamma = state.pop(f"{block}.{scale}.gamma", torch.ones(width))
         state[f"{block}.{layer}.weight"] = state[f"{block}.{layer}.weight"] * gamma[:, None]
         state[f"{block}.{layer}.bias"] = state.get(f"{block}.{layer}.bias", torch.zeros(width)) * gamma
-        if kind == "dinov2_with_registers":
+        if kind.startswith("dinov2"):
             state[f"{block}.layer_scale{scale[-1]}.lambda1"] = torch.ones(width)
     state.setdefault(f"{block}.mlp.fc1.bias", torch.zeros(len(state[f"{block}.mlp.fc1.weight"])))
     joint = {"weight": (weight := state.pop(f"{block}.attn.qkv.weight"))}
@@ -140,13 +149,18 @@ def _kind_of(model: ViT, stock: Any) -> str:
         "a mean pool and a size that is not square": by_mean and len({*model.size}) + len({*model.patch}) > 2,
         "registers and a mean pool": registers and by_mean,
         "registers and a grid or patch that is not square": registers and len({*model.size}) + len({*model.patch}) > 2,
+        "DINOv2's classifier and a grid that is not square": model.spec.concat_mean_patch and len({*model.size}) > 1,
         "registers and an MLP ratio that is not whole": registers and block.mlp.fc1.out_features % model.width,
     }
     if found := [words for words, stands in obstacles.items() if stands]:
         raise _refusal(model, found[0])
     if hasattr(stock, "dist_token"):
         return "deit"
-    return "dinov2_with_registers" if registers else "beit" if by_mean else "vit"
+    if registers:
+        return "dinov2_with_registers"
+    if model.spec.concat_mean_patch:
+        return "dinov2"
+    return "beit" if by_mean else "vit"
 
 
 def _is_there(module: nn.Module) -> bool:

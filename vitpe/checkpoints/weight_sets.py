@@ -12,9 +12,11 @@ from vitpe.checkpoints.renaming import shared_start
 from vitpe.errors import UserError
 from vitpe.model.wrappers import unwrapped_name
 
-# The ends of keys that show where a ViT is. The second group is for a file that holds only a table.
-KERNELS = ("patch_embed.proj.weight", "conv_proj.weight", "embeds.proj.weight")
-_ANCHORS = (KERNELS, ("pos_embed", "encoder.pos_embedding"))
+TRANSFORMERS_KERNELS = ("embeddings.patch_embeddings.projection.weight", "embeddings.patch_embedding.weight")
+OPEN_CLIP_NORM = "ln_post.weight"
+# The ends of keys that show where a ViT is. The first axis of each of these tensors is its width.
+VIT_KEYS = ("patch_embed.proj.weight", "conv_proj.weight", "embeds.proj.weight", *TRANSFORMERS_KERNELS, OPEN_CLIP_NORM)
+TABLE_KEYS = ("pos_embed", "encoder.pos_embedding")
 # The entries in which scripts keep the model, the likeliest first.
 _USUAL_ENTRIES = ("model.", "state_dict.", "model_state_dict.", "module.", "net.")
 _ROLE_WORDS = {"teacher": {"teacher"}, "student": {"student"}, "ema": {"ema", "swa", "averaged", "momentum"}}
@@ -54,6 +56,19 @@ class WeightSet:
     def path(self) -> str:
         return self.entry + self.prefix
 
+    @property
+    def parent(self) -> str:
+        """The prefix of the module that holds this ViT."""
+        return re.sub(r"[^.]+\.$", "", self.prefix)
+
+    def take_siblings(self, *starts: str) -> dict[str, Tensor]:
+        """Remove from `beside` the parent module's tensors whose keys begin so, and return them by those keys."""
+        wanted = tuple(self.parent + start for start in starts)
+        taken = [stored for stored in self.beside if stored.entry == self.entry and stored.key.startswith(wanted)]
+        paths = {stored.path for stored in taken}
+        self.beside = [stored for stored in self.beside if stored.path not in paths]
+        return {stored.key.removeprefix(self.parent): stored.tensor for stored in taken}
+
     def label(self, stored: Stored) -> str:
         return stored.key if stored.entry == self.entry else stored.path
 
@@ -81,7 +96,7 @@ def find_sets(content: Any) -> list[WeightSet]:
         return next((name for name, words in _ROLE_WORDS.items() if words & words_of(path)), "last")
 
     tensors = list(stored_tensors(content))
-    places = _places(tensors, _ANCHORS[0]) or _places(tensors, _ANCHORS[1])
+    places = _places(tensors, VIT_KEYS) or _places(tensors, TABLE_KEYS)
     sets = [WeightSet(entry, prefix, role(entry + prefix)) for entry, prefix in places]
     for stored in tensors:
         if owners := [one for one in sets if stored.entry == one.entry and stored.key.startswith(one.prefix)]:

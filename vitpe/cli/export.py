@@ -4,7 +4,7 @@ examples:
   vitpe export runs/quickstart --out exported --size 48
   python -c 'import timm; timm.create_model("local-dir:exported", pretrained=True)'
   vitpe export google/vit-base-patch16-224 --out vit96 --size 96
-  vitpe export runs/quickstart --out served --format onnx
+  vitpe export runs/quickstart --out served --format onnx --with_preprocessing
 """
 
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
@@ -17,6 +17,7 @@ def run(arguments: list[str]) -> None:
     parser.add("source", SOURCE_HELP)
     parser.add("--out", "The folder to write. With --table-only, a .safetensors file will do.", required=True)
     parser.add("--format", "timm, onnx or transformers. By default, timm.")
+    parser.add("--with_preprocessing", "For onnx: take a decoded image, and give probabilities.", action="store_true")
     parser.add("--size", f"{SIZE_HELP} By default, the source's own.")
     parser.add("--method", f"{METHOD_HELP.replace(', patch or rescale', ' or patch')} By default, auto.")
     parser.add("--span", "As vitpe eval reports it for auto: the grid to which the table goes before it is cropped.")
@@ -36,11 +37,16 @@ def run(arguments: list[str]) -> None:
     if distance is None:
         show(f"Wrote {path}. Load it with: vitpe.load_table(timm_model, {str(path)!r})")
         return
-    task = "pipeline('image-classification', model=" if written.classifies else "AutoModel.from_pretrained("
+    task = "AutoModel.from_pretrained("
+    if written.classifies and written.takes_rgb:
+        task = "pipeline('image-classification', model="
+    elif written.classifies:
+        task = "AutoModelForImageClassification.from_pretrained("
     runner, opening = {
         "timm": ("Stock timm's", f"timm.create_model({f'local-dir:{path}'!r}, pretrained=True)"),
         "onnx": ("onnxruntime's", f"onnxruntime.InferenceSession({str(path / 'model.onnx')!r})"),
         "transformers": ("transformers'", f"transformers.{task}{str(path)!r})"),
     }[options.get("format", "timm")]
-    show(f"Wrote {path}. {runner} outputs differ from vitpe's by {distance:.0e} of the largest. Open it with:")
+    show(f"Wrote {path}. {runner} outputs differ from vitpe's by {distance:.0e} of the largest, on image files.")
+    show("Its model card has the code that was checked. Open it with:")
     show(f"  {opening}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
 from vitpe.errors import UserError, require_range
-from vitpe.preprocessing import CropMode, Interpolation, Preprocessing
+from vitpe.preprocessing import CropMode, CropRounding, Interpolation, Orientation, Preprocessing, Transparency
 from vitpe.private_paths import DEFAULT_ROOT
 
 LABEL_KEYS = (
@@ -32,6 +32,9 @@ class PreprocessingConfig:
         interpolation: How images are resized.
         channels: 1 for grey, 3 for colour, or the bands of a TIFF. Unset: the source's, or 3.
         value_range: The values that are black and white in a file of more than 8 bits, such as [0, 4095] for 12.
+        orientation: upright turns a photo as its EXIF tag says, and stored does not. upright for a new head.
+        transparency: white shows white through clear pixels, and ignored drops the alpha channel. white for a new head.
+        crop_rounding: A centre crop starts at the nearest pixel, as in timm, or rounded down, as in transformers.
     """
 
     mean: list[float] | None = None
@@ -41,6 +44,9 @@ class PreprocessingConfig:
     interpolation: Interpolation | None = None
     channels: int | None = None
     value_range: list[float] | None = None
+    orientation: Orientation | None = None
+    transparency: Transparency | None = None
+    crop_rounding: CropRounding | None = None
 
     def preprocessing(self, inherited: Preprocessing) -> Preprocessing:
         given = {key: value for key in PREPROCESSING_KEYS if (value := getattr(self, key)) is not None}

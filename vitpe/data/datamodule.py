@@ -155,7 +155,7 @@ class ImageDataModule(LightningDataModule):
                 stacklevel=2,
             )
         if training and self.splits.train:
-            if model.classes and (names := name_head(self.splits, model.classes, model.spec.descriptions)):
+            if model.classes and (names := name_head(self.splits, model.spec)):
                 model.classes = names
             self.preprocessing = with_value_range(self.splits.train, self.preprocessing)
             model.spec = replace(
@@ -173,7 +173,7 @@ class ImageDataModule(LightningDataModule):
             )
         self._head = None
         if model.classes:
-            outputs, assumptions = head_outputs(self.splits, model.classes, model.spec.descriptions)
+            outputs, assumptions = head_outputs(self.splits, model.spec)
             self._head = (model.classes, outputs)
             self._say(*assumptions)
 

@@ -67,6 +67,7 @@ class Adapter:
         self.backbone = backbone
         self.width: int = backbone.embed_dim
         self.prefix: int = backbone.num_prefix_tokens
+        self._concats_mean_patch = False
         self.prefix_rows = self._take_table(PositionIsElsewhere() if has_position else None)
 
     def _take_table(self, stand_in: PositionIsElsewhere | None) -> int:
@@ -108,6 +109,10 @@ class Adapter:
         return self.backbone.blocks
 
     @property
+    def num_heads(self) -> int:
+        return attention_heads(self.backbone)
+
+    @property
     def patch_layer(self) -> Any:
         return self.backbone.patch_embed
 
@@ -135,7 +140,7 @@ class Adapter:
 
     @property
     def head_reads_prefix_only(self) -> bool:
-        return self.backbone.global_pool == "token" and self.backbone.attn_pool is None
+        return self.backbone.global_pool == "token" and self.backbone.attn_pool is None and not self._concats_mean_patch
 
     @property
     def recomputes(self) -> bool:
@@ -177,8 +182,16 @@ class Adapter:
     def after_blocks(self, tokens: Tensor) -> Tensor:
         return self.backbone.norm(tokens)
 
+    def concat_mean_patch(self, outputs: int) -> None:
+        """Give the backbone a head that reads the class token and the mean patch, which timm has no pool for."""
+        self._concats_mean_patch = True
+        self.backbone.head = nn.Linear(2 * self.width, outputs)
+
     def head(self, tokens: Tensor, pre_logits: bool) -> Tensor:
-        return self.backbone.forward_head(tokens, pre_logits=pre_logits)
+        if not self._concats_mean_patch:
+            return self.backbone.forward_head(tokens, pre_logits=pre_logits)
+        features = torch.cat([tokens[:, 0], tokens[:, self.prefix :].mean(1)], dim=1)
+        return features if pre_logits else self.backbone.head(features)
 
     def load_head(self, state: Mapping[str, Tensor]) -> None:
         for head in classifiers(self.backbone):
@@ -221,6 +234,10 @@ def classifiers(timm_model: Any) -> tuple[nn.Module, ...]:
     """A distilled DeiT has two."""
     found = timm_model.get_classifier()
     return found if isinstance(found, tuple) else (found,)
+
+
+def attention_heads(timm_model: Any) -> int:
+    return next(layer.num_heads for layer in timm_model.blocks.modules() if hasattr(layer, "num_heads"))
 
 
 def prefix_tokens_of(holder: nn.Module) -> dict[str, Tensor]:

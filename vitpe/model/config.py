@@ -19,19 +19,25 @@ TRAINING_ARGS = ("drop_rate", "pos_drop_rate", "patch_drop_rate", "proj_drop_rat
 
 @dataclass
 class Architecture:
-    """How to read a file of weights: its architecture if it does not describe itself, and which weights to take.
+    """How to read a file of weights: what it does not say of its model, and which weights to take.
 
     Args:
         name: Any timm VisionTransformer, Eva or NaFlexVit, such as vit_small_patch16_224.
         args: Arguments passed to timm, such as {patch_size: 4}.
         grid: The grid of the table in a bare weights file, as HEIGHTxWIDTH in patches. Unset: a square.
         weights: Which of a source's sets of weights to take, such as last, ema, teacher or student. Unset: the usual.
+        base: The model that training started from, for a PEFT adapter or a file with transformers' keys.
+        classes: The classes of a source's head, in its order: a list, or a file of them. [] drops the head.
+        multi_label: Whether each output of a source's head has a sigmoid of its own. Unset: as it states, or a softmax.
     """
 
     name: str | None = None
     args: dict[str, Plain] = field(default_factory=dict)
     grid: int | str | None = None
     weights: str | None = None
+    base: str | None = None
+    classes: str | list[str | int] | None = None
+    multi_label: bool | None = None
 
 
 @dataclass

@@ -1,14 +1,19 @@
 """Everything about a model except its weights."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from vitpe.choices import ClassOrder
 from vitpe.errors import UserError
 from vitpe.model.config import Plain, Position, Relative, RopeKind
 from vitpe.position.relative import Offsets
 from vitpe.position.tables import Combine
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, parse_size
+
+# Of whatever stores a spec. Format 2 adds `class_order`, `concat_mean_patch` and three fields of the preprocessing; the
+# hashes of pixels to the record of images; and `group_column` to the data settings, whose `memory_gb` may be None.
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class ModelSpec:
         descriptions: Words for classes whose names are ids.
         norm_eps: The layer norms' epsilon, where it is not timm's.
         multi_label: Each output is a yes or no of its own, and not one of a softmax.
+        class_order: How the data's class names were put in order, for a head whose own names are not known.
+        concat_mean_patch: The head reads the class token and the mean patch side by side, as DINOv2's classifiers do.
     """
 
     name: str
@@ -44,6 +51,8 @@ class ModelSpec:
     descriptions: dict[str, str] = field(default_factory=dict)
     norm_eps: float | None = None
     multi_label: bool = False
+    class_order: ClassOrder | None = None
+    concat_mean_patch: bool = False
 
     def __post_init__(self) -> None:
         if self.norm_eps is not None and not (isinstance(self.norm_eps, float) and 0 < self.norm_eps < 1):
@@ -52,6 +61,23 @@ class ModelSpec:
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.projection
+
+    @property
+    def uses_sigmoid(self) -> bool:
+        """Whether a probability is its logit's sigmoid, and not a share of a softmax."""
+        return self.multi_label or len(self.classes) == 1
+
+    def with_new_head(self, classes: tuple[str, ...]) -> Self:
+        """Return the spec of this backbone under a plain linear head for those classes, or under none."""
+        return replace(
+            self,
+            classes=classes,
+            descriptions={},
+            projection=0,
+            multi_label=False,
+            class_order=None,
+            concat_mean_patch=False,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,6 +1,7 @@
 """A timm ViT whose position table is a function of the grid."""
 
 import copy
+import json
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,12 +17,13 @@ from vitpe.model import blocks
 from vitpe.model.backbone import adapter_for, create_backbone
 from vitpe.model.provenance import Provenance
 from vitpe.model.schemes import create_relative, create_table
-from vitpe.model.spec import ModelSpec
+from vitpe.model.spec import FORMAT, ModelSpec
 from vitpe.position.tables import TableInit
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, format_size, patch_grid
 
 MAX_BIASED_TOKENS = 8_192
+METADATA_KEY = "vitpe"
 
 
 class Places(NamedTuple):
@@ -53,6 +55,8 @@ class ViT(nn.Module):
         timm_args |= {"in_chans": self.channels, **adapter.backbone_args}
         self.backbone: Any = create_backbone(spec.name, spec.args, spec.size, spec.outputs, **timm_args)
         self.adapter = adapter(self.backbone, {spec.position, spec.relative} != {"none"})
+        if spec.concat_mean_patch:
+            self.adapter.concat_mean_patch(spec.outputs)
         self.width, self.prefix_rows = self.adapter.width, self.adapter.prefix_rows
         native_grid = patch_grid(spec.size, self.patch)
         relative_grid = None if spec.relative == "none" else spec.relative_grid or native_grid
@@ -62,6 +66,7 @@ class ViT(nn.Module):
         self.provenance = Provenance()
         self.grid_at(spec.size)
         set_norm_eps(self.backbone, spec.norm_eps)
+        self.register_state_dict_post_hook(_describe_in_metadata)
 
     @property
     def spec(self) -> ModelSpec:
@@ -112,7 +117,7 @@ class ViT(nn.Module):
     def classes(self, names: Sequence[str]) -> None:
         if len(names) != len(self.classes):
             raise UserError(f"The model has {len(self.classes)} classes, so it cannot take {len(names)} names.")
-        self.spec = replace(self.spec, classes=tuple(map(str, names)), descriptions={})
+        self.spec = replace(self.spec, classes=tuple(map(str, names)), descriptions={}, class_order=None)
 
     @property
     def num_classes(self) -> int:
@@ -167,6 +172,12 @@ class ViT(nn.Module):
         """The outputs for those tokens or, with `pre_logits`, the pooled features that the head reads."""
         return self.adapter.head(tokens, pre_logits)
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """Return the softmax of logits, or their sigmoids for several labels or one logit. Features are unchanged."""
+        if not self.classes:
+            return outputs
+        return outputs.sigmoid() if self.spec.uses_sigmoid else outputs.softmax(1)
+
     def places(self, images: Tensor, kept: Tensor | None = None) -> Places:
         grid = self.grid_at((images.shape[2], images.shape[3]))
         return Places(grid, kept, self.adapter.rotations(grid, kept))
@@ -217,6 +228,13 @@ class ViT(nn.Module):
     def sharing_weights(self) -> Self:
         """A copy that costs no memory. Replace its parameters; changing one in place changes this model too."""
         return copy.deepcopy(self, memo={id(parameter): parameter for parameter in self.parameters()})
+
+
+def _describe_in_metadata(model: ViT, state: object, prefix: str, metadata: dict[str, Any]) -> None:
+    """Add the spec to a state dict's metadata, so that the checkpoint of any module around the model describes it."""
+    knows_preprocessing = bool(model.provenance.knows_preprocessing)
+    description = {"format": FORMAT, "model": vars(model.spec), "knows_preprocessing": knows_preprocessing}
+    metadata[METADATA_KEY] = json.dumps(description, default=vars)
 
 
 def set_norm_eps(backbone: nn.Module, eps: float | None) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitpe.atomic import write_atomically
-from vitpe.checkpoints.formats import Format
+from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.formats import TRANSFORMERS, Format
 from vitpe.console import note, printable
 from vitpe.model.cost import forward_flops
 from vitpe.model.vit import ViT
@@ -28,7 +29,7 @@ def write_card(model: ViT, kind: Format, folder: Path, stage: Path, source: str,
         note(f"{folder / CARD} is there already, so no model card was written.")
         return
     spec, made, how = model.spec, model.provenance, model.preprocessing
-    size, scaled = ("{}x{}".format(*(int(side / share) for side in spec.size)) for share in (1, how.crop_pct))
+    size, scaled = ("{}x{}".format(*sides) for sides in (spec.size, how.resized_size(spec.size)))
     crop = _CROPS[how.crop_mode].format(size=size, scaled=scaled)
     base, dataset = (made.recipe or {}).get("source"), (made.data or {}).get("dataset")
     names = [f"{name}: {spec.descriptions[name]}" if name in spec.descriptions else name for name in spec.classes]
@@ -47,9 +48,28 @@ def write_card(model: ViT, kind: Format, folder: Path, stage: Path, source: str,
         parameters=sum(weight.numel() for weight in model.parameters()),
         gflops=forward_flops(model, spec.size) / 1e9,
         classes=[printable(json.dumps(name, ensure_ascii=False)) for name in names[:_MOST_CLASSES]],
-        example=kind.example(model, folder.resolve().name),
+        example=prediction_code(model, kind, stage, folder.resolve().name),
     )
     write_atomically(stage / CARD, text)
+
+
+def prediction_code(model: ViT, kind: Format, export: Path, folder: str) -> str:
+    """Return Python that defines `predict(path)`, from an image file to probabilities, with no use of vitpe.
+
+    Args:
+        export: Where the export's files are now.
+        folder: Where the code is to find them.
+    """
+    architecture = read_json(export / "config.json")["architectures"][0] if kind is TRANSFORMERS else None
+    return render_text(
+        "predict.py",
+        spec=model.spec,
+        preprocessing=model.preprocessing,
+        format=kind,
+        architecture=architecture,
+        folder=folder,
+        repr=repr,
+    )
 
 
 def remove_card(folder: Path) -> None:

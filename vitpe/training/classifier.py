@@ -25,7 +25,7 @@ from vitpe.training.eval_metrics import BalancedAccuracy, EvalMetrics, MeanAvera
 from vitpe.training.new_head import fit_head
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.step_sizes import StepSizes
-from vitpe.transfer.scores import rank_scores
+from vitpe.transfer.scores import rank_scores, softmax_logits
 
 Batch = tuple[Tensor, Tensor]
 
@@ -120,7 +120,7 @@ class Classifier(CheckpointedModule):
                 logits, labels.float(), pos_weight=weights, reduction="none"
             ).mean(1)
         labels = _as_indices(labels)
-        losses = _cross_entropy(logits, labels, smoothing)
+        losses = _cross_entropy(softmax_logits(logits), labels, smoothing)
         # By each image's own class. As cross_entropy's weight, it would pull smoothed labels towards the rare classes.
         return (
             losses
@@ -262,7 +262,7 @@ def _as_indices(labels: Tensor) -> Tensor:
 def _for_ranking(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """A score for each class, and one class for each image, without those that cross-entropy passes over."""
     if logits.shape[1] == 1:  # One output, for yes.
-        logits, labels = F.pad(logits, (1, 0)), labels.round()
+        logits, labels = softmax_logits(logits), labels.round()
     truth = labels.argmax(1) if labels.ndim == 2 else labels.long()
     return logits[truth >= 0], truth[truth >= 0]
 

@@ -86,6 +86,11 @@ class Tally:
         return 100 * binary_calibration_error(torch.from_numpy(confidence), torch.from_numpy(correct).long(), 15).item()
 
 
+def softmax_logits(logits: Tensor) -> Tensor:
+    """Return a head of one logit as two, for no and yes, whose softmax is its sigmoid. Other logits are unchanged."""
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
 def rank_scores(class_scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """With `[N, classes]` labels, a guess is right if it is any of the image's."""
     best = class_scores.topk(min(5, class_scores.shape[1]))
@@ -94,14 +99,16 @@ def rank_scores(class_scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return {"top1": hits[:, 0], "top5": hits.any(1)}
 
 
-def head_scores(logits: Tensor, labels: Tensor, outputs: Tensor) -> dict[str, Tensor]:
-    """`outputs` has the index among the logits of each class of the data."""
+def head_scores(logits: Tensor, labels: Tensor, outputs: Tensor, multi_label: bool = False) -> dict[str, Tensor]:
+    """`outputs` has the index among the logits of each class of the data. `multi_label` describes the model."""
     if labels.ndim == 2:
         own = logits[:, outputs]
         losses = F.binary_cross_entropy_with_logits(own, labels, reduction="none").mean(1)
         return rank_scores(own, labels) | best_guess(own, True) | {"loss": losses, "class_scores": own}
+    multi_label = multi_label and logits.shape[1] > 1
+    logits = softmax_logits(logits)
     losses = F.cross_entropy(logits, outputs[labels], reduction="none")
-    return rank_scores(logits, outputs[labels]) | best_guess(logits, False) | {"loss": losses}
+    return rank_scores(logits, outputs[labels]) | best_guess(logits, multi_label) | {"loss": losses}
 
 
 def best_guess(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
@@ -140,7 +147,9 @@ def _mean_average_precisions(scores: np.ndarray, truth: np.ndarray, groups: np.n
 
 def agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
     """Per image, whether the class is the native model's or, for features, the cosine between the two."""
-    return outputs.argmax(1) == native.argmax(1) if are_logits else F.cosine_similarity(outputs, native)
+    if not are_logits:
+        return F.cosine_similarity(outputs, native)
+    return softmax_logits(outputs).argmax(1) == softmax_logits(native).argmax(1)
 
 
 def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
@@ -148,6 +157,9 @@ def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
 
     Top-1 agreement is too coarse for a few dozen images, and KL divergence rewards a model for being unsure.
     """
+    if are_logits and outputs.shape[1] == 1:
+        # A cosine of single numbers is only their sign.
+        return 1 - (outputs.sigmoid() - native.sigmoid()).abs()[:, 0]
     if are_logits:
         outputs, native = outputs - outputs.mean(1, keepdim=True), native - native.mean(1, keepdim=True)
     shared = native.mean(0)
@@ -161,6 +173,8 @@ def expected_loss(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
     """
     if not are_logits:
         return 1 - F.cosine_similarity(outputs, native)
+    outputs = softmax_logits(outputs)
+    native = softmax_logits(native)
     margins = native.amax(1) - native.gather(1, outputs.argmax(1, keepdim=True))[:, 0]
     return (margins / 2).tanh()
 

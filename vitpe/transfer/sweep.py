@@ -33,6 +33,7 @@ from vitpe.transfer.scores import (
     head_scores,
     neighbour_scores,
     neighbour_votes,
+    softmax_logits,
 )
 
 _BATCH_BYTES = 2**26
@@ -217,7 +218,7 @@ class Sweep:
             output, patches = item.run(own, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
-            if self.mask_logits and item.subject.outputs:
+            if self.mask_logits and item.subject.outputs and output.shape[1] > 1:
                 present = list(item.subject.outputs)
                 output, unmasked = torch.full_like(output, -torch.inf), output
                 output[:, present] = unmasked[:, present]
@@ -233,11 +234,14 @@ class Sweep:
 
     def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
         scores = {"agrees": agreement(output, native, item.subject.classifies)}
+        if labels is None and not item.subject.classifies:
+            return scores
         if labels is None:
-            return scores | (best_guess(output, item.model.spec.multi_label) if item.subject.classifies else {})
+            return scores | best_guess(softmax_logits(output), item.model.spec.multi_label and output.shape[1] > 1)
         scores["label"] = labels > 0 if labels.ndim == 2 else labels
         if item.bank is None:
-            return scores | head_scores(output, labels, torch.tensor(item.subject.outputs, device=labels.device))
+            outputs = torch.tensor(item.subject.outputs, device=labels.device)
+            return scores | head_scores(output, labels, outputs, item.model.spec.multi_label)
         votes = neighbour_votes(
             output, item.bank, self._bank_labels, 1 + max(int(self._bank_labels.max()), int(labels.max()))
         )

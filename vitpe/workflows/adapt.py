@@ -23,7 +23,7 @@ from vitpe.checkpoints.timm_writer import require_exportable
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.config.resolve import resolve_data
 from vitpe.console import note
-from vitpe.data.class_map import head_outputs
+from vitpe.data.class_map import UnknownClassOrder, head_outputs
 from vitpe.data.config import PLACE_KEYS, DataConfig
 from vitpe.data.depth import require_unclipped
 from vitpe.data.holdout import choose_splits
@@ -161,11 +161,21 @@ def _request(
     if model is None:
         raise UserError("Name the SOURCE to adapt, or an interrupted job's folder with --resume.")
     goal |= {key: parse_size(value) for key, value in (("size", size), ("patch", patch)) if value is not None}
-    wanted, said, source = Goal(**goal), data_settings(data), None
-    if isinstance(model, str | os.PathLike):
-        source = str(path.resolve()) if (path := Path(model).expanduser()).exists() else os.fspath(model)
+    wanted, said = Goal(**goal), data_settings(data)
+    source = _absolute(model) if isinstance(model, str | os.PathLike) else None
+    if architecture:
+        architecture = plain(architecture)
+        for key in ("base", "classes"):
+            if isinstance(architecture.get(key), str):
+                architecture[key] = _absolute(architecture[key])
     native = None if native_size is None else format_size(parse_size(native_size))
     return Request(source, architecture, native, said, replace(wanted, batch_size=said.get("batch_size")))
+
+
+def _absolute(name: str | os.PathLike[str]) -> str:
+    """Return a path as a resume from another folder needs it. The name of a model on the Hub is unchanged."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else os.fspath(name)
 
 
 def _job(model: Any, request: Request, hardware: Hardware, deadline: float | None) -> Job:
@@ -227,7 +237,9 @@ def _outputs_for_labels(splits: DatasetSplits, model: ViT, searches: bool) -> li
     if not (model.classes and any(each and each.labelled for each in (splits.train, splits.val))):
         return None
     try:
-        outputs, assumed = head_outputs(splits, model.classes, model.spec.descriptions)
+        outputs, assumed = head_outputs(splits, model.spec)
+    except UnknownClassOrder as error:
+        outputs, assumed = None, [f"The labels are not used. {error}"]
     except UserError:
         outputs, assumed = None, ["The data's classes are not the model's, so its labels are not used."] * searches
     for line in assumed:

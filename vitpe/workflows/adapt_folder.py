@@ -18,6 +18,7 @@ from vitpe.adaptation.record import Plan
 from vitpe.atomic import write_atomically
 from vitpe.checkpoints import native
 from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.formats import MODEL_FILES
 from vitpe.checkpoints.timm_writer import FILES
 from vitpe.config.stored import FORMAT_1_DATA
 from vitpe.console import note
@@ -36,7 +37,7 @@ FORMAT = 2
 FOLDER = "adaptation"
 _PLAN = "plan.json"
 UNFINISHED_JOB = f"{FOLDER}/{_PLAN}"
-_FILES = (*FILES, *(f"{FOLDER}/{name}" for name in (LAST, BEST, metrics_file.FILE, PAGE)))
+_FILES = (*MODEL_FILES, *(f"{FOLDER}/{name}" for name in (LAST, BEST, metrics_file.FILE, PAGE)))
 _IMAGES_CHECKED = 10_000
 
 

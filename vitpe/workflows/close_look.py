@@ -50,7 +50,10 @@ def _answers(scored: Sequence[Scored], split: Split, classes: Sequence[str]) -> 
         words |= model.spec.descriptions
         if row.scored_by != "knn" and logits is None:
             as_the_data_has_it = {output: index for index, output in enumerate(subject.outputs or ())}
-            lookup, spelt = np.zeros(model.num_classes, np.int64), list(model.classes)
+            spelt = list(model.classes)
+            if len(spelt) == 1:
+                spelt.insert(0, f"not {spelt[0]}")
+            lookup = np.zeros(len(spelt), np.int64)
             if are_output_numbers(classes, subject.outputs, spelt):
                 # So that one column never mixes the data's numbers with the model's names.
                 if tuple(spelt) != unnamed(len(spelt)):

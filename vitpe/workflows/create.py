@@ -31,6 +31,7 @@ from vitpe.transfer.patches import change_patch, with_preprocessing
 from vitpe.workflows.moves import Mover
 
 _MODEL_KEYS = {field.name for field in fields(ModelConfig)} - {"name", "args", "grid"}
+_SOURCE_KEYS = ("weights", "base", "classes", "multi_label")
 
 
 def create_model(
@@ -70,15 +71,20 @@ def create_model(
         model.provenance = replace(model.provenance, knows_preprocessing=None)
         return model
 
-    source = read_source(name, Architecture(weights=keys.get("weights")))
+    source = read_source(name, build(Architecture, {key: keys[key] for key in _SOURCE_KEYS if key in keys}))
+    old = source.model
+    keeps_head = num_classes is None or (num_classes == old.num_classes == old.spec.outputs > 0)
+    if keeps_head:
+        source.require_own_answers()
+    else:
+        old.spec = replace(old.spec, preprocessing=old.preprocessing.with_default_decoding())
     config = build(ModelConfig, layered(model_settings(source.model.spec), said))
     new_size = check_move(source, config, size, method, reading.preprocessing(source.model.preprocessing))
-    keeps_head = num_classes is None or (num_classes == source.model.num_classes == source.model.spec.outputs)
     hardware = Hardware(torch.device("cpu"), torch.float32)
     model, _ = moved_model(
         source, config, new_size, method, None if keeps_head else unnamed(num_classes or 0), hardware
     )
-    if not keeps_head:
+    if not keeps_head and (num_classes or old.spec.outputs):
         source.reinitialised.append(f"the head ({num_classes} classes)")
     note(source.report())
     return model.train()
@@ -89,6 +95,11 @@ def new_spec(config: ModelConfig, size: Size, preprocessing: Preprocessing) -> M
         raise UserError(
             "model.weights chooses among a SOURCE's weights. To start from one, use finetune or pretrained."
         )
+    for key in _SOURCE_KEYS:
+        if getattr(config, key) is not None:
+            raise UserError(
+                f"model.{key} describes a SOURCE. A new model takes its classes from the data, so leave it out."
+            )
     scheme = {key: getattr(config, key) for key in SCHEME_KEYS}
     return ModelSpec(config.name or "", size, config.timm_args(), preprocessing=preprocessing, **scheme)
 
@@ -142,7 +153,7 @@ def moved_model(
     dropout = {key: value for key, value in config.timm_args().items() if key in TRAINING_ARGS}
     spec = replace(moved.spec, args=moved.spec.args | dropout, norm_eps=None)
     if new_classes is not None:
-        spec = replace(spec, classes=new_classes, descriptions={}, projection=0, multi_label=False)
+        spec = spec.with_new_head(new_classes)
     model, state = ViT(spec, weight_init="skip"), moved.state_dict()
     if new_classes is not None:
         # At zero, a new head sends the features no noise while it finds its first direction.

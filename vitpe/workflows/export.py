@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vitpe.atomic import staging
-from vitpe.checkpoints.formats import ONNX, TIMM, Format, format_named
+from vitpe.checkpoints.formats import MODEL_FILES, TIMM, Format, format_named
 from vitpe.checkpoints.scores import own_score, scores_in
 from vitpe.checkpoints.tables import TABLE_FILE, write_table
 from vitpe.checkpoints.timm_writer import bake
@@ -21,18 +21,15 @@ from vitpe.model.vit import ViT
 from vitpe.report.model_card import write_card
 from vitpe.settings import Settings
 from vitpe.sizes import SizeLike, format_size, parse_size
-from vitpe.transfer.inference import require_finite
 from vitpe.transfer.methods import Move, apply_move, plan_move, sampled_move
 from vitpe.transfer.results import NATIVE_COST_METHODS
 from vitpe.workflows.adapt_folder import UNFINISHED_JOB
 from vitpe.workflows.evaluate import evaluate
+from vitpe.workflows.export_check import check_export
 from vitpe.workflows.isolation import isolated
 from vitpe.workflows.moves import Mover, calibration_images, calibration_sample
 from vitpe.workflows.seen_images import record_as_learned
 from vitpe.workflows.sources import ModelLike, open_source
-
-# Rounding, and a layer norm's epsilon that timm cannot store, stay far below this.
-_MOST_DISTANCE = 0.02
 
 
 def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
@@ -55,11 +52,13 @@ class Export:
     Attributes:
         difference: How far the written model's outputs are from vitpe's, as a share of the largest. None for a table.
         classifies: Whether it is a model with a classifier.
+        takes_rgb: Whether its images are 8-bit RGB, as transformers' pipeline makes them.
     """
 
     path: Path
     difference: float | None = None
     classifies: bool = False
+    takes_rgb: bool = False
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -79,6 +78,7 @@ def export(
     temperature: float | None = None,
     calibration: str | os.PathLike[str] | None = None,
     table_only: bool = False,
+    with_preprocessing: bool = False,
     score_on: Any = None,
     preprocessing: Settings | None = None,
     native_size: SizeLike | None = None,
@@ -97,11 +97,12 @@ def export(
         span: With `temperature`, the settings that `evaluate` reports for auto.
         calibration: Images on which auto chooses its settings.
         table_only: Write only the table and its grid, for `load_table`.
+        with_preprocessing: For ONNX, write a graph that takes a decoded image of any size, and gives probabilities.
         score_on: Labelled data, as for `evaluate`, on which to score the exported model for its card.
         preprocessing: Changes to the preprocessing that is recorded, such as `{"crop_pct": 1.0}`.
         native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
     """
-    kind = format_named(format)
+    kind = format_named(format, with_preprocessing)
     if table_only and (kind is not TIMM or score_on is not None):
         raise UserError(
             "A table alone has one format, and no score. Leave out --table-only, or --format and --score_on."
@@ -113,7 +114,7 @@ def export(
     if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
         raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
     if not table_only:
-        claim = claim_folder(out, (*kind.files, UNFINISHED_JOB))
+        claim = claim_folder(out, (*MODEL_FILES, UNFINISHED_JOB))
     elif Path(out).suffix == ".safetensors":
         claim = claim_file(Path(out).expanduser())
     else:
@@ -158,23 +159,16 @@ def export(
                 note(line)
         history = moved.provenance.history | {"moved": move.settings(moved)}
         moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
-        return Export(target, write_export(moved, kind, target, loaded.name, story), bool(moved.classes))
+        difference = write_export(moved, kind, target, loaded.name, story)
+        takes_rgb = moved.channels == 3 and moved.preprocessing.value_range is None
+        return Export(target, difference, bool(moved.classes), takes_rgb)
 
 
 def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str], replace: bool = False) -> float:
     """Only what passes the check reaches the folder. Gives the largest difference, over the largest output."""
-    images = torch.randn(3, model.channels, *model.size, generator=torch.Generator().manual_seed(0))
-    # The graph was traced with two images, so another count shows that the batch size is free.
-    images = images if kind is ONNX else images[:1]
     with torch.no_grad(), staging(folder, kind.files[0], replace) as stage:
-        ours = require_finite(model(images), source, model.size)
         kind.write(model, stage)
-        distance = ((kind.run(stage, images) - ours).abs().max() / ours.abs().max().clamp_min(1e-6)).item()
-        if not distance < _MOST_DISTANCE:
-            raise UserError(
-                f"In {kind.runner}, the outputs of this {model.spec.name} differ from vitpe's by {distance:.0e} of the "
-                "largest, so nothing was written. Try another --format."
-            )
+        distance = check_export(model, kind, stage, source)
         write_card(model, kind, folder, stage, source, story)
     return distance
 

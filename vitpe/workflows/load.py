@@ -1,6 +1,7 @@
 """`vitpe.load`: a SOURCE as a model."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -9,6 +10,7 @@ from vitpe.console import note
 from vitpe.hardware import Hardware
 from vitpe.model.config import Architecture, Plain
 from vitpe.model.vit import ViT
+from vitpe.settings import plain
 from vitpe.sizes import SizeLike, format_grid, format_size, parse_size
 from vitpe.transfer.methods import apply_move
 from vitpe.workflows.moves import Mover
@@ -23,6 +25,9 @@ def load(
     args: dict[str, Plain] | None = None,
     grid: SizeLike | None = None,
     weights: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
+    multi_label: bool | None = None,
 ) -> ViT:
     """Open a model, on the CPU and in eval mode. It takes normalised NCHW images at any multiple of its patch.
 
@@ -34,9 +39,14 @@ def load(
         args: timm's arguments for that architecture.
         grid: The grid of that file's table, if it is not square.
         weights: Which of a file's sets of weights to take, such as "last", "ema", "teacher" or "student".
+        base: The model that training started from, for a PEFT adapter or a file with transformers' keys.
+        classes: The classes of the head, in its order: a list, or a file of them. `[]` drops the head.
+        multi_label: Whether each output has a sigmoid of its own, for a source that does not say.
     """
     stated_grid = None if grid is None else format_grid(parse_size(grid))
-    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights))
+    head = plain({"base": base, "classes": classes, "multi_label": multi_label})
+    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights, **head))
+    loaded.require_own_answers()
     note(loaded.report())
     if size is None and method is None:
         return loaded.model

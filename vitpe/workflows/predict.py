@@ -132,7 +132,7 @@ class _Reader:
         for batch in read_batches(batches, "Reading", None, device, problems, every):
             outputs = infer(self.model, batch.views[0], self.hardware, self._outputs).cpu()
             logits, features = outputs.tensor_split([len(spec.classes)], dim=1)
-            best = (logits.sigmoid() if spec.multi_label else logits.softmax(1)).topk(self.top)
+            best = self.model.probabilities(logits).topk(self.top)
             rows = zip(
                 batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), features.numpy(), strict=True
             )

@@ -58,7 +58,7 @@ def score(
     outputs: dict[str, list[int] | None] = dict.fromkeys(models)
     for name, model in models.items():
         if splits.val.labelled and model.spec.classes and not knn:
-            outputs[name], assumptions = head_outputs(splits, model.spec.classes, model.spec.descriptions)
+            outputs[name], assumptions = head_outputs(splits, model.spec)
             notes += assumptions
             if len(splits.classes) < len(model.spec.classes):
                 rest = "are masked" if mask_logits else "are not masked (--mask_logits rules them out)"

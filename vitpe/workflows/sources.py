@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from vitpe.checkpoints.head_classes import describe_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.source import read_source
 from vitpe.data.config import PREPROCESSING_KEYS, PreprocessingConfig
@@ -35,6 +36,8 @@ def open_source(
         source = read_source(given, build(Architecture, architecture or {}))
     else:
         source = Source(copy.deepcopy(_vit_of(given)).float().eval().requires_grad_(), in_memory=True)
+        describe_head(source, build(Architecture, architecture or {}))
+    source.require_own_answers()
     model = source.model
     changes = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
     if model.provenance.knows_preprocessing is False and not (changes.get("mean") and changes.get("std")):

@@ -99,13 +99,16 @@ def _fine_tune(config: RunConfig, source: Source, resuming: Path | None, claims:
     splits = runner.read_data(old)
     assert splits.train is not None
     require_unclipped(splits, config.data, old)
+    # A run ends in timm, which has no place for a head that reads the mean patch too.
+    new_head = config.new_head or old.spec.concat_mean_patch or not names_every_class(splits, old.spec)
+    if new_head:
+        old.spec = replace(old.spec, preprocessing=config.data.preprocessing(old.preprocessing.with_default_decoding()))
     # Before the probe, which must see the images as training will.
     old.spec = replace(old.spec, preprocessing=with_value_range(splits.train, old.preprocessing))
     # Before any work, in case there can be no score.
     runner.data.scorable_splits()
 
     torch.default_generator.manual_seed(config.seed)
-    new_head = config.new_head or not names_every_class(splits, old.classes, old.spec.descriptions)
     classes = splits.classes if new_head else None
     model, move = moved_model(source, config.model, size, config.method, classes, runner.hardware, splits.train)
     if new_head:

@@ -16,7 +16,7 @@ from vitpe.data.images import deep
 from vitpe.data.images.bands import Bands, Picture
 from vitpe.errors import first_line
 from vitpe.extras import import_extra
-from vitpe.preprocessing import Decoding
+from vitpe.preprocessing import Decoding, Transparency
 from vitpe.sizes import MAX_PIXELS
 
 # Pillow also reads formats that start other programs, such as EPS, so the list is explicit.
@@ -86,7 +86,7 @@ def decode(file: File, decoding: Decoding = Decoding(), name: object = None, min
             decoding.channels,
             name,
         )
-    colour = _as_rgb(stored)
+    colour = _as_rgb(stored, decoding.transparency)
     return colour if decoding.channels == 3 else with_channels(np.asarray(colour), decoding.channels, name)
 
 
@@ -104,8 +104,10 @@ def stored_pixels(content: bytes) -> np.ndarray:
     return stored.repeat(3, axis=2) if (stored.dtype, stored.shape[2]) == (np.uint8, 1) else stored
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
+def _as_rgb(image: Image.Image, transparency: Transparency = "white") -> Image.Image:
+    if image.has_transparency_data and transparency == "ignored":
+        image = image.convert("RGBA")
+    elif image.has_transparency_data:
         # The colour under a clear pixel is arbitrary. Viewers show white there.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -138,13 +140,14 @@ def read_values(
         if image.format == "TIFF" and (exact or deep.needs_tifffile(image, decoding.channels)):
             return deep.read_tiff(stream, decoding, MAX_PIXELS)
         if exact:
-            return deep.read_png(stream, decoding.channels)
+            return deep.read_png(stream, decoding)
         if min_side is not None:
             image.draft(None, (min_side, min_side))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        if decoding.orientation == "upright":
+            ImageOps.exif_transpose(image, in_place=True)
         if deep_colour:
-            return deep.without_alpha(np.asarray(image).astype(np.uint16) * 257, decoding.channels)
+            return deep.without_alpha(np.asarray(image).astype(np.uint16) * 257, decoding)
         return np.asarray(image)[..., None] if deep.is_deep_grey(image) else image
 
 

@@ -64,9 +64,9 @@ def _has_equal_pages(image: Any) -> bool:
     return is_equal
 
 
-def read_png(file: IO[bytes], channels: int) -> np.ndarray:
+def read_png(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     file.seek(0)
-    return without_alpha(import_extra("imagecodecs", "images").png_decode(file.read()), channels)
+    return without_alpha(import_extra("imagecodecs", "images").png_decode(file.read()), decoding)
 
 
 def read_tiff(file: IO[bytes], decoding: Decoding, most_pixels: int) -> np.ndarray:
@@ -99,14 +99,14 @@ def read_tiff(file: IO[bytes], decoding: Decoding, most_pixels: int) -> np.ndarr
     pixels = np.flip(
         pixels.swapaxes(0, 1) if orientation > 4 else pixels, ((), (1,), (0, 1), (0,))[(orientation - 1) % 4]
     )
-    return without_alpha(pixels, decoding.channels) if any(page.extrasamples) else pixels
+    return without_alpha(pixels, decoding) if any(page.extrasamples) else pixels
 
 
-def without_alpha(values: np.ndarray, channels: int) -> np.ndarray:
+def without_alpha(values: np.ndarray, decoding: Decoding) -> np.ndarray:
     """A last band that a file calls opacity is that only if it is even or reaches opaque. Many are near infrared."""
-    if values.ndim < 3 or values.shape[2] not in (2, 4) or values.shape[2] == channels:
+    if values.ndim < 3 or values.shape[2] not in (2, 4) or values.shape[2] == decoding.channels:
         return values
     colour, alpha, white = values[..., :-1], values[..., -1:], white_of(values)
-    if alpha.min() == alpha.max() > 0:
+    if alpha.min() == alpha.max() > 0 or decoding.transparency == "ignored":
         return colour
     return (white + (colour - float(white)) * (alpha / white)).astype(values.dtype) if alpha.max() == white else values

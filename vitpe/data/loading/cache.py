@@ -31,8 +31,11 @@ def cached(
     """The split as pixels that are mapped from a file in `folder`. The file is made if it is not there."""
     if (fingerprint := split.images.fingerprint()) is None:
         return split
-    way, shape = (preprocessing.interpolation, *preprocessing.decoding), (side, side, preprocessing.channels)
-    # The usual way adds nothing to the name, under which earlier releases wrote their copies.
+    shape = (side, side, preprocessing.channels)
+    # Defaults add nothing to the name, under which earlier releases wrote their copies.
+    way: tuple[object, ...] = (preprocessing.interpolation, preprocessing.channels, preprocessing.value_range)
+    if preprocessing != preprocessing.with_default_decoding():
+        way += (preprocessing.orientation, preprocessing.transparency)
     suffix = "" if way == ("bicubic", 3, None) else f"-{zlib.crc32(repr(way).encode()):08x}"
     stem = folder / f"{side}px-{fingerprint}{suffix}"
     pixels, index = stem.with_suffix(".pixels"), stem.with_suffix(".npz")

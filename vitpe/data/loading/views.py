@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
+from torchvision.transforms import Lambda
 
 from vitpe.console import progress_bar, warn
 from vitpe.data.depth import require_decodable
@@ -96,15 +97,26 @@ def _timm_transform(view: View) -> Callable[[Picture], Tensor]:
     def transform(mean: Sequence[float]) -> Callable[[Image.Image], Tensor]:
         # The mean is the colour of a border.
         timm_transform = transforms_imagenet_eval(view.size, normalize=False, **settings | {"mean": mean})
+        if view.preprocessing.crop_rounding == "down":
+            # Before timm's crop, which is then left only to pad.
+            timm_transform.transforms.insert(1, Lambda(partial(_crop_rounding_down, view.size)))
         return partial(_however_thin, view, timm_transform)
 
     return partial(_whole_or_by_band, transform(settings["mean"]), [transform([mean]) for mean in settings["mean"]])
 
 
+def _crop_rounding_down(size: Size, image: Image.Image) -> Image.Image:
+    height = min(size[0], image.height)
+    width = min(size[1], image.width)
+    top = (image.height - height) // 2
+    left = (image.width - width) // 2
+    return image.crop((left, top, left + width, top + height))
+
+
 def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.Image) -> Tensor:
     """Only an image on which timm's transform would fail is changed first."""
     how, sides = view.preprocessing, image.size[::-1]
-    frame = [math.floor(side / how.crop_pct) for side in view.size]
+    frame = how.resized_size(view.size)
     scales = [wanted / side for wanted, side in zip(frame, sides, strict=True)]
     if how.crop_mode == "border" and min(sides) * min(scales) <= 0.5:
         height, width = (max(round(side * min(scales)), 1) for side in sides)

@@ -1,0 +1,94 @@
+"""From image files to answers: drawing files, and what `vitpe predict` says of them."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tifffile
+from PIL import ExifTags, Image
+
+from tests.builders import shake
+
+ORDINARY = ("jpeg", "turned", "transparent", "grey", "palette", "grey and alpha")
+
+
+def draw_shades(rng, channels):
+    """A smooth `[H, W, C]` picture from 0 to 1, of a drawn shape."""
+    shape = (rng.randint(14, 60), rng.randint(14, 60))
+    coarse = np.random.default_rng(rng.getrandbits(32)).random((channels, 4, 4), np.float32)
+    return np.stack([Image.fromarray(band).resize(shape, Image.Resampling.BILINEAR) for band in coarse], axis=2)
+
+
+def draw_ordinary_files(rng, folder, kinds=ORDINARY):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    files = []
+    for kind in kinds:
+        image = Image.fromarray((255 * draw_shades(rng, 4)).astype(np.uint8))
+        path = f"{folder}/{len(files)}.{'jpg' if kind in ('jpeg', 'turned') else 'png'}"
+        if kind == "16 bits":
+            Image.fromarray((65535 * draw_shades(rng, 1)[..., 0]).astype(np.uint16)).save(path)
+        elif kind == "palette":
+            image.convert("RGB").quantize(16).save(path, transparency=3)
+        else:
+            exif = Image.Exif()
+            exif[ExifTags.Base.Orientation] = rng.randint(2, 8) if kind == "turned" else 1
+            mode = {"transparent": "RGBA", "grey": "L", "grey and alpha": "LA"}.get(kind, "RGB")
+            image.convert(mode).save(path, exif=exif)
+        files.append(path)
+    return files
+
+
+def draw_tiffs(rng, folder, channels, value_range):
+    """Bands last, bands first, turned and inverted."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    files = []
+    for number in range(4):
+        black, white = value_range or (0, 255)
+        values = (black + (white - black) * draw_shades(rng, channels)).astype(np.uint16 if value_range else np.uint8)
+        options = {"photometric": "minisblack", "planarconfig": "contig" if channels > 1 else None}
+        if number == 1 and channels > 1:
+            values = np.moveaxis(values, 2, 0)
+            options["planarconfig"] = "separate"
+        if number == 2:
+            options["extratags"] = [(ExifTags.Base.Orientation, "H", 1, rng.randint(2, 8), False)]
+        if number == 3 and channels == 1:
+            options["photometric"] = "miniswhite"
+        files.append(f"{folder}/{number}.tif")
+        tifffile.imwrite(files[-1], values.squeeze(), **options)
+    return files
+
+
+def sharpen(model):
+    """Give a tiny model answers that depend on the image, so that a wrong pixel shows in them."""
+    return shake(model, 0.15)
+
+
+def predicted(cli, source, files, *flags):
+    """For each file, its probabilities by class name."""
+    out = Path(tempfile.mkdtemp(dir="."), "answers.jsonl")
+    cli("predict", source, *files, "--top", 2000, "--out", out, *flags)
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    return [{guess["prediction"]: guess["probability"] for guess in row["top"]} for row in rows]
+
+
+def assert_same_answers(ours, theirs, tolerance=2e-3):
+    assert len(ours) == len(theirs)
+    for our, their in zip(ours, theirs, strict=True):
+        assert our.keys() == their.keys()
+        assert max(abs(our[name] - their[name]) for name in our) < tolerance, (our, their)
+
+
+def run_card(folder, file):
+    """Run the card's code as it is printed, but for the image's name, and return its variables."""
+    (code,) = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)
+    variables = {}
+    exec(code.replace('"image.jpg"', repr(str(file))), variables)
+    return variables
+
+
+def card_answers(folder, files):
+    card = run_card(folder, files[0])
+    outputs = [card["outputs"], *map(card["predict"], files[1:])]
+    return [{card["classes"][index]: float(value) for index, value in enumerate(row)} for row in outputs]
