@@ -16,74 +16,23 @@ from timm.utils import CheckpointSaver
 from transformers.processing_utils import ImagesKwargs
 
 import vitpe
-from tests.answers import ORDINARY, assert_same_answers, draw_ordinary_files, predicted, sharpen
+from tests.answers import (
+    FAMILIES,
+    NAMES,
+    ORDINARY,
+    RESIZE_TOLERANCE,
+    assert_same_answers,
+    draw_classifier,
+    draw_files_for,
+    draw_ordinary_files,
+    draw_processor,
+    pipeline_answers,
+    predicted,
+    sharpen,
+)
 from tests.builders import NAME, TINY, save_timm, tiny_timm
 from vitpe.checkpoints.image_processor import PROCESSORS
 from vitpe.checkpoints.lora import KNOWN_SETTINGS
-
-HF = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 8}
-FAMILIES = ("ViT", "DeiT", "Beit", "Dinov2", "Dinov2WithRegisters", "CLIP", "Siglip")
-NAMES = ("type10", "Normal", "bacterial", "type2", "COVID")
-# torchvision resizes in fixed point, so a few pixels are one level from Pillow's.
-RESIZE_TOLERANCE = 4e-3
-
-
-def draw_classifier(rng, family, labels=None):
-    names = rng.sample(NAMES, labels or rng.choice([1, 2, 3, 5]))
-    head = {"id2label": dict(enumerate(names)), "problem_type": rng.choice([None, None, "multi_label_classification"])}
-    settings = HF | {
-        "num_attention_heads": rng.choice([1, 2, 4]),
-        "hidden_act": rng.choice(["gelu", "gelu_new", "quick_gelu", "relu", "silu", "gelu_python"]),
-        "layer_norm_eps": rng.choice([1e-12, 1e-6, 1e-2]),
-    }
-    if family.startswith("Dinov2"):
-        settings |= {"use_swiglu_ffn": rng.random() < 0.3, "qkv_bias": rng.random() < 0.7}
-    else:
-        settings |= {"intermediate_size": rng.choice([50, 64])}
-    if family == "Beit":
-        settings |= {"use_absolute_position_embeddings": True, "use_mean_pooling": rng.random() < 0.5}
-        settings |= {"layer_scale_init_value": rng.choice([0.0, 0.5])}
-    if family in ("CLIP", "Siglip"):
-        settings = {"vision_config": settings, "text_config": TEXT}
-    config = getattr(transformers, f"{family}Config")(**settings, **head)
-    return sharpen(getattr(transformers, f"{family}ForImageClassification")(config))
-
-
-def draw_processor(rng):
-    side = rng.choice([16, 19, 21, 24])
-    geometry = rng.choice(
-        [
-            {"size": {"height": 16, "width": 16}, "do_center_crop": False},
-            {"size": {"height": side, "width": side}, "do_center_crop": True, "crop_size": 16},
-            {"size": {"shortest_edge": side}, "do_center_crop": True, "crop_size": 16},
-            {"size": {"shortest_edge": 13}, "do_center_crop": True, "crop_size": 16},
-            {"size": side, "do_center_crop": True, "crop_size": 16},
-        ]
-    )
-    scaling = rng.choice(
-        [
-            {},
-            {"rescale_factor": 1 / 127.5, "image_mean": 1.0, "image_std": 1.0},
-            {"rescale_factor": 1 / 127.5, "do_normalize": False},
-            {"do_rescale": False, "image_mean": [123.7, 116.3, 103.5], "image_std": [58.4, 57.1, 57.4]},
-            {"image_mean": 0.3, "image_std": 0.4},
-            {"do_normalize": False},
-        ]
-    )
-    kind = getattr(transformers, f"{rng.choice(list(PROCESSORS))}ImageProcessor")
-    return kind(**geometry, **scaling, resample=rng.choice([1, 2, 3]))
-
-
-def draw_files_for(rng, processor):
-    """With do_convert_rgb, the pipeline whitens a palette's clear colour, although it drops every alpha channel."""
-    kinds = [kind for kind in ORDINARY if kind != "palette" or not processor.do_convert_rgb]
-    return draw_ordinary_files(rng, "images", kinds)
-
-
-def pipeline_answers(files, **model):
-    classify = transformers.pipeline("image-classification", **model)
-    return [{each["label"]: each["score"] for each in answers} for answers in classify(files, top_k=99)]
 
 
 @pytest.mark.parametrize("seed", range(28))

@@ -1,6 +1,7 @@
 """For each way out, the card's code and the export opened again both give what `vitpe predict` gives."""
 
 import random
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,18 +15,21 @@ from PIL import Image
 
 import vitpe
 from tests.answers import (
+    NAMES,
     ORDINARY,
+    RESIZE_TOLERANCE,
     assert_same_answers,
     card_answers,
+    draw_classifier,
     draw_ordinary_files,
     draw_shades,
     draw_tiffs,
+    pipeline_answers,
     predicted,
     run_card,
     sharpen,
 )
 from tests.builders import own_trainer, tiny_vit
-from tests.test_answers_in import NAMES, RESIZE_TOLERANCE, draw_classifier, pipeline_answers
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 from vitpe.workflows import export_check
@@ -242,3 +246,19 @@ def test_a_folder_holds_one_model_and_a_changed_onnx_file_is_named(cli, trained)
     del graph.metadata_props[:]
     onnx.save(graph, "foreign.onnx")
     assert "is an ONNX model" in cli.refusal("export", "foreign.onnx", "--out", "c")
+
+
+def test_a_confident_sigmoid_passes_the_check():
+    model = tiny_vit(scheme={"multi_label": True}, depth=1)
+    model.backbone.head.bias.data[0] = -20
+    assert vitpe.export(model, "a", "onnx", with_preprocessing=True).difference < 1e-3
+
+
+def test_a_deep_model_exports_without_the_extra_for_deep_pngs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    assert vitpe.export(tiny_vit(), "a", preprocessing={"value_range": [0, 4095]}).difference < 1e-3
+
+
+def test_a_thousand_unnamed_outputs_stay_unnamed():
+    model = tiny_vit(classes=tuple(f"LABEL_{index}" for index in range(1000)))
+    assert vitpe.load(vitpe.export(model, "a")).classes == model.classes

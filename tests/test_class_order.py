@@ -124,6 +124,8 @@ def test_stored_classes_that_disagree_are_settled_by_the_key():
         ("a.csv", "My classes\nindex;name\n2;007\n0;sea lion\n;\n1;Cat\n"),
         ("a.csv", '"sea lion",\n"Cat",\n"007",\n'),
         ("a.tsv", "sea lion\t0\nCat\t1\n007\t2\n"),
+        ("a.txt", "Cat 1\nsea lion 0\n007 2\n"),
+        ("a.txt", "0 sea lion\n1 Cat\n2 007\n"),
         ("a.yaml", "0: sea lion\n1: Cat\n2: 007\n"),
         ("a.json", '{"007": 2, "Cat": 1, "sea lion": 0}'),
         ("a.JSON", '["sea lion", "Cat", "007"]'),
@@ -162,6 +164,12 @@ def test_names_that_do_not_fit_are_refused(content, message):
         Path("names.txt").write_bytes(content)
     with pytest.raises(UserError, match=message):
         vitpe.load("a.pth", **BARE, classes="names.txt")
+
+
+def test_names_on_the_command_line_stay_text(cli):
+    torch.save(tiny_timm(num_classes=3).state_dict(), "a.pth")
+    write_image("a.png")
+    assert set(predicted(cli, "a.pth", ["a.png"], *FLAGS, "--model.classes=[no, 010, 1e3]")[0]) == {"no", "010", "1e3"}
 
 
 def test_one_logit_is_the_second_of_two_classes(cli):

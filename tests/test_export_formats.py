@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -9,11 +8,10 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from PIL import Image
 
 import vitpe
+from tests.answers import assert_same_answers, pipeline_answers, predicted, run_card
 from tests.builders import NAME, assert_same_outputs, assert_same_pixels, read_results, save_timm, tiny_timm, tiny_vit
-from vitpe.checkpoints import formats
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 
@@ -25,12 +23,6 @@ def in_onnxruntime(path, images):
 
 def all_bytes(folder):
     return b"".join(path.read_bytes() for path in Path(folder).iterdir())
-
-
-def run_the_cards_example(folder):
-    (example,) = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)
-    exec(example, names := {})
-    return names["outputs"]
 
 
 def test_onnx_takes_any_batch_and_describes_itself(cli, trained):
@@ -50,7 +42,6 @@ def test_onnx_takes_any_batch_and_describes_itself(cli, trained):
     assert Preprocessing(**about["preprocessing"]) == model.preprocessing
     assert "Resize" not in {node.op_type for node in onnx.load("a/model.onnx").graph.node}
     assert not re.search(rb"\.py\b|site-packages", all_bytes("a"))
-    assert run_the_cards_example("a").shape == (1, 3)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +116,9 @@ def test_the_line_printed_for_a_model_with_no_head_opens_it_with_none(cli):
 
 
 def test_a_pipeline_answers_as_predict_does(cli, trained, stripes):
-    shutil.copy(stripes / "val/down/0.png", "image.jpg")
+    files = [str(stripes / "val/down/0.png")]
     cli("export", trained, "--format", "transformers", "--out", "a")
-    cli("predict", trained, "image.jpg", "--out", "answers.jsonl")
-    ours = json.loads(Path("answers.jsonl").read_text())["top"]
-    assert [(each["label"], pytest.approx(each["score"], abs=1e-4)) for each in run_the_cards_example("a")] == [
-        (each["prediction"], each["probability"]) for each in ours
-    ]
+    assert_same_answers(pipeline_answers(files, model="a"), predicted(cli, trained, files), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -150,13 +137,6 @@ def test_what_transformers_cannot_hold_is_refused_by_name(keys, part):
     assert not Path("a").exists()
 
 
-def test_an_export_that_fails_its_check_leaves_nothing(monkeypatch):
-    monkeypatch.setitem(formats._FORMATS, "timm", formats.TIMM._replace(run=lambda folder, images: torch.zeros(1, 3)))
-    with pytest.raises(ValueError, match="nothing was written"):
-        vitpe.export(tiny_vit(), "a")
-    assert not Path("a").exists()
-
-
 def test_a_missing_extra_and_a_wrong_format_are_named(cli, trained, monkeypatch):
     assert "Did you mean onnx?" in cli.refusal("export", trained, "--format", "onx", "--out", "a")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
@@ -168,8 +148,7 @@ def test_a_card_gives_the_source_classes_score_and_lines_that_work(cli, trained,
     card, score = Path("a/README.md").read_text(), read_results(trained)["native"]["top1"]
     assert f"## Score\n\n{score:.1f}% top-1 accuracy" in card and "60 images of 'val' in stripes" in card
     assert "Source: trained, trained on stripes" in card and "16x16" in card and '1 "down"' in card
-    Image.open(stripes / "val/down/0.png").save("image.jpg", quality=100)
-    assert run_the_cards_example("a").argmax() == 1
+    assert run_card("a", stripes / "val/down/0.png")["outputs"].argmax() == 1
     cli("export", "a", "--out", "again")
     assert f"{score:.1f}% top-1" in Path("again/README.md").read_text()
 

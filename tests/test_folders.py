@@ -15,8 +15,13 @@ from vitpe.data.holdout_draw import draw_holdout
 from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
+from vitpe.model.spec import ModelSpec
 
 TENCH, SPRINGER = "n01440764", "n02102040"
+
+
+def head_of(classes, descriptions):
+    return ModelSpec("", (1, 1), classes=classes, descriptions=descriptions)
 
 
 def read(folder="set", **options):
@@ -102,7 +107,7 @@ def test_numbers_in_a_label_file_index_the_head(folder):
     write_tree("set", "val/a.JPEG", "val/b.JPEG")
     Path("set/val.txt").write_text("a.JPEG 970\nb.JPEG 65\n")
     splits = choose_splits(read(folder), DataConfig(), need_both=False)
-    outputs, _ = head_outputs(splits, *name_outputs(1000))
+    outputs, _ = head_outputs(splits, head_of(*name_outputs(1000)))
     assert [outputs[label] for label in splits.val.labels] == [970, 65]
 
 
@@ -152,13 +157,13 @@ def test_a_subset_is_as_balanced_as_the_classes_allow(sizes, count, seed):
     ("classes", "expected"), [((TENCH, SPRINGER), [0, 217]), (("Tench", "english_springer"), [0, 217])]
 )
 def test_a_subset_of_imagenet_keeps_its_indices(classes, expected):
-    assert head_outputs(DatasetSplits(None, None, classes), *name_outputs(1000))[0] == expected
+    assert head_outputs(DatasetSplits(None, None, classes), head_of(*name_outputs(1000)))[0] == expected
 
 
 @pytest.mark.parametrize("classes", [("cats", "dogs"), ("0", "1"), (TENCH, "crane")])
 def test_classes_that_the_head_lacks_are_an_error(classes):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(DatasetSplits(None, None, classes), *name_outputs(1000))
+        head_outputs(DatasetSplits(None, None, classes), head_of(*name_outputs(1000)))
 
 
 @pytest.mark.parametrize(
@@ -184,12 +189,12 @@ def test_classes_that_sound_like_splits_stay_classes():
 @pytest.mark.parametrize(("classes", "head"), [(("cat", "dog"), ("0", "1")), (("0", "1"), ("1", "2"))])
 def test_a_head_that_was_trained_on_numbers_is_matched_only_by_name(classes, head):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(DatasetSplits(None, None, classes, indexed=classes[0] == "0"), head, {})
+        head_outputs(DatasetSplits(None, None, classes, indexed=classes[0] == "0"), head_of(head, {}))
 
 
 def test_an_unnamed_head_is_matched_in_order_and_says_so():
-    outputs, notes = head_outputs(DatasetSplits(None, None, ("cat", "dog")), *name_outputs(2))
-    assert outputs == [0, 1] and "in order" in notes[0]
+    outputs, notes = head_outputs(DatasetSplits(None, None, ("cat", "dog")), head_of(*name_outputs(2)))
+    assert outputs == [0, 1] and "in this order: cat, dog" in notes[0]
 
 
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))

@@ -15,17 +15,18 @@ from safetensors.torch import save_file
 from torch import nn
 
 import vitpe
-from tests.answers import assert_same_answers, predicted
-from tests.builders import NAME, TINY, assert_same_outputs, create_tiny, shake, tiny_timm, write_image
-from tests.test_answers_in import (
+from tests.answers import (
     FAMILIES,
     HF,
     RESIZE_TOLERANCE,
+    assert_same_answers,
     draw_classifier,
     draw_files_for,
     draw_processor,
     pipeline_answers,
+    predicted,
 )
+from tests.builders import NAME, TINY, assert_same_outputs, create_tiny, shake, tiny_timm, write_image
 from tests.test_training_checkpoints import IMAGES, OwnModule, features, read, train_with_lightning, under
 from vitpe.errors import UserError
 
@@ -73,6 +74,37 @@ def test_a_head_beside_transformers_pooler_is_asked_about():
         vitpe.load("a.ckpt", name=NAME, args=TINY)
     model = vitpe.load("a.ckpt", name=NAME, args=TINY, weights="fc")
     assert_same_outputs(model(IMAGES), head(backbone(IMAGES).last_hidden_state[:, 0]))
+    assert vitpe.load("a.ckpt", name=NAME, args=TINY, classes=[]).preprocessing.transparency == "white"
+
+    backbone.pooler = None
+    torch.save(under("vit.", backbone) | under("fc.", head) | {"logit_scale": torch.ones(())}, "a.ckpt")
+    with pytest.raises(UserError, match="also has logit_scale"):
+        vitpe.load("a.ckpt", name=NAME, args=TINY)
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+@pytest.mark.parametrize("names", [("encoder", "fc"), ("vision_model", "classifier")])
+def test_a_users_head_on_a_tower_reads_its_pooled_output(family, names):
+    config = getattr(transformers, f"{family}VisionConfig")(**HF, intermediate_size=50)
+    config.save_pretrained("base")
+    tower, head = shake(getattr(transformers, f"{family}VisionModel")(config)), nn.Linear(32, 3)
+    state = under(f"{names[0]}.", tower) | under(f"{names[1]}.", head)
+    torch.save({"state_dict": state, "pytorch-lightning_version": "2.6"}, "a.ckpt")
+    assert_same_outputs(vitpe.load("a.ckpt", base="base")(IMAGES), head(tower(IMAGES).pooler_output))
+
+
+def test_a_transformers_classifier_behind_dropout_is_one_linear_layer():
+    oracle = draw_classifier(random.Random(0), "ViT", labels=3)
+    oracle.classifier = nn.Sequential(nn.Dropout(), oracle.classifier).eval()
+    oracle.save_pretrained("model")
+    assert_same_outputs(vitpe.load("model")(IMAGES), oracle(IMAGES).logits)
+
+
+def test_a_stored_mean_and_std_are_followed():
+    settings = {"hyper_parameters": {"mean": [0.1, 0.2, 0.3], "std": (0.4, 0.4, 0.4)}}
+    for model in (tiny_timm(), transformers.ViTForImageClassification(transformers.ViTConfig(**HF))):
+        torch.save({"state_dict": model.state_dict()} | settings, "a.ckpt")
+        assert read().model.preprocessing.mean == (0.1, 0.2, 0.3)
 
 
 @pytest.mark.parametrize("keys", [{}, {"position": "learned_2d"}, {"position": "none", "relative": "alibi"}])
@@ -105,7 +137,8 @@ def test_a_linear_probes_batch_norm_is_folded_in(affine):
     shake(model.head).train()(0.01 * torch.randn(8, 32) + 1)
     model.head[0].running_var.mul_(1e-4)
     torch.save({"model": model.state_dict()}, "a.ckpt")
-    assert_same_outputs(vitpe.load("a.ckpt", name=NAME, args=TINY)(IMAGES), model.eval()(IMAGES))
+    for weights in (None, "head.1"):
+        assert_same_outputs(vitpe.load("a.ckpt", name=NAME, args=TINY, weights=weights)(IMAGES), model.eval()(IMAGES))
 
 
 @pytest.mark.parametrize(
@@ -133,8 +166,11 @@ def test_attention_heads_are_read_where_stated_and_else_listed_as_assumed(capsys
     for stated in ({"arch": "vit_small"}, {"hyper_parameters": {"num_heads": 12}}):
         torch.save({"state_dict": state} | stated, "a.pth")
         assert_same_outputs(vitpe.load("a.pth", name="vit_small_patch16_224", args=args)(IMAGES), oracle(IMAGES))
-    assert "attention heads" not in capsys.readouterr().err
-    torch.save({"state_dict": state}, "a.pth")
+    assert "it has 12 attention heads" in capsys.readouterr().err
+    torch.save({"state_dict": oracle.state_dict(), "arch": "vit_small"}, "a.pth")
+    with pytest.raises(UserError, match="num_heads 12, or 6"):
+        vitpe.load("a.pth", name="vit_small_patch16_224", args=args)
+    torch.save({"state_dict": state, "hyper_parameters": {"pool": {"num_heads": 4}}}, "a.pth")
     vitpe.load("a.pth", name="vit_small_patch16_224", args=args)
     assert "Assumed: 6 attention heads" in capsys.readouterr().err
 
@@ -214,6 +250,8 @@ def test_a_head_behind_pre_logits_is_not_taken_for_a_classifier():
         ("a.gguf", lambda path: Path(path).write_bytes(b"GGUF" + bytes(99)), "GGUF"),
         ("a.msgpack", lambda path: Path(path).write_bytes(b"\x81\xa1a\x01"), "Flax"),
         ("a.pkl", lambda path: Path(path).write_bytes(pickle.dumps({"a": 1})), "pickle"),
+        ("a.pth", lambda path: Path(path).write_bytes(pickle.dumps({"a": 1})), "pickle"),
+        ("a.webp", write_image, "an image"),
         ("a.npy", lambda path: np.save(path, np.ones(2)), "NumPy array"),
         ("a.npz", lambda path: np.savez(path, features=np.ones(2)), "NumPy archive"),
         ("a.zip", lambda path: shutil.make_archive("a", "zip", Path(__file__).parent / "format_1/exported"), "archive"),

@@ -78,8 +78,14 @@ def test_each_timm_family_matches_timm(name):
 def test_a_timm_name_and_a_hub_id_load_pretrained_weights(monkeypatch):
     oracle = shake(timm.create_model("test_vit.r160_in1k"), 0.02)
     folder = Path(save_timm(oracle, "folder"))
+
+    def download(repo_id, filename, **_):
+        if not (folder / filename).exists():
+            raise EntryNotFoundError(filename)
+        return str(folder / filename)
+
     for module in (files, timm.models._hub):
-        monkeypatch.setattr(module, "hf_hub_download", lambda repo_id, filename, **_: str(folder / filename))
+        monkeypatch.setattr(module, "hf_hub_download", download)
     images = torch.randn(1, 3, 160, 160)
     for source in ("test_vit.r160_in1k", "hf-hub:timm/test_vit.r160_in1k", "timm/test_vit.r160_in1k"):
         assert_same_outputs(vitpe.load(source)(images), oracle(images))
@@ -233,7 +239,7 @@ def test_a_checkpoint_describes_itself(trained):
         (lambda described: described.update(format=3), "format 3.*Upgrade"),
         (lambda described: described["model"].update(name="hf-hub:someone/else"), "no model"),
         (lambda described: described["model"]["args"].update(checkpoint_path="x.pth"), "Unknown key"),
-        (lambda described: described.pop("model"), "damaged"),
+        (lambda described: described.pop("model"), "lacks a part"),
     ],
 )
 def test_a_description_that_cannot_be_trusted_is_refused(trained, change, message):

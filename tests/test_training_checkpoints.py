@@ -79,7 +79,7 @@ def test_timms_checkpoint_gives_timms_logits_and_preprocessing(given):
     ).eval()
     expected, source = timm.data.resolve_data_config(vars(args), model=oracle), read_source(path)
     images = torch.randn(2, *expected.pop("input_size"))
-    assert (source.model.size, source.model.preprocessing) == (images.shape[2:], vitpe.Preprocessing(**expected))
+    assert (source.model.size, source.model.preprocessing.for_timm()) == (images.shape[2:], expected)
     assert_same_outputs(source.model(images), oracle(images))
     assert all(
         words in source.report() for words in ("Took the weights 'ema'", "state_dict.* (", "optimizer.state.* (")
@@ -242,9 +242,10 @@ def test_two_heads_stop_the_load_until_one_is_named():
     assert_gives(read(weights="head"), backbone)
 
 
-def test_a_layer_that_may_change_the_outputs_gets_a_note():
+def test_a_layer_that_may_change_the_outputs_stops_the_load():
     torch.save(under("stem.", nn.Conv2d(3, 3, 1)) | under("vit.", tiny_timm()), "a.ckpt")
-    assert "also has stem. If your module runs" in read().report()
+    with pytest.raises(UserError, match=r"also has stem.*--model\.weights vit\.head"):
+        vitpe.load("a.ckpt", name=NAME, args=TINY)
 
 
 def test_an_unused_layer_inside_the_vit_can_be_set_aside():

@@ -6,6 +6,7 @@ from pathlib import Path
 from vitpe.checkpoints.assemble import assemble
 from vitpe.checkpoints.files import find_file, has_weights, read_folder_tensors, read_json
 from vitpe.checkpoints.folder import Folder
+from vitpe.checkpoints.head_classes import base_classes_note
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.lora import merge_lora, read_adapter_tensors
 from vitpe.checkpoints.renaming import rename
@@ -45,6 +46,8 @@ def adapt_transformers(adapter: Folder, base: Folder, without_blocks: bool) -> S
     merged = merge_lora(read_folder_tensors(base.home), tensors, adapter.config, key_renames(config), adapter.home)
     trained_class = str((adapter.config.get("auto_mapping") or {}).get("base_model_class"))
     source = read_transformers(merged, config, [adapter.home, base.home], adapter.home, without_blocks)
+    if own_config is None and "classifier.weight" in tensors:
+        source.notes += base_classes_note(source)
     if "ForImageClassification" in trained_class and not source.model.classes and not source.head_problem:
         source.head_problem = "Its classifier was not saved with it: modules_to_save does not name that."
     return source
@@ -61,5 +64,7 @@ def adapt_source(adapter: Folder, base: Source) -> Source:
     source = assemble(spec, merged, adapter.home)
     source.model.provenance = replace(base.model.provenance, scores=())
     source.notes += base.notes
+    if "backbone.head.weight" in tensors:
+        source.notes += base_classes_note(source)
     source.unfollowed += base.unfollowed
     return source

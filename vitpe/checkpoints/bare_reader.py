@@ -10,11 +10,11 @@ from torch import Tensor
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.folder import Folder
 from vitpe.checkpoints.head_classes import name_from_checkpoint
-from vitpe.checkpoints.heads import HeadChoice, linear_heads, reads_features, usual_head, with_head
+from vitpe.checkpoints.heads import HeadChoice, linear_heads, named_head, usual_head, with_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.lora import MERGE_IT_YOURSELF
 from vitpe.checkpoints.timm_layout import read_timm_layout
-from vitpe.checkpoints.transformers_weights import OWN_PARTS, pooler_doubt, read_transformers_weights
+from vitpe.checkpoints.transformers_weights import OWN_PARTS, is_tower, pooler_doubt, read_transformers_weights
 from vitpe.checkpoints.weight_sets import (
     OPEN_CLIP_NORM,
     TRANSFORMERS_KERNELS,
@@ -64,7 +64,9 @@ def read_bare(
             choice = choice._replace(doubt=choice.doubt or pooler_doubt(tensors, choice))
         if choice.head and "visual_projection.weight" in tensors:
             choice = _after_a_projection(choice)
-        source = read_transformers_weights(tensors, choice, content, path, architecture, base, without_blocks)
+        source = read_transformers_weights(
+            weights, parts[weights], choice, content, path, architecture, base, without_blocks
+        )
     elif base is not None:
         raise UserError(f"{path} does not have transformers' keys, so leave out model.base. --model.name describes it.")
     elif description := _vitpe_description(content, weights):
@@ -80,12 +82,10 @@ def read_bare(
     used = {id(tensor) for tensor in (*tensors.values(), *parts[weights].values(), *(choice.head or ()))}
     source.dropped += [weights.label(one) for one in stored_tensors(content) if id(one.tensor) not in used]
     source.notes[:0] = [*choice_note(weights.name, [one.name for one in sets]), *choice.notes]
-    if choice.doubt:
-        source.unfollowed.append(choice.doubt)
     if choice.problem and _is_pretraining(sets):
         source.notes.append(f"{choice.problem} Only features are kept.")
-    elif choice.problem:
-        source.head_problem = choice.problem
+    else:
+        source.head_problem = choice.problem or choice.doubt or source.head_problem
     if source.model.classes and architecture.classes is None:
         name_from_checkpoint(source, content, path)
     source.model.provenance = replace(source.model.provenance, weights=weights.role if len(sets) > 1 else None)
@@ -107,8 +107,9 @@ def _find_vits(content: Any, path: Path) -> list[WeightSet]:
 
 def _take_own_parts(weights: WeightSet) -> dict[str, Tensor]:
     """Take out of `weights.beside` what its library keeps next to a backbone, which is no head of the user's."""
-    if any(key in weights.state for key in TRANSFORMERS_KERNELS):
+    if is_tower(weights) or OPEN_CLIP_NORM in weights.state:
         weights.take_siblings(*_TEXT_TOWER)
+    if any(key in weights.state for key in TRANSFORMERS_KERNELS):
         return weights.take_siblings(*OWN_PARTS)
     if weights.prefix.endswith("visual.trunk."):  # open_clip around a timm model.
         projection = weights.take_siblings("head.")
@@ -116,8 +117,6 @@ def _take_own_parts(weights: WeightSet) -> dict[str, Tensor]:
         clip.take_siblings(*_TEXT_TOWER)
         weights.beside = clip.beside
         return projection
-    if OPEN_CLIP_NORM in weights.state:
-        weights.take_siblings(*_TEXT_TOWER)
     # A vitpe model.
     return weights.take_siblings("position.", "relative.") if weights.prefix.endswith("backbone.") else {}
 
@@ -175,8 +174,7 @@ def _choose(sets: list[WeightSet], wanted: str | None, path: Path) -> tuple[Weig
     if not owners:
         raise no_such_set(wanted, names, path)
     weights = usual_set(list(owners), path)
-    head = owners[weights]
-    return weights, HeadChoice(head, () if head.own else (reads_features(head),))
+    return weights, named_head(weights, owners[weights])
 
 
 def _is_pretraining(sets: list[WeightSet]) -> bool:

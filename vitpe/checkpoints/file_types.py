@@ -5,15 +5,18 @@ from zipfile import ZipFile, is_zipfile
 
 _SAVE_AGAIN = "Open it in its own library, and save the weights of its PyTorch model, as a state_dict or safetensors."
 _ARCHIVE = ("an archive", "Unpack it, and give the model's folder or file.")
+_IMAGE = ("an image", "Give the model first, and then the images.")
+_PICKLE = ("a Python pickle", _SAVE_AGAIN)
 _KERAS = ("a Keras or HDF5 file", _SAVE_AGAIN)
 _BY_FIRST_BYTES = {
     b"version https://git-lfs": ("a Git LFS pointer", "Fetch the weights with: git lfs pull"),
     b"\x89HDF": _KERAS,
     b"GGUF": ("a GGUF file", _SAVE_AGAIN),
     b"\x93NUMPY": ("a single NumPy array", "Give the whole model."),
-    b"\x1f\x8b": _ARCHIVE,
-    b"\x89PNG": ("an image", "Give the model first, and then the images."),
-    b"\xff\xd8\xff": ("an image", "Give the model first, and then the images."),
+    **dict.fromkeys((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd", b"Rar!"), _ARCHIVE),
+    **dict.fromkeys((b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"), _IMAGE),
+    # torch writes protocol 2.
+    **dict.fromkeys((b"\x80\x03}", b"\x80\x03c", b"\x80\x04\x95", b"\x80\x05\x95"), _PICKLE),
     b"<!DOCTYPE": ("a web page", "Download the file that it links to."),
 }
 _BY_SUFFIX = {
@@ -23,7 +26,7 @@ _BY_SUFFIX = {
     ".engine": ("a TensorRT engine", _SAVE_AGAIN),
     ".mlmodel": ("a Core ML model", _SAVE_AGAIN),
     ".pdparams": ("a PaddlePaddle checkpoint", _SAVE_AGAIN),
-    **dict.fromkeys((".pkl", ".pickle", ".joblib"), ("a Python pickle", _SAVE_AGAIN)),
+    **dict.fromkeys((".pkl", ".pickle", ".joblib"), _PICKLE),
     **dict.fromkeys(
         (".json", ".yaml", ".yml", ".txt", ".md", ".csv", ".py"), ("text", "Give the model's folder or file.")
     ),

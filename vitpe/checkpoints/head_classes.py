@@ -13,6 +13,7 @@ from torch import Tensor
 from vitpe.checkpoints.assemble import assemble
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.stated import stated_values
+from vitpe.data.class_map import unnamed
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few, first_line
 from vitpe.model.config import Architecture
@@ -41,6 +42,14 @@ def name_from_checkpoint(source: Source, content: Any, path: Path) -> None:
             return
 
 
+def base_classes_note(source: Source) -> list[str]:
+    """Return a note if a head that was trained again has the names of its base model's, which is as large."""
+    classes = source.model.classes
+    if classes == unnamed(len(classes)):
+        return []
+    return [f"Assumed: its classes are its base model's, {first_few(classes)}. --model.classes names others."]
+
+
 def describe_head(source: Source, architecture: Architecture) -> None:
     """Apply what the user says of the head, which comes before what the files say."""
     model = source.model
@@ -48,7 +57,9 @@ def describe_head(source: Source, architecture: Architecture) -> None:
         source.head_problem = None
         drop_head(source)
         return
-    if source.head_problem or (architecture.classes is None and architecture.multi_label is None):
+    if architecture.classes is None and architecture.multi_label is None:
+        return
+    if source.head_problem and not model.classes:
         return
     if not model.classes:
         raise UserError(f"{source.name} has no classifier, so leave out model.classes and model.multi_label.")
@@ -64,7 +75,10 @@ def drop_head(source: Source) -> None:
     """Leave a classifier out, so that the model gives features."""
     model = source.model
     if model.classes:
-        headless = assemble(model.spec.with_new_head(()), model.state_dict(), source.name)
+        spec = model.spec.with_new_head(())
+        if model.provenance.data is None:
+            spec = replace(spec, preprocessing=spec.preprocessing.with_default_decoding())
+        headless = assemble(spec, model.state_dict(), source.name)
         headless.model.provenance = model.provenance
         source.model = headless.model
         source.dropped += headless.dropped
@@ -132,6 +146,11 @@ def _parse_lines(text: str) -> tuple[str, ...]:
         if any(all(row[column].isdecimal() for row in rows) for column in (0, 1)):
             names = _in_order({row[0]: row[1] for row in rows})
             return names if len(names) == len(rows) else ()
+    for pattern in (r"(?P<index>\d+) +(?P<name>.+)", r"(?P<name>.+?) +(?P<index>\d+)"):
+        matches = [found for line in lines if (found := re.fullmatch(pattern, line))]
+        names = _in_order({found["index"]: found["name"] for found in matches})
+        if len(set(names)) == len(lines):
+            return names
     return tuple(re.sub(r'^"(.*)"$', r"\1", line.rstrip(",;")) for line in lines)
 
 

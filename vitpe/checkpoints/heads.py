@@ -72,8 +72,8 @@ def usual_head(weights: WeightSet, origin: object) -> HeadChoice:
     if not layers:
         return HeadChoice(None)
     if len(layers) == len(linear) == 1:
-        return HeadChoice(linear[0], (reads_features(linear[0]),), doubt=_doubt(weights, linear[0], {linear[0].name}))
-    if len(layers) == 2 and len(linear) == 1 and (folded := _fold_batch_norm(weights, linear[0])):
+        return named_head(weights, linear[0])._replace(doubt=_doubt(weights, linear[0], {linear[0].name}))
+    if len(linear) == 1 and (folded := _fold_batch_norm(weights, linear[0])):
         return folded._replace(doubt=_doubt(weights, linear[0], {layer.name for layer in layers}))
     problem = (
         f"A head must be one linear layer on the features, and this has {first_few([one.name for one in layers])}."
@@ -83,8 +83,12 @@ def usual_head(weights: WeightSet, origin: object) -> HeadChoice:
     return HeadChoice(None, problem=problem)
 
 
-def reads_features(head: Head) -> str:
-    return f"Its head is {head.name}. Assumed: that reads the ViT's pooled features directly."
+def named_head(weights: WeightSet, head: Head) -> HeadChoice:
+    """Take a layer as the head, whatever else the module holds, but for a batch norm that is its only other layer."""
+    if head.own:
+        return HeadChoice(head)
+    note = f"Its head is {head.name}. Assumed: that reads the ViT's pooled features directly."
+    return _fold_batch_norm(weights, head) or HeadChoice(head, (note,))
 
 
 def with_head(weights: WeightSet, head: Head | None) -> dict[str, Tensor]:
@@ -109,6 +113,8 @@ def _fold_batch_norm(weights: WeightSet, linear: Head) -> HeadChoice | None:
     tensors = {weights.label(stored): stored.tensor for stored in _around_the_vit(weights)}
     norm = next((key.removesuffix(".running_mean") for key in tensors if key.endswith(".running_mean")), None)
     outputs, width = linear.weight.shape
+    if len(_layers(weights)) != 2:
+        return None
     # With as many outputs as features, the norm could be on either side.
     if norm is None or len(tensors[f"{norm}.running_mean"]) != width or outputs == width:
         return None

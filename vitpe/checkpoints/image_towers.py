@@ -24,6 +24,8 @@ _MEAN_ARGS: dict[str, dict[str, Plain]] = {
     "clip": {"global_pool": "avg", "final_norm": False},
     "siglip": {"global_pool": "avg", "fc_norm": False},
 }
+# The name for a head of the user's on a tower's pooled output, where "classifier" would mean the mean patch.
+POOLED_HEAD = "pooled_head"
 TOWER_RENAMES = {
     r"^vision_model\.": "",
     r"^embeddings\.position_embedding\.weight": "pos_embed",
@@ -41,7 +43,7 @@ TOWER_RENAMES = {
     r"^head\.attention\.out_proj": "attn_pool.proj",
     r"^head\.layernorm": "attn_pool.norm",
     r"^head\.": "attn_pool.",
-    r"^(visual_projection|classifier)": "head",
+    rf"^(visual_projection|classifier|{POOLED_HEAD})": "head",
 }
 
 

@@ -22,7 +22,7 @@ class Source:
         before_outcome: Which images that row had right.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
-        head_problem: Why a classifier that the files hold was left out.
+        head_problem: Why a classifier that the files hold was left out, or may not give its answers.
         unfollowed: Its other settings that change its answers and that vitpe does not follow, a sentence each.
     """
 
@@ -76,7 +76,7 @@ class Source:
             return heading
         lines = [heading, "; ".join(changes) + ".", *self.notes, *self.unfollowed]
         if self.head_problem:
-            lines.append(f"{self.head_problem} Only features are kept.")
+            lines.append(self.head_problem if spec.classes else f"{self.head_problem} Only features are kept.")
         return "\n  ".join(lines)
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
-from vitpe.checkpoints.stated import stated_value
+from vitpe.checkpoints.stated import stated_value, with_stated_normalization
 from vitpe.checkpoints.stored_grid import grid_with, table_grid
 from vitpe.checkpoints.timm_arguments import TimmArguments, read_timm_arguments
 from vitpe.checkpoints.timm_reader import registered_preprocessing
-from vitpe.checkpoints.weight_sets import OPEN_CLIP_NORM
+from vitpe.checkpoints.weight_sets import OPEN_CLIP_NORM, stored_tensors
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError
 from vitpe.model.adapters import VisionTransformerAdapter
@@ -76,9 +76,10 @@ def read_timm_layout(
     notes = []
     if stored.name and stored.name.partition(".")[0] != name.partition(".")[0]:
         notes.append(f"It was trained as {stored.name}, and is read as {name}, since --model.name says so.")
-    heads = None if stored.given else _stated_heads(content)
+    heads = None if stored.given or "num_heads" in architecture.args else _stated_heads(content, path)
     if heads is not None:
-        architecture = replace(architecture, args={"num_heads": heads} | architecture.args)
+        architecture = replace(architecture, args=architecture.args | {"num_heads": heads})
+        notes.append(f"By its settings, it has {heads} attention heads. --model.args.num_heads changes that.")
     layout = _layout(_timm_keys(tensors), name, architecture, stored, path)
     size = stored.image_size(name) or layout.spec.size
     if size[0] % layout.patch[0] or size[1] % layout.patch[1]:
@@ -125,16 +126,23 @@ def assumed_heads_note(source: Source) -> str:
     return f"Assumed: {heads} attention heads, as in {model.spec.name}. --model.args.num_heads changes that."
 
 
-def _stated_heads(content: Any) -> int | None:
-    heads = stated_value(content, "num_heads", "num_attention_heads")
+def _stated_heads(content: Any, path: Path) -> int | None:
+    # A count that lies deeper in the settings may be another part's.
+    heads = stated_value(content, "num_heads", "num_attention_heads", depth=2)
     if isinstance(heads, int):
         return heads
-    # MoCo v3 names its architectures so, and its ViT-S has 12 heads where timm's has 6.
-    return 12 if _is_moco(content) else None
+    if stated_value(content, "arch", depth=1) != "vit_small":
+        return None
+    if _is_moco(content):
+        return 12
+    raise UserError(
+        f"{path} calls its architecture vit_small, which has 12 attention heads in MoCo v3, and 6 in timm and DINO. "
+        "Add --model.args.num_heads 12, or 6."
+    )
 
 
 def _is_moco(content: Any) -> bool:
-    return isinstance(content, dict) and "state_dict" in content and content.get("arch") in ("vit_small", "vit_base")
+    return any("base_encoder." in stored.key for stored in stored_tensors(content))
 
 
 def _timm_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -216,9 +224,4 @@ def _assumed_preprocessing(
         usual = Preprocessing(crop_pct=0.875)
     else:
         usual = registered_preprocessing(name)
-    usual = usual.with_channels(channels)
-    mean = stated_value(content, "mean", "image_mean")
-    std = stated_value(content, "std", "image_std")
-    if all(isinstance(values, list | tuple) and len(values) == channels and max(values) <= 1 for values in (mean, std)):
-        return replace(usual, mean=mean, std=std)
-    return usual
+    return with_stated_normalization(usual.with_channels(channels), content)

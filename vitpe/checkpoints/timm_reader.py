@@ -19,6 +19,7 @@ from vitpe.checkpoints.head_classes import drop_regression_head
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.model_io import with_stored_io
 from vitpe.checkpoints.scores import own_score
+from vitpe.data.class_map import unnamed
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, check_format, first_line
 from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
@@ -70,6 +71,8 @@ def _read(
     contrastive = "clip" in name or "_pe_core_" in name
     projects = contrastive and not labels and not infer_imagenet_subset({"num_classes": stock.num_classes})
     classes, descriptions = ((), {}) if projects else name_outputs(stock.num_classes, labels)
+    if ours and tuple(labels) == unnamed(stock.num_classes):
+        classes, descriptions = tuple(labels), {}
     stated = size = parse_size(settings["input_size"][1:])
     patch = layout.patch
     if stated[0] % patch[0] or stated[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.

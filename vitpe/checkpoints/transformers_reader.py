@@ -135,8 +135,7 @@ def read_transformers(
     """
     kind = config["model_type"]
     config = tower_config(config) if kind in TOWER_TYPES else config
-    custom_head = [key for key in stored if key.startswith("classifier.") and key.count(".") > 1]
-    stored = {key: value for key, value in stored.items() if key not in custom_head}
+    stored, custom_head = _with_linear_classifier(stored)
     converted = read_tower(stored, config) if kind in TOWER_TYPES else _read_vit(stored, config)
     state = blocks_on_meta(converted.state, without_blocks)
     if "pos_embed" not in state:
@@ -185,6 +184,15 @@ def read_transformers(
         source.head_problem = f"A head must be one linear layer, and its classifier has {first_few(custom_head)}."
     drop_regression_head(source, config)
     return source
+
+
+def _with_linear_classifier(stored: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], list[str]]:
+    """Unwrap a classifier that is one layer inside a module. Of any other, return the keys that were left out."""
+    nested = [key for key in stored if key.startswith("classifier.") and key.count(".") > 1]
+    layers = {key.rpartition(".")[0] for key in nested}
+    if len(layers) == 1 and any(stored[key].ndim == 2 for key in nested):
+        return rename(stored, {r"^classifier\..*\.": "classifier."}), []
+    return {key: value for key, value in stored.items() if key not in nested}, nested
 
 
 def _processor(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from vitpe.checkpoints.folder import Folder
-from vitpe.checkpoints.heads import HeadChoice, bias_of
+from vitpe.checkpoints.head_classes import base_classes_note
+from vitpe.checkpoints.heads import Head, HeadChoice, bias_of
+from vitpe.checkpoints.image_towers import POOLED_HEAD
 from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.stated import stated_value
+from vitpe.checkpoints.stated import stated_value, with_stated_normalization
 from vitpe.checkpoints.stored_grid import table_grid
 from vitpe.checkpoints.timm_layout import assumed_heads_note
 from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
-from vitpe.checkpoints.weight_sets import TRANSFORMERS_KERNELS
+from vitpe.checkpoints.weight_sets import TRANSFORMERS_KERNELS, WeightSet
 from vitpe.errors import UserError
 from vitpe.model.adapter import attention_heads
 from vitpe.model.backbone import create_backbone
@@ -36,7 +39,8 @@ _MODEL_TYPES = {
 
 
 def read_transformers_weights(
-    tensors: Mapping[str, Tensor],
+    weights: WeightSet,
+    parts: Mapping[str, Tensor],
     choice: HeadChoice,
     content: Any,
     path: Path,
@@ -47,14 +51,17 @@ def read_transformers_weights(
     """Build the model from its base's config, from one that the file stores, or from its tensors and `model.name`.
 
     Args:
-        tensors: The backbone's, with those of `OWN_PARTS`.
+        parts: The tensors of `OWN_PARTS`.
         choice: The classifier that was found beside them.
         content: The whole file.
         base: The folder that `model.base` names.
     """
-    stored = {key: value for key, value in tensors.items() if not key.startswith(("classifier.", "fc."))}
+    stored = {key: value for key, value in weights.state.items() if not key.startswith(("classifier.", "fc."))}
+    stored |= parts
     if choice.head is not None:
-        stored |= {"classifier.weight": choice.head.weight, "classifier.bias": bias_of(choice.head)}
+        is_pooled = is_tower(weights) and not _is_transformers_classifier(weights, choice.head, content)
+        name = POOLED_HEAD if is_pooled else "classifier"
+        stored |= {f"{name}.weight": choice.head.weight, f"{name}.bias": bias_of(choice.head)}
     config = stated_value(content, "config") if base is None else base.config
     is_described = isinstance(config, dict) and "model_type" in config
     notes = list[str]()
@@ -68,8 +75,25 @@ def read_transformers_weights(
     source = read_transformers(stored, config, homes, path, without_blocks, timm_name)
     if not is_described and "num_heads" not in architecture.args:
         notes.append(assumed_heads_note(source))
+    model = source.model
+    if base is None:
+        model.spec = replace(model.spec, preprocessing=with_stated_normalization(model.preprocessing, content))
+    elif model.classes:
+        notes += base_classes_note(source)
     source.notes += notes
     return source
+
+
+def is_tower(weights: WeightSet) -> bool:
+    """Return whether these are the weights of transformers' CLIP or SigLIP."""
+    return "embeddings.patch_embedding.weight" in weights.state
+
+
+def _is_transformers_classifier(weights: WeightSet, head: Head, content: Any) -> bool:
+    """Return whether a tower and its head are laid out as in transformers' classifiers, and not by the user."""
+    is_lightning_module = "pytorch-lightning_version" in content and not weights.parent
+    has_its_names = weights.prefix.endswith("vision_model.") and head.name == f"{weights.parent}classifier"
+    return has_its_names and not is_lightning_module
 
 
 def pooler_doubt(tensors: Mapping[str, Tensor], choice: HeadChoice) -> str | None:
@@ -117,4 +141,6 @@ def _config_from_tensors(
     }
     if "act_layer" in architecture.args:
         config["hidden_act"] = architecture.args["act_layer"]
+    elif kind == "clip_vision_model":
+        notes.append("Assumed: quick_gelu, as in OpenAI's weights. For LAION's, add --model.args.act_layer gelu.")
     return config, notes

@@ -1,14 +1,17 @@
 """What the commands' parsers share."""
 
+import json
 import re
 import shutil
 import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from textwrap import fill
 from typing import Any, NoReturn
 
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from vitpe.errors import UserError, first_line
@@ -116,7 +119,7 @@ class CommandParser:
             if word.startswith("--") and key and not known and not key.startswith("model.args."):
                 raise unknown_key(key, self._keys)
         try:
-            return _said(self._parser.parse_args(arguments, defaults=False).as_dict())
+            return _said(self._parser.parse_args(_with_names_as_text(arguments), defaults=False).as_dict())
         except ArgumentError as error:
             for prefix, kind in self._sections.items():
                 if f'Parser key "{prefix}' in str(error):
@@ -124,6 +127,18 @@ class CommandParser:
             flag = re.match(r'Parser key "(\w+)"', str(error))
             problem = f"--{flag[1]} cannot be that" if flag else first_line(error).rstrip(".")
             raise UserError(f"{problem}. {self._parser.prog} --help shows an example.") from error
+
+
+def _with_names_as_text(arguments: Sequence[str]) -> list[str]:
+    """Quote the names in a list for --model.classes, where YAML would take no for false and 010 for 8."""
+    words = []
+    for word in arguments:
+        words += word.split("=", 1) if word.startswith("--model.classes=") else [word]
+    for index, word in enumerate(words[1:], start=1):
+        if words[index - 1] == "--model.classes" and word.startswith("["):
+            with suppress(yaml.YAMLError):
+                words[index] = json.dumps(yaml.load(word, yaml.BaseLoader))
+    return words
 
 
 def _said(settings: Settings) -> Settings:

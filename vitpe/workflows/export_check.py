@@ -10,7 +10,6 @@ import numpy as np
 import tifffile
 import torch
 from PIL import ExifTags, Image
-from torch import Tensor
 
 from vitpe.checkpoints.formats import TIMM, TRANSFORMERS, Format
 from vitpe.data.loading.views import View, read_view
@@ -24,6 +23,9 @@ from vitpe.transfer.inference import require_finite
 
 # Rounding, and a layer norm's epsilon that timm cannot store, stay far below this.
 _MAX_DISTANCE = 0.02
+# onnxruntime's sigmoid is good to about 1e-7, however small its result.
+_LEAST_SIGMOID = 1e-4
+_LEAST_SOFTMAX = 1e-20
 _QUARTER_TURN = 6
 
 
@@ -39,7 +41,11 @@ def check_export(model: ViT, kind: Format, export: Path, source: str) -> float:
             exec(prediction_code(model, kind, export, str(export)), program)
             theirs = torch.from_numpy(np.stack([program["predict"](file) for file in files]))
     ours = model.probabilities(outputs)
-    differences = _log(theirs) - _log(ours) if model.classes else theirs - ours
+    differences = theirs - ours
+    if model.classes:
+        # A difference of logarithms is one of logits, which a small probability would hide.
+        least = _LEAST_SIGMOID if model.spec.uses_sigmoid else _LEAST_SOFTMAX
+        differences = theirs.clamp_min(least).log() - ours.clamp_min(least).log()
     distance = (differences.abs().max() / outputs.abs().max().clamp_min(1e-2)).item()
     if not distance < _MAX_DISTANCE:
         eps = model.spec.norm_eps
@@ -52,11 +58,6 @@ def check_export(model: ViT, kind: Format, export: Path, source: str) -> float:
     if names not in (list(model.classes), [model.spec.descriptions.get(name, name) for name in model.classes]):
         raise UserError(f"In {kind.runner}, this model's classes have other names, so nothing was written.")
     return distance
-
-
-def _log(probabilities: Tensor) -> Tensor:
-    """A difference of these is one of logits, where a probability near 0 would hide it."""
-    return probabilities.clamp_min(1e-20).log()
 
 
 def _write_images(model: ViT, folder: Path) -> list[str]:
@@ -72,11 +73,8 @@ def _write_images(model: ViT, folder: Path) -> list[str]:
         Image.fromarray(pixels[..., :3]).save(folder / "turned.jpg", exif=exif)
         Image.fromarray(pixels[..., :4]).save(folder / "transparent.png")
     if preprocessing.value_range or preprocessing.channels not in (1, 3):
-        bands = pixels
-        if preprocessing.value_range:
-            black, white = preprocessing.value_range
-            bands = black + shades * np.float32(white - black)
-        bands = bands[..., : preprocessing.channels].squeeze()
+        black, white = preprocessing.value_range or (0, 1)
+        bands = black + shades[..., : preprocessing.channels].squeeze() * np.float32(white - black)
         layout: Any = "contig" if preprocessing.channels > 1 else None
         tifffile.imwrite(folder / "bands.tif", bands, photometric="minisblack", planarconfig=layout)
     return sorted(str(path) for path in folder.iterdir())
