@@ -12,7 +12,11 @@ import vitpe
 from tests.builders import read_adaptation, read_csv, read_results
 from tests.mishaps import zero
 from tests.test_format_1 import holds, wave
+from vitpe.data.config import DataConfig
 from vitpe.errors import UserError
+from vitpe.preprocessing import Preprocessing
+from vitpe.settings import build
+from vitpe.workflows.adapt_folder import read_job
 
 STORED = Path(__file__).with_name("format_1_with_images")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -57,3 +61,9 @@ def test_a_stopped_adaptation_resumes_to_its_result(cli):
     cli("adapt", "--resume", "adapting")
     assert read_adaptation("adapting")["steps"] == 40
     assert_logits("adapting", 1e-3)
+
+
+def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():
+    request, _ = read_job(Path(__file__).with_name("format_1_with_images") / "adapting")
+    config = build(DataConfig, request.data)
+    assert config.preprocessing(Preprocessing(transparency="ignored", crop_rounding="down")) == Preprocessing()

@@ -28,7 +28,7 @@ def test_a_run_learns_and_fills_its_folder(trained):
     names |= {"predictions.csv", "per_class.csv"}
     assert {path.name for path in trained.iterdir()} == names
     results = read_results(trained)
-    assert (results["format"], results["split"], results["rows"][0]["n"]) == (1, "val", 60)
+    assert (results["format"], results["split"], results["rows"][0]["n"]) == (2, "val", 60)
     assert results["rows"][0]["top1"] > 80
     assert results["rows"][0]["top1"] == pytest.approx(column(trained, "val_top1")[-1], abs=1e-3)
 

@@ -38,6 +38,9 @@ FORMAT_1_DATA: Settings = {
     "max_unreadable": 1.0,
     "group_column": "none",
     "labels_as_written": True,
+    "orientation": "upright",
+    "transparency": "white",
+    "crop_rounding": "nearest",
 }
 _BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": FORMAT_1_DATA}
 

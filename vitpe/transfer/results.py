@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from vitpe.sizes import Size
 
-FORMAT = 1
+# Format 2 adds `orientation`, `transparency` and `crop_rounding` to a row's preprocessing.
+FORMAT = 2
 # Whatever the size, these cost what the native size costs.
 NATIVE_COST_METHODS = ("patch", "rescale")
 
