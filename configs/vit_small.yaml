@@ -1,6 +1,8 @@
 # ViT-S/4 on CIFAR-10, for one GPU.
 #   python train.py --config vit_small.yaml
-# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
+# Measured for 6 of its 100 epochs: 74.2% top-1 in 108 minutes, compiled, in bf16, on one and then two cores of a CPU.
+#   python train.py --config vit_small.yaml --trainer.max_epochs 6 --trainer.compile true
+# Unrun: all 100 epochs, and any GPU.
 size: 32
 seed: 0
 out: runs/vit_small
