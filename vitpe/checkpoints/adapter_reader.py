@@ -37,7 +37,7 @@ def base_name(adapter: Folder) -> str:
     return f"{name}@{revision}" if revision and not Path(name).exists() else name
 
 
-def adapt_transformers(adapter: Folder, base: Folder, without_blocks: bool) -> Source:
+def merge_into_transformers(adapter: Folder, base: Folder, without_blocks: bool) -> Source:
     """The adapter's folder may have a config.json and an image processor of its own, which come before the base's."""
     own_config = find_file(adapter.home, "config.json")
     config = read_json(own_config) if own_config else base.config
@@ -53,7 +53,7 @@ def adapt_transformers(adapter: Folder, base: Folder, without_blocks: bool) -> S
     return source
 
 
-def adapt_source(adapter: Folder, base: Source) -> Source:
+def merge_into_source(adapter: Folder, base: Source) -> Source:
     """Apply an adapter that was trained on a timm model, or on a vitpe model."""
     tensors = rename(read_adapter_tensors(adapter.home), _VITPE_KEYS)
     merged = merge_lora(base.model.state_dict(), tensors, adapter.config, {}, adapter.home)

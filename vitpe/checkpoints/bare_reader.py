@@ -60,7 +60,7 @@ def read_bare(
 
     if any(key in weights.state for key in TRANSFORMERS_KERNELS):
         tensors = weights.state | parts[weights]
-        if architecture.weights is None or choice.head is None or architecture.weights != choice.head.name:
+        if choice.head is None or architecture.weights != choice.head.name:
             choice = choice._replace(doubt=choice.doubt or pooler_doubt(tensors, choice))
         if choice.head and "visual_projection.weight" in tensors:
             choice = _after_a_projection(choice)

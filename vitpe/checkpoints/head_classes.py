@@ -13,7 +13,7 @@ from torch import Tensor
 from vitpe.checkpoints.assemble import assemble
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.stated import stated_values
-from vitpe.data.class_map import unnamed
+from vitpe.data.class_map import is_unnamed
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few, first_line
 from vitpe.model.config import Architecture
@@ -45,7 +45,7 @@ def name_from_checkpoint(source: Source, content: Any, path: Path) -> None:
 def base_classes_note(source: Source) -> list[str]:
     """Return a note if a head that was trained again has the names of its base model's, which is as large."""
     classes = source.model.classes
-    if classes == unnamed(len(classes)):
+    if is_unnamed(classes):
         return []
     return [f"Assumed: its classes are its base model's, {first_few(classes)}. --model.classes names others."]
 

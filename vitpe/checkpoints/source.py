@@ -11,7 +11,7 @@ import timm
 from timm.models import split_model_name_tag
 
 from vitpe.checkpoints import native, onnx_writer
-from vitpe.checkpoints.adapter_reader import adapt_source, adapt_transformers, base_beside, base_name
+from vitpe.checkpoints.adapter_reader import base_beside, base_name, merge_into_source, merge_into_transformers
 from vitpe.checkpoints.bare_reader import read_bare
 from vitpe.checkpoints.files import read_folder_tensors, read_weights_file
 from vitpe.checkpoints.folder import Folder, open_folder
@@ -23,7 +23,7 @@ from vitpe.checkpoints.npz_reader import read_npz
 from vitpe.checkpoints.onnx_reader import read_onnx
 from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
-from vitpe.data.class_map import unnamed
+from vitpe.data.class_map import is_unnamed
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
 from vitpe.run_folder import BEST, LAST, START, default_checkpoint
@@ -50,7 +50,7 @@ def read_source(
         )
     model = loaded.model
     model.provenance = replace(model.provenance, name=text, trained=True)
-    if model.provenance.data and model.classes and model.classes == unnamed(model.num_classes):
+    if model.provenance.data and model.classes and is_unnamed(model.classes):
         # Format 1 left a head unnamed only if it trained it on the classes 0, 1, 2 and so on.
         model.spec = replace(model.spec, class_order="natural")
     describe_head(loaded, architecture)
@@ -139,9 +139,9 @@ def _read_adapter(adapter: Folder, architecture: Architecture, without_blocks: b
         if base is None:
             raise UserError(f"The base of {adapter.home}, {name}, is an adapter too. Name a model with --model.base.")
     if isinstance(base, Folder) and base.is_transformers:
-        source = adapt_transformers(adapter, base, without_blocks)
+        source = merge_into_transformers(adapter, base, without_blocks)
     else:
-        source = adapt_source(adapter, _read(base, replace(architecture, base=None), without_blocks=False))
+        source = merge_into_source(adapter, _read(base, replace(architecture, base=None), without_blocks=False))
     source.notes.insert(0, f"It is a LoRA adapter, merged into {name}.")
     return source
 

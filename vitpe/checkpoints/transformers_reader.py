@@ -18,7 +18,7 @@ from vitpe.checkpoints.image_towers import TOWER_RENAMES, TOWER_TYPES, read_towe
 from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.model_io import with_stored_io
 from vitpe.checkpoints.renaming import Converted, mlp_ratio, rename
-from vitpe.data.class_map import unnamed
+from vitpe.data.class_map import is_unnamed, unnamed
 from vitpe.data.class_names import Names, name_outputs
 from vitpe.errors import UserError, check_format, first_few
 from vitpe.model.backbone import refuse_windowed
@@ -212,7 +212,7 @@ def _class_names(config: Mapping[str, Any], outputs: int) -> Names:
     if set(labels) != {str(index) for index in range(outputs)}:
         return unnamed(outputs), {}
     names = tuple(labels[str(index)] for index in range(outputs))
-    return (names, {}) if names == unnamed(outputs) else name_outputs(outputs, names)
+    return (names, {}) if is_unnamed(names) else name_outputs(outputs, names)
 
 
 def _as_exported(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:

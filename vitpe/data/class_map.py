@@ -40,7 +40,7 @@ def names_every_class(splits: DatasetSplits, head: Head) -> bool:
     found = outputs_by_name(splits.classes, head.classes, head.descriptions)
     if None not in found and len(set(found)) == len(found):
         return True
-    if _is_unnamed(head.classes):
+    if is_unnamed(head.classes):
         return _are_0_to_n(splits.classes, len(head.classes)) and len(_possible_orders(splits, head)) == 1
     return _are_imagenet_indices(splits, head.classes)
 
@@ -48,11 +48,11 @@ def names_every_class(splits: DatasetSplits, head: Head) -> bool:
 def name_head(splits: DatasetSplits, head: Head) -> list[str] | None:
     """New names for a head that is about to be trained on these classes, or None if it has theirs already."""
     classes, names = splits.classes, head.classes
-    if _is_unnamed(names) and len(names) == len(classes):
+    if is_unnamed(names) and len(names) == len(classes):
         return list(next(iter(_possible_orders(splits, head).values()), classes))
     if names_every_class(splits, head) or (_are_indices(splits, names) and len(names) > len(classes)):
         return None
-    if len(names) < len(classes) or (len(names) > len(classes) and not _is_unnamed(names)):
+    if len(names) < len(classes) or (len(names) > len(classes) and not is_unnamed(names)):
         raise UserError(
             f"The model's {len(names)} classes ({first_few(names)}) are not the data's {len(classes)} "
             f"({first_few(classes)}). Give create_model num_classes={len(classes)}, or 0 if the head is your own."
@@ -79,7 +79,7 @@ def head_outputs(splits: DatasetSplits, head: Head) -> tuple[list[int], list[str
         return [int(index == 0) for index in found], []
     # Numbers from 1 in a label file may have been used as they are, or moved down.
     could_be_moved = splits.indexed and head.class_order is None and not _are_0_to_n(classes, count)
-    if None in found and _is_unnamed(names) and len(classes) == count and not could_be_moved:
+    if None in found and is_unnamed(names) and len(classes) == count and not could_be_moved:
         return _outputs_in_order(splits, head)
     if None in found and _are_indices(splits, names):
         if (largest := max(int(name) for name in classes)) >= count:
@@ -146,7 +146,7 @@ def are_output_numbers(classes: Sequence[str], outputs: Sequence[int] | None, he
     return list(map(_plain, classes)) == [str(output) for output in outputs]
 
 
-def _is_unnamed(names: Sequence[str]) -> bool:
+def is_unnamed(names: Sequence[str]) -> bool:
     return tuple(names) == unnamed(len(names))
 
 

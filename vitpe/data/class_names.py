@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from vitpe.data.class_map import unnamed
+from vitpe.data.class_map import is_unnamed, unnamed
 
 Names = tuple[tuple[str, ...], dict[str, str]]
 
@@ -14,7 +14,7 @@ def name_outputs(count: int, given: Sequence[str] = ()) -> Names:
 
     As in timm, an unnamed head with ImageNet's count of outputs is taken to be ImageNet's.
     """
-    if tuple(given) == unnamed(len(given)):
+    if is_unnamed(given):
         given = ()
     if subset := infer_imagenet_subset({"num_classes": count}):
         info = ImageNetInfo(subset)
