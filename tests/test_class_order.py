@@ -213,3 +213,12 @@ def test_a_fine_tune_keeps_a_named_head_and_no_path(cli, stripes, tmp_path):
     cli("finetune", "a.pth", *FLAGS, "--model.classes", tmp_path / "names.txt", "--data.dataset", stripes, *brief)
     assert vitpe.load("run").classes == ("plain", "across", "down")
     assert str(tmp_path).encode() not in Path("run/last.ckpt").read_bytes()
+
+
+@pytest.mark.parametrize(("stored_format", "order"), [(1, "natural"), (2, None)])
+def test_only_format_1_implies_the_order_of_an_unnamed_head(trained, stored_format, order):
+    content = torch.load(trained / "last.ckpt", weights_only=True)
+    content["vitpe"]["format"] = stored_format
+    content["vitpe"]["model"]["classes"] = ("LABEL_0", "LABEL_1", "LABEL_2")
+    torch.save(content, "a.ckpt")
+    assert vitpe.load("a.ckpt").spec.class_order == order

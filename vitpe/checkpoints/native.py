@@ -10,6 +10,7 @@ import yaml
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.model_io import with_format_1_class_order
 from vitpe.checkpoints.scores import scores_of_a_run
 from vitpe.checkpoints.weight_sets import choice_note, no_such_set
 from vitpe.errors import check_format
@@ -86,7 +87,8 @@ def read_native(
     description = content[KEY] | ({"weights": weights} if weights else {})
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
-    source = assemble(ModelSpec.from_dict(description["model"]), blocks_on_meta(state, without_blocks), path)
+    spec = with_format_1_class_order(ModelSpec.from_dict(description["model"]), description)
+    source = assemble(spec, blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description, _config_beside(Path(path)))
     if not without_blocks:
         _add_scores_and_selection(source.model, content, Path(path))

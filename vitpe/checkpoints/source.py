@@ -23,7 +23,6 @@ from vitpe.checkpoints.npz_reader import read_npz
 from vitpe.checkpoints.onnx_reader import read_onnx
 from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
 from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
-from vitpe.data.class_map import is_unnamed
 from vitpe.errors import UserError, did_you_mean
 from vitpe.model.config import Architecture
 from vitpe.run_folder import BEST, LAST, START, default_checkpoint
@@ -48,11 +47,7 @@ def read_source(
         loaded.notes.append(
             f"Its score fell in fine-tuning, so these are the weights of {place.name}, and not of {LAST}."
         )
-    model = loaded.model
-    model.provenance = replace(model.provenance, name=text, trained=True)
-    if model.provenance.data and model.classes and is_unnamed(model.classes):
-        # Format 1 left a head unnamed only if it trained it on the classes 0, 1, 2 and so on.
-        model.spec = replace(model.spec, class_order="natural")
+    loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
     describe_head(loaded, architecture)
     return loaded
 
