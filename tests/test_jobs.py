@@ -68,7 +68,7 @@ def test_train_does_what_the_command_does(train, settings):
     assert_close(weights("python"), weights("run"), rtol=0, atol=0)
     assert run.folder == Path("python") and not run.model.training
     assert torch.equal(run.model.position.weight, weights("run")["model.position.weight"])
-    assert plain(asdict(run.results)) | {"format": 1} == read_results("python")
+    assert plain(asdict(run.results)) | {"format": 2} == read_results("python")
     assert vitpe.train(run.config, {"out": None}).results.native.loss == run.results.native.loss
 
 
