@@ -28,11 +28,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vitpe.config.files import read_config
-from vitpe.config.run import RunConfig
-from vitpe.hardware import Hardware, choose_hardware
-from vitpe.settings import build, layered
+from vitpe.config.parsing import read_config
+from vitpe.config.schema import RunConfig
 from vitpe.sizes import parse_size
+from vitpe.utils.hardware import Hardware, choose_hardware
+from vitpe.utils.settings import build_config, deep_merge
 
 # The same work for every loop: one size, AdamW, and crops and flips alone.
 SAME_WORK = {
@@ -75,7 +75,7 @@ def make_jpegs(folder: Path, size: int, count: int = 8448) -> None:
 
 def configure(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig:
     shared = {"data": {"dataset": options.data, "classes": None}, "trainer": QUIET | {"precision": options.precision}}
-    config = build(RunConfig, layered(read_config(options.config), shared, *layers))
+    config = build_config(RunConfig, deep_merge(read_config(options.config), shared, *layers))
     return replace(config, sweep=replace(config.sweep, sizes=[str(config.size)], methods=["timm"]))
 
 
@@ -85,9 +85,9 @@ def same_work(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig
 
 
 def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
-    from vitpe.model.cost import forward_flops
-    from vitpe.model.vit import ViT
-    from vitpe.workflows.start import check_new_model
+    from vitpe.models.cost import forward_flops
+    from vitpe.models.vit import ViT
+    from vitpe.training.start import check_new_model
 
     def config(steps: int, **data: Any) -> RunConfig:
         trainer = {"max_epochs": -1, "max_steps": steps, "compile": hardware.device.type == "cuda"}

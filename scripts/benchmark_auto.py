@@ -9,19 +9,19 @@ import argparse
 
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
-from vitpe.model.vit import ViT
-from vitpe.transfer.auto import choose_without_images
-from vitpe.transfer.methods import apply_move, plan_move
+from vitpe.evaluation.auto import choose_without_images
+from vitpe.models.resize import plan_resize, resize_model
+from vitpe.models.vit import ViT
 
 
 def compare(model: ViT, side: int, data: dict[str, object]) -> str:
     """Return the table's row for one size."""
     size = (side, side)
-    plain = plan_move(model, size, model.spec.method)
+    plain = plan_resize(model, size, model.spec.method)
     chosen = choose_without_images(model, size)
     if chosen == plain:
         return f"| {side} | {chosen} | | | The same model |"
-    models = [apply_move(model, move) for move in (plain, chosen)]
+    models = [resize_model(model, move) for move in (plain, chosen)]
     before, after = vitpe.evaluate(models, data, sizes=[size], methods=[model.spec.method]).rows
     return f"| {side} | {chosen} | {before.score:.1f} | {after.score:.1f} | {after.versus_baseline} |"
 

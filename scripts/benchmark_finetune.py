@@ -23,9 +23,9 @@ from timm.data import create_dataset, resolve_model_data_config
 
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
-from vitpe.hardware import choose_hardware
+from vitpe.evaluation.intervals import paired_difference, wilson_interval
 from vitpe.training.new_head import fit_head
-from vitpe.transfer.intervals import paired_difference, wilson_interval
+from vitpe.utils.hardware import choose_hardware
 
 STAGES = ("vitpe", "native", "tuning", "timm")
 # timm gets the batch size and the crops that vitpe defaults to.

@@ -19,9 +19,9 @@ from timm.data import Mixup, create_dataset
 
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
-from vitpe.config.files import read_config
-from vitpe.hardware import choose_hardware
-from vitpe.transfer.intervals import wilson_interval
+from vitpe.config.parsing import read_config
+from vitpe.evaluation.intervals import wilson_interval
+from vitpe.utils.hardware import choose_hardware
 
 RECIPE = "imagenet_subset.yaml"
 SIZE = 64

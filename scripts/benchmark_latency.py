@@ -27,10 +27,10 @@ from vitpe.data.class_map import head_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset
-from vitpe.hardware import Hardware, choose_hardware
+from vitpe.evaluation.intervals import paired_difference
+from vitpe.evaluation.report.plots import line_styles
 from vitpe.report.page import add_legend, as_svg, new_chart
-from vitpe.report.plots import line_styles
-from vitpe.transfer.intervals import paired_difference
+from vitpe.utils.hardware import Hardware, choose_hardware
 
 
 @dataclass

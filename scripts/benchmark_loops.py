@@ -24,9 +24,9 @@ from timm.data import create_dataset, create_loader
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 
-from vitpe.config.run import RunConfig
-from vitpe.hardware import Hardware
+from vitpe.config.schema import RunConfig
 from vitpe.sizes import parse_size
+from vitpe.utils.hardware import Hardware
 
 WARM_STEPS = 10
 LEARNING_RATES = (1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
@@ -166,10 +166,10 @@ def tune_lr(score: Callable[[float], float], start: float) -> float:
 def bare(config: RunConfig, steps: int) -> Outcome:
     """vitpe's model and optimiser on a batch that is on the device already: the ceiling for all around them."""
     from vitpe.cli.allocator import keep_freed_memory
-    from vitpe.model.roles import with_roles
-    from vitpe.model.vit import ViT
+    from vitpe.models.param_groups import parameters_with_roles
+    from vitpe.models.vit import ViT
     from vitpe.training.optimiser import create_optimiser
-    from vitpe.workflows.start import check_new_model
+    from vitpe.training.start import check_new_model
 
     hardware, spec = config.trainer.start_hardware(), check_new_model(config)
     if hardware.device.type == "cpu":
@@ -181,7 +181,11 @@ def bare(config: RunConfig, steps: int) -> Outcome:
     batch = (images, torch.randint(len(classes), (len(images),), device=hardware.device))
     started = time.perf_counter()
     speeds = _loop(
-        forward, create_optimiser(with_roles(model), config.optim, fused=True), itertools.repeat(batch), steps, hardware
+        forward,
+        create_optimiser(parameters_with_roles(model), config.optim, fused=True),
+        itertools.repeat(batch),
+        steps,
+        hardware,
     )
     return Outcome(time.perf_counter() - started, speeds, None, *_peak_memory(hardware))
 
@@ -189,7 +193,7 @@ def bare(config: RunConfig, steps: int) -> Outcome:
 def ours(config: RunConfig) -> Outcome:
     """`vitpe train`, timed up to its last checkpoint."""
     from vitpe.cli.allocator import keep_freed_memory
-    from vitpe.workflows.start import start_run
+    from vitpe.training.start import start_run
 
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:

@@ -12,12 +12,12 @@ from unittest.mock import patch
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vitpe.config.run import RunConfig
+from vitpe.config.schema import RunConfig
 from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.transforms.augment import apply_draws
 from vitpe.training.classifier import Classifier
 from vitpe.training.monitor import Monitor
-from vitpe.workflows.start import start_run
+from vitpe.training.start import start_run
 
 PARTS = ("augmentation", "model and loss", "clipping and optimiser", "loading and the loop")
 # Of a run of twenty. It writes no log and records no table.

@@ -10,10 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from vitpe.adaptation.adapt import adapt
 from vitpe.cli.allocator import keep_freed_memory
-from vitpe.workflows.adapt import adapt
-from vitpe.workflows.evaluate import evaluate
-from vitpe.workflows.train import train
+from vitpe.evaluation.evaluate import evaluate
+from vitpe.training.train import train
 
 SOURCE = "google/vit-base-patch16-224"
 

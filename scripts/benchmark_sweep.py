@@ -12,9 +12,9 @@ import vitpe
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset
-from vitpe.hardware import choose_hardware
+from vitpe.evaluation.scoring import score
 from vitpe.sizes import scaled_sizes
-from vitpe.workflows.scoring import score
+from vitpe.utils.hardware import choose_hardware
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from vitpe.config.run import RunConfig
-from vitpe.settings import meanings
+from vitpe.config.schema import RunConfig
+from vitpe.utils.settings import field_docs
 
 HEAD = """# Config reference
 
@@ -16,7 +16,7 @@ A fine-tune has [defaults of its own](training.md#fine-tuning). `scripts/config_
 
 
 def section(title: str, kind: Any) -> str:
-    said = meanings(kind)
+    said = field_docs(kind)
     lines, defaults = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"], kind()
     for field in fields(kind):
         if not is_dataclass(field.type):

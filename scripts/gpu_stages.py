@@ -22,12 +22,12 @@ import torch
 import yaml
 from torch._dynamo.utils import counters
 
-from vitpe import host
 from vitpe.cli.main import main as vitpe_main
-from vitpe.config.files import read_config
-from vitpe.config.run import RunConfig
-from vitpe.hardware import choose_hardware
-from vitpe.settings import Settings, build, layered
+from vitpe.config.parsing import read_config
+from vitpe.config.schema import RunConfig
+from vitpe.utils import host
+from vitpe.utils.hardware import choose_hardware
+from vitpe.utils.settings import Settings, build_config, deep_merge
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPE_EPOCHS = 15
@@ -175,7 +175,7 @@ class Stages:
 
     def _train(self, run: Path, trainer: Settings, *flags: object) -> None:
         changes = self.work / f"{run.name}.yaml"
-        changes.write_text(yaml.safe_dump(layered({"trainer": trainer}, self.toy)))
+        changes.write_text(yaml.safe_dump(deep_merge({"trainer": trainer}, self.toy)))
         configs = ("--config", "vit_small.yaml", "--config", changes)
         vitpe("train", *configs, "--data.dataset", self.data, "--out", run, *flags)
 
@@ -208,7 +208,7 @@ class Stages:
         steps = 20 if self.rehearsing or self.warming_up else 190
         trainer = {"compile": compiled, "max_epochs": -1, "max_steps": steps, "precision": choose_hardware().precision}
         layers = (read_config(name), self.toy, {"trainer": benchmark.QUIET | trainer}, changes)
-        config = build(RunConfig, layered(*layers))
+        config = build_config(RunConfig, deep_merge(*layers))
         config.sweep.sizes, config.sweep.methods = [str(config.size)], ["timm"]
         return config
 
@@ -216,7 +216,7 @@ class Stages:
         import benchmark
         import benchmark_loops as loops
 
-        changes = layered(benchmark.SAME_WORK, {"data": {"dataset": str(self.data)}})
+        changes = deep_merge(benchmark.SAME_WORK, {"data": {"dataset": str(self.data)}})
         config = self._timed("vit_small.yaml", changes, compiled)
         steps, workers = config.trainer.max_steps, benchmark.TIMM_WORKERS
         outcome = (

@@ -7,11 +7,11 @@ from typing import Any
 from docstring_parser import parse
 
 import vitpe
-from vitpe.model.vit import ViT
-from vitpe.report.results import Results
-from vitpe.transfer.results import Row
-from vitpe.workflows.export import Export
-from vitpe.workflows.run import Run
+from vitpe.evaluation.report.results import Results
+from vitpe.evaluation.results import Row
+from vitpe.exporters.export import Export
+from vitpe.models.vit import ViT
+from vitpe.training.run import Run
 
 HEAD = """# Python reference
 

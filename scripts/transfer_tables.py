@@ -13,12 +13,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from vitpe.report import layout, plots
+from vitpe.evaluation.evaluate import evaluate
+from vitpe.evaluation.report import layout, plots
+from vitpe.evaluation.report.results import Results
 from vitpe.report.page import as_svg
-from vitpe.report.results import Results
-from vitpe.run_folder import unused_folder
 from vitpe.sizes import format_size
-from vitpe.workflows.evaluate import evaluate
+from vitpe.utils.atomic import unused_folder
 
 
 def adapt_once(options: argparse.Namespace, size: str) -> Path:

@@ -1,17 +1,15 @@
-import contextlib
 import gc
-import io
 import os
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
 
-from tests.builders import TINY_FLAGS, write_stripes
-from vitpe.cli.main import main
+from tests.support.builders import TINY_FLAGS, write_stripes
+from tests.support.commands import Commands
 
 # Before the library is imported, so that its copies of the tests' files are not left in the user's cache.
 _DATASETS_CACHE = tempfile.TemporaryDirectory()
@@ -28,34 +26,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     # The libraries' million objects would be walked again at each full collection.
     gc.freeze()
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-
-class Commands:
-    """The command line, in this process."""
-
-    def attempt(self, *arguments):
-        out, err = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = main([str(argument) for argument in arguments])
-        return Outcome(status, out.getvalue(), err.getvalue())
-
-    def __call__(self, *arguments):
-        outcome = self.attempt(*arguments)
-        assert outcome.status == 0, outcome.err
-        return outcome
-
-    def refusal(self, *arguments):
-        outcome = self.attempt(*arguments)
-        assert outcome.status == 2, outcome.out + outcome.err
-        assert outcome.err.count("error: ") == 1
-        return outcome.err.partition("error: ")[2]
 
 
 @pytest.fixture(scope="session")
@@ -79,9 +49,11 @@ def _cpu_unless_marked(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_training_plots(monkeypatch):
-    """They take longer than a tiny run does. The shared run, `trained`, is made first and has them."""
-    monkeypatch.setattr("vitpe.workflows.run.training_plots", lambda fit: [])
+def _blank_figures_unless_marked(request, monkeypatch):
+    """Drawing takes longer than a tiny run does, so only tests marked `plots` and the shared run, `trained`, do it."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(Figure, "savefig", lambda figure, file, **options: file.write(b"<svg/>"))
+        monkeypatch.setattr("vitpe.training.run.training_plots", lambda fit: [])
 
 
 @pytest.fixture(scope="session")

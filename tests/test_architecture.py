@@ -8,8 +8,21 @@ import pytest
 import vitpe
 
 PACKAGE = Path(vitpe.__file__).parent
-LAYERS = ["cli", "workflows", "config", "report", "adaptation", "training", "transfer", "checkpoints", "analysis"]
-LAYERS += ["data", "model", "position"]
+LAYERS = [
+    "cli",
+    "adaptation",
+    "training",
+    "exporters",
+    "evaluation",
+    "analysis",
+    "report",
+    "checkpoints",
+    "config",
+    "data",
+    "models",
+    "position",
+    "utils",
+]
 
 
 def imported_by(layer):

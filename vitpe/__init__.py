@@ -6,19 +6,21 @@ The names in `__all__` and `vitpe.position` are the public interface; everything
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from vitpe.utils.console import configure_logging
+
 if TYPE_CHECKING:
-    from vitpe.checkpoints.tables import load_table
+    from vitpe.adaptation.adapt import adapt
+    from vitpe.checkpoints.pos_embed import load_table
     from vitpe.data.datamodule import ImageDataModule
     from vitpe.data.named_datamodules import CIFAR10DataModule, CIFAR100DataModule, ImageNetDataModule
+    from vitpe.evaluation.evaluate import evaluate
+    from vitpe.evaluation.load import load
+    from vitpe.exporters.export import export, to_timm
     from vitpe.position import resize_table
     from vitpe.preprocessing import Preprocessing
     from vitpe.training.classifier import Classifier
-    from vitpe.workflows.adapt import adapt
-    from vitpe.workflows.create import create_model
-    from vitpe.workflows.evaluate import evaluate
-    from vitpe.workflows.export import export, to_timm
-    from vitpe.workflows.load import load
-    from vitpe.workflows.train import finetune, train
+    from vitpe.training.create_model import create_model
+    from vitpe.training.train import finetune, train
 
 __all__ = [
     "CIFAR10DataModule",
@@ -40,28 +42,33 @@ __all__ = [
 ]
 
 # Imported on first use, so that `vitpe --help` does not wait for torch.
-_HOMES = {
-    "checkpoints.tables": ["load_table"],
-    "data.datamodule": ["ImageDataModule"],
-    "data.named_datamodules": ["CIFAR10DataModule", "CIFAR100DataModule", "ImageNetDataModule"],
-    "position": ["resize_table"],
-    "preprocessing": ["Preprocessing"],
-    "training.classifier": ["Classifier"],
-    "workflows.adapt": ["adapt"],
-    "workflows.create": ["create_model"],
-    "workflows.evaluate": ["evaluate"],
-    "workflows.export": ["export", "to_timm"],
-    "workflows.load": ["load"],
-    "workflows.train": ["finetune", "train"],
+_MODULES = {
+    "CIFAR10DataModule": "data.named_datamodules",
+    "CIFAR100DataModule": "data.named_datamodules",
+    "Classifier": "training.classifier",
+    "ImageDataModule": "data.datamodule",
+    "ImageNetDataModule": "data.named_datamodules",
+    "Preprocessing": "preprocessing",
+    "adapt": "adaptation.adapt",
+    "create_model": "training.create_model",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporters.export",
+    "finetune": "training.train",
+    "load": "evaluation.load",
+    "load_table": "checkpoints.pos_embed",
+    "resize_table": "position",
+    "to_timm": "exporters.export",
+    "train": "training.train",
 }
+
+configure_logging()
 
 
 def __getattr__(name: str) -> Any:
     if name == "position":
         return import_module("vitpe.position")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"vitpe.{home}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"vitpe.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'vitpe' has no attribute {name!r}")
 
 

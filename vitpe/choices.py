@@ -29,3 +29,27 @@ def check_methods(methods: list[str]) -> None:
 # sorted: by code point, as torchvision does. natural: numbers by value and without case, as timm does. listed: by a
 # list that is not stored with the weights.
 ClassOrder = Literal["sorted", "natural", "listed"]
+
+
+ADAPT_MIN_IMAGES = 48
+
+
+_STRETCHES = "Stretches the position table to the new grid of patches"
+
+
+METHOD_DESCRIPTIONS = {
+    "timm": f"{_STRETCHES}, as the timm library does (bicubic, antialiased).",
+    "bicubic": f"{_STRETCHES}, as transformers does (bicubic).",
+    "dino": f"{_STRETCHES}, as DINO's code does (bicubic, slightly offset).",
+    "torchvision": f"{_STRETCHES}, as torchvision does (bicubic, corner to corner).",
+    "big_vision": f"{_STRETCHES}, as Google's big_vision does (bilinear, corner to corner).",
+    "bilinear_aa": f"{_STRETCHES} (bilinear, antialiased).",
+    "bilinear": f"{_STRETCHES} (bilinear).",
+    "nearest": f"{_STRETCHES}, by repeating or dropping its rows.",
+    "crop": "Keeps the centre of the position table, and drops the rest.",
+    "auto": "Chooses a point between stretching and cropping the table (the span), and how sharp attention is (the "
+    "temperature). It needs no labels and no training.",
+    "patch": "Resizes the patches and keeps their number, so it costs the native compute at every size.",
+    "rescale": "Resizes each image back to the native size, so it costs the native compute at every size. It shows "
+    "what the pixels still hold.",
+}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UserError(ValueError):
@@ -11,7 +13,7 @@ class UserError(ValueError):
     on_every_rank = False
 
 
-class Curable(UserError):
+class RetryableError(UserError):
     """The disk failed the job, which will work once that is mended. A caller that knows better may change `then`."""
 
     then = "Then run the command again."
@@ -54,3 +56,10 @@ def check_format(stored: object, newest: int, origin: object) -> None:
     found = stored.get("format") if isinstance(stored, dict) else None
     if found not in range(1, newest + 1):
         raise UserError(f"{origin} has format {found}, and this vitpe reads up to format {newest}. Upgrade vitpe.")
+
+
+def import_extra(module: str, extra: str, task: str = "Reading this") -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(f"{task} needs {module}. Run: pip install 'vitpe[{extra}]'") from error

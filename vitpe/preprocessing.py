@@ -112,7 +112,7 @@ class Preprocessing:
         others = (field for field in fields(self) if field.name not in _TIMM_FIELDS)
         return {field.name: getattr(self, field.name) for field in others if getattr(self, field.name) != field.default}
 
-    def normalise(self, images: "Tensor") -> "Tensor":
+    def normalize(self, images: "Tensor") -> "Tensor":
         """NCHW pixels from 0 to 255, of any dtype, to the float32 that the model takes."""
         values = images.float() / 255
         # Numbers reach a device inside the kernel's call, where a tensor of them would have to be copied.

@@ -1,7 +1,7 @@
 """Image sizes as users write them, and the patch grids that they give."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vitpe.errors import UserError
 
@@ -64,3 +64,8 @@ def scaled_sizes(size: Size, patch: Size, factors: Sequence[float]) -> list[Size
         return max(int(size[axis] * factor / patch[axis] + 0.5), 1) * patch[axis]
 
     return list(dict.fromkeys((snap(0, factor), snap(1, factor)) for factor in factors))
+
+
+def by_area(sizes: Iterable[Size]) -> list[Size]:
+    """Each size once, smallest first."""
+    return sorted(set(sizes), key=lambda size: (size[0] * size[1], size))

@@ -1,5 +1,6 @@
 """How much training there is to be, and the callback that spends it."""
 
+import logging
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 
-from vitpe import ranks
-from vitpe.console import note
-from vitpe.training.config import TrainerConfig
+from vitpe.config.schema import TrainerConfig
 from vitpe.training.progress import Progress
+from vitpe.utils import distributed
+
+logger = logging.getLogger(__name__)
 
 _PARTS = 10**6
 
@@ -51,14 +53,14 @@ class SpendBudget(Progress):
         self.done = (self.step + 0.5) / self.budget.steps if self.budget.steps else 0.0
         if self.budget.seconds is not None:
             by_the_clock = self.seconds * (self.step + 0.5) / self.step / self.budget.seconds
-            self.done = max(self.done, ranks.largest(int(_PARTS * min(by_the_clock, 1))) / _PARTS)
+            self.done = max(self.done, distributed.all_reduce_max(int(_PARTS * min(by_the_clock, 1))) / _PARTS)
         return self.done >= 1
 
     def after_step(self, module: Any) -> None:
         module.done = self.done
 
     def after_validation(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        note(
+        logger.info(
             f"Step {self.step:,}, {self.completed():.0f}% done: loss {self.latest['train_loss']:.3f}, agreement "
             f"{scores['val_agreement']:.1f}%, {self.latest['images_per_second']:,.0f} images/s"
         )

@@ -9,13 +9,13 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
-from vitpe import ranks
 from vitpe.adaptation.cropping import CROPS, NO_CROPS
 from vitpe.adaptation.lessons import Lessons, coin_flips, random_boxes
 from vitpe.adaptation.teacher import Teacher
-from vitpe.hardware import to_device
-from vitpe.model.vit import ViT
-from vitpe.transfer.dense import shared_grid
+from vitpe.evaluation.patch_features import shared_grid
+from vitpe.models.vit import ViT
+from vitpe.utils import distributed
+from vitpe.utils.hardware import to_device
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Course(LightningDataModule):
         self._round, self._lessons = 0, first_round
 
     def lessons_at(self, step: int) -> Lessons:
-        number, count = self.timetable.round_of(step)[0], self.timetable.lessons[ranks.rank()]
+        number, count = self.timetable.round_of(step)[0], self.timetable.lessons[distributed.rank()]
         if self._lessons is None or number != self._round:
             self._lessons = None  # Two rounds need not fit in the memory.
             self._round, self._lessons = number, self.teacher.teach(number * count, count)[0]
@@ -63,7 +63,7 @@ class Course(LightningDataModule):
 
     def batch(self, step: int) -> Lessons:
         teacher, lessons, size = self.teacher, self.lessons_at(step), self.timetable.batch_size
-        seed, count = [teacher.config.seed, ranks.rank()], len(lessons.outputs)
+        seed, count = [teacher.config.seed, distributed.rank()], len(lessons.outputs)
         number, within = self.timetable.round_of(step)
         passes, places = np.divmod(np.arange(within * size, (within + 1) * size), count)
         orders = {each: np.random.default_rng([*seed, number, each, 1]).permutation(count) for each in set(passes)}

@@ -6,8 +6,8 @@ from vitpe.adaptation.exam import Exam
 from vitpe.adaptation.lessons import random_boxes
 from vitpe.data.config import AugmentConfig
 from vitpe.data.transforms.resize import crop_batch
-from vitpe.transfer.inference import infer
-from vitpe.transfer.scores import similarity
+from vitpe.evaluation.inference import infer
+from vitpe.evaluation.metrics import similarity
 
 CROPS, NO_CROPS = AugmentConfig(crop_scale=0.55, crop_ratio=1.2), AugmentConfig(crop_scale=1, crop_ratio=1)
 _LEAST_IMAGES, _SHARE_OF_THE_EXAM = 32, 0.5

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vitpe.adaptation.exam import Exam, percent
 from vitpe.adaptation.lessons import Lessons, activations
-from vitpe.model.vit import ViT
+from vitpe.evaluation.patch_features import on_grid
+from vitpe.models.vit import ViT
 from vitpe.training.optimised import ClippedModule
-from vitpe.transfer.dense import on_grid
 
 _WARMUP = 0.05
 _IMAGES_AT_THE_PLAIN_RATE, _MOST_RATE_FACTOR = 12, 2
@@ -56,7 +56,7 @@ class Distiller(ClippedModule):
         own = activations(self.student, batch.pictures, self.exam.dense)
         grid = (batch.tokens.shape[2], batch.tokens.shape[3])
         found, wanted = (
-            ((on_grid(tokens, grid) - self.centre) / self.spread).unflatten(1, (-1, self.student.width))
+            ((on_grid(tokens, grid) - self.centre) / self.spread).unflatten(1, (-1, self.student.embed_dim))
             for tokens in (own.tokens, batch.tokens)
         )
         loss = _TOKEN_WEIGHT * (1 - F.cosine_similarity(found, wanted, dim=2).mean())

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe import ranks
-from vitpe.data.loading.views import View, ViewBatches, read_batches, read_view
+from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches, read_view
 from vitpe.data.split import Split
-from vitpe.hardware import Hardware
-from vitpe.model.vit import ViT
+from vitpe.evaluation.auto import Calibration
+from vitpe.evaluation.inference import ModelOutput, images_per_pass, infer_with_patches
+from vitpe.evaluation.metrics import agreement, expected_loss, similarity
+from vitpe.evaluation.patch_features import patch_agreement
+from vitpe.models.vit import ViT
 from vitpe.sizes import Size
-from vitpe.transfer.auto import Calibration
-from vitpe.transfer.dense import patch_agreement
-from vitpe.transfer.inference import Seen, images_per_pass, infer_with_patches
-from vitpe.transfer.scores import agreement, expected_loss, similarity
+from vitpe.utils import distributed
+from vitpe.utils.hardware import Hardware
 
 LEAST_HELD = 16
 _CALIBRATION_IMAGES = 32
@@ -47,7 +47,7 @@ class Exam:
 
     teacher: ViT
     split: Split
-    native: Seen
+    native: ModelOutput
     hardware: Hardware
     dense: bool
     asked: int
@@ -61,12 +61,12 @@ class Exam:
 
     def images(self, size: Size) -> Tensor:
         if self._shown is None or self._shown[0] != size:
-            self._shown = size, read_view(self.split, View(size, self.teacher.preprocessing))
+            self._shown = size, read_view(self.split, EvalTransform(size, self.teacher.preprocessing))
         return self._shown[1]
 
     def calibration(self) -> Calibration:
         count = min(len(self), _CALIBRATION_IMAGES)
-        native = Seen(*(part[:count] for part in self.native))
+        native = ModelOutput(*(part[:count] for part in self.native))
         return Calibration(self.teacher, self.split.take(np.arange(count)), self.hardware, native)
 
     def mark(self, model: ViT) -> Marks:
@@ -83,18 +83,23 @@ def set_exam(
 ) -> Exam:
     """On the split's first images, as many as the teacher reads in that time. Every rank reads the same."""
     batches = ViewBatches(
-        split, [View(teacher.size, teacher.preprocessing)], min(images_per_pass(teacher, hardware), 64)
+        split, [EvalTransform(teacher.size, teacher.preprocessing)], min(images_per_pass(teacher, hardware), 64)
     )
     started, indices, parts, asked = time.monotonic(), [], [], len(split)
     for batch in read_batches(batches, "Reading held-out images", workers, hardware.device):
         indices += batch.indices.tolist()
         parts.append(infer_with_patches(teacher, batch.views[0], hardware, _kept_grid(teacher, dense)))
         late = seconds is not None and len(indices) >= LEAST_HELD and time.monotonic() - started > seconds
-        if ranks.largest(int(late)):
+        if distributed.all_reduce_max(int(late)):
             asked = indices[-1] + 1
             break
-    native, pace = Seen(*map(torch.cat, zip(*parts, strict=True))), max(time.monotonic() - started, 1e-6) / len(indices)
-    return Exam(teacher, split.take(np.array(indices)), native, hardware, dense, asked, max(ranks.gather(pace)))
+    native, pace = (
+        ModelOutput(*map(torch.cat, zip(*parts, strict=True))),
+        max(time.monotonic() - started, 1e-6) / len(indices),
+    )
+    return Exam(
+        teacher, split.take(np.array(indices)), native, hardware, dense, asked, max(distributed.all_gather(pace))
+    )
 
 
 def _kept_grid(teacher: ViT, dense: bool) -> Size:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from vitpe.errors import UserError, require_range
 from vitpe.sizes import Size
 
-LEAST_IMAGES = 48
-
 
 @dataclass(frozen=True)
 class Goal:

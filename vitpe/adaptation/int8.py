@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.hardware import Hardware
-from vitpe.model.vit import ViT
+from vitpe.models.vit import ViT
+from vitpe.utils.hardware import Hardware
 
 # In a narrower model, rounding the activations takes the time that the products save.
 _LEAST_WIDTH = 512
@@ -17,13 +17,13 @@ _LEAST_COSINE = 0.98
 def suits(model: ViT, hardware: Hardware) -> bool:
     """Only where the precision was left to `auto`."""
     plain_cpu = bool(hardware.reason) and hardware.device.type == "cpu" and hardware.dtype == torch.float32
-    return plain_cpu and model.width >= _LEAST_WIDTH and torch.cpu._is_vnni_supported()
+    return plain_cpu and model.embed_dim >= _LEAST_WIDTH and torch.cpu._is_vnni_supported()
 
 
 @torch.no_grad()
 def in_int8(model: ViT, images: Tensor) -> ViT:
     """A model that shares the weights, given a few normalised images. It is `model` itself if rounding harms it."""
-    fast, peaks = model.sharing_weights(), {}
+    fast, peaks = model.shallow_copy(), {}
     blocks, (measured, tried) = fast.adapter.blocks, images.chunk(2)
 
     def record(layer: nn.Module, inputs: tuple[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Moving a model to a new size with unlabelled images, within a budget."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -9,27 +10,29 @@ from pathlib import Path
 
 import numpy as np
 
-from vitpe import ranks
 from vitpe.adaptation.exam import LEAST_HELD, Exam, percent, set_exam
-from vitpe.adaptation.goal import LEAST_IMAGES, Goal
+from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.record import Adaptation, Plan
 from vitpe.adaptation.school import School
 from vitpe.adaptation.search import search
 from vitpe.adaptation.verdict import check_labels, final_score
-from vitpe.console import note
+from vitpe.choices import ADAPT_MIN_IMAGES
 from vitpe.data.config import DataConfig
 from vitpe.data.depth import require_decodable
 from vitpe.data.leakage import Leak, NoScore, without_leaks
 from vitpe.data.split import Split
 from vitpe.errors import Stopped, UserError
-from vitpe.hardware import Hardware
-from vitpe.image_record import NO_CONTENT
-from vitpe.model.cost import forward_flops, relative_cost
-from vitpe.model.vit import ViT
+from vitpe.evaluation.patch_features import is_for_patches
+from vitpe.models.cost import forward_flops, relative_cost
+from vitpe.models.resize import plan_resize, resize_model, with_patch
+from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size, patch_grid
 from vitpe.training.losses import Diverged
-from vitpe.transfer.dense import is_for_patches
-from vitpe.transfer.methods import apply_move, plan_move, with_patch
+from vitpe.utils import distributed
+from vitpe.utils.hardware import Hardware
+from vitpe.utils.image_record import NO_CONTENT
+
+logger = logging.getLogger(__name__)
 
 # Of the images and of the time. A search rests on its held-out images, so it gets more.
 _HELD_SHARES, _SEARCH_SHARES, _MOST_HELD = (0.1, 0.1), (0.2, 0.2), 512
@@ -65,16 +68,16 @@ class Job:
         require_decodable(self.split, self.teacher.preprocessing)
         unreadable: list[str] = []
         readable = self.split.readable(np.arange(len(self.split)), unreadable, self.teacher.preprocessing.decoding)
-        if (count := sum(1 for _ in zip(range(LEAST_IMAGES), readable, strict=False))) < LEAST_IMAGES:
+        if (count := sum(1 for _ in zip(range(ADAPT_MIN_IMAGES), readable, strict=False))) < ADAPT_MIN_IMAGES:
             raise UserError(
-                f"'{self.split.name}' has {count} readable images, and adapting needs {LEAST_IMAGES} or more"
+                f"'{self.split.name}' has {count} readable images, and adapting needs {ADAPT_MIN_IMAGES} or more"
                 f"{', beside those kept for the closing score' * self.goal.searches}; a few hundred work well. "
                 "With fewer, use: vitpe export SOURCE --size SIZE"
             )
         # The sample tells whether it is worth decoding the whole split to count them.
-        if len(unreadable) > self.config.max_unreadable * LEAST_IMAGES / 4:
+        if len(unreadable) > self.config.max_unreadable * ADAPT_MIN_IMAGES / 4:
             for problem in unreadable[:_UNREADABLE_NAMED]:
-                note(f"Left out {problem}")
+                logger.info(f"Left out {problem}")
             total = int((self.split.pixel_hashes == NO_CONTENT).sum())
             self.split.require_enough_readable(total, self.config.max_unreadable)
 
@@ -88,23 +91,25 @@ class Job:
         compute = forward_flops(teacher, size) / forward_flops(teacher, teacher.size) if size else _SEARCHED_COMPUTE
         seconds = None if plan or left is None else of_time * left / (1 + _SITTINGS * compute)
         exam = set_exam(teacher, self.split.take(np.arange(most)), self.hardware, self.config.workers, dense, seconds)
-        return exam, plan or ranks.on_first(lambda: self._plan(exam, left))
+        return exam, plan or distributed.run_on_rank_zero(lambda: self._plan(exam, left))
 
     def run(self, exam: Exam, plan: Plan, folder: Path, store: Callable[[Plan], None]) -> tuple[ViT, Adaptation]:
         """If it is interrupted, this gives the best model so far."""
-        teacher, start = self.teacher, apply_move(self.teacher, plan.move)
+        teacher, start = self.teacher, resize_model(self.teacher, plan.move)
         split = self.split.take(np.arange(plan.held, len(self.split)))
         school = School(start, split, exam, self.goal, self.config, folder)
         compute = relative_cost(start, teacher)
         closing = exam.seconds_per_image * (3 * len(exam) * compute + plan.scored * (1 + 2 * compute))
-        note(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
+        logger.info(f"Starting from auto at {format_size(start.size)} ({plan.move}). {len(exam)} images are held out.")
         try:
             store(plan)
             school.run(plan, self.deadline and self.deadline - closing, store)
         except (KeyboardInterrupt, SystemExit, Stopped) as stop:
             self.stop = stop
         except Diverged:
-            note("Warning: training left the finite numbers, and was ended. Under fp16, try --precision 32-true.")
+            logger.info(
+                "Warning: training left the finite numbers, and was ended. Under fp16, try --precision 32-true."
+            )
         # Lightning has moved the student to the CPU, and with it the weights that these two share.
         teacher.to(self.hardware.device)
         start.to(self.hardware.device)
@@ -112,7 +117,7 @@ class Job:
         best, closeness, agreement = start, plan.closeness, dict(plan.agreement)
         trained = [(model, exam.mark(model)) for model in school.saved_models()]
         if trained:
-            found = ranks.on_first(lambda: [percent(marks.closeness) for _, marks in trained])
+            found = distributed.run_on_rank_zero(lambda: [percent(marks.closeness) for _, marks in trained])
             model, marks = trained[found.index(max(found))]
             best, agreement["adapted"] = model if max(found) > closeness else start, percent(marks.agreement)
         agreement.setdefault("adapted", agreement["auto"])
@@ -136,7 +141,7 @@ class Job:
             finished=self.stop is None,
             within=self.goal.within,
             candidates=plan.candidates,
-            curves=ranks.on_first(school.metrics.curves),
+            curves=distributed.run_on_rank_zero(school.metrics.curves),
         )
         return best, record
 
@@ -151,8 +156,8 @@ class Job:
         # The held-out images chose the weights. Their labels can show a fall, but give no true score.
         judge = closing if closing and closing.split.labelled else held_out
         if self.outputs is not None and judge.split.labelled:
-            start = apply_move(self.teacher, plan.move)
-            check, fell = ranks.on_first(partial(check_labels, judge, start, model, self.outputs))
+            start = resize_model(self.teacher, plan.move)
+            check, fell = distributed.run_on_rank_zero(partial(check_labels, judge, start, model, self.outputs))
             if judge is closing:
                 record.by_labels = check
             if fell:
@@ -170,11 +175,11 @@ class Job:
         try:
             images, left_out = without_leaks(self.unseen.take(np.arange(min(plan.scored, len(self.unseen)))), leaks)
             for line in left_out:
-                note(line)
+                logger.info(line)
             exam = set_exam(self.teacher, images, self.hardware, self.config.workers, dense=False)
             images.require_enough_readable(len(images) - len(exam), self.config.max_unreadable)
         except NoScore as error:
-            note(str(error))
+            logger.info(str(error))
             return None
         return exam
 
@@ -185,11 +190,11 @@ class Job:
         else:
             move = exam.calibration().choose(self._at_the_own_patch(goal.size))
             move, candidates = with_patch(move, teacher, goal.patch or teacher.patch), []
-        start = apply_move(teacher, move)
+        start = resize_model(teacher, move)
         rows, columns = start.grid_at(start.size)
-        plain = plan_move(teacher, (rows * teacher.patch[0], columns * teacher.patch[1]), "timm")
+        plain = plan_resize(teacher, (rows * teacher.patch[0], columns * teacher.patch[1]), "timm")
         marks = {
-            "timm": exam.mark(apply_move(teacher, with_patch(plain, teacher, start.patch))),
+            "timm": exam.mark(resize_model(teacher, with_patch(plain, teacher, start.patch))),
             "auto": exam.mark(start),
         }
         scored = len(self.unseen or ())

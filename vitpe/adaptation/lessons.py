@@ -10,10 +10,10 @@ from torch import Tensor
 from vitpe.data.config import AugmentConfig
 from vitpe.data.transforms.crops import draw_boxes
 from vitpe.data.transforms.resize import crop_batch
-from vitpe.hardware import to_device
-from vitpe.model.vit import ViT
+from vitpe.evaluation.patch_features import as_map, on_grid
+from vitpe.models.vit import ViT
 from vitpe.sizes import Size
-from vitpe.transfer.dense import as_map, on_grid
+from vitpe.utils.hardware import to_device
 
 # Where in the stack the patch tokens are compared, as shares of its depth.
 _DEPTHS, _DENSE_DEPTHS = (1 / 3, 2 / 3, 11 / 12), (2 / 3, 1)
@@ -29,7 +29,7 @@ class Activations(NamedTuple):
 
 def activations(model: ViT, pixels: Tensor, dense: bool) -> Activations:
     """If `dense`, the last of the depths is the patch features themselves."""
-    images = model.preprocessing.normalise(pixels)
+    images = model.preprocessing.normalize(pixels)
     places, depth = model.places(images), len(model.adapter.blocks)
     deepest = depth if dense else depth - 1
     tapped = {max(min(round(share * depth), deepest), 1) for share in (_DENSE_DEPTHS if dense else _DEPTHS)}
@@ -39,7 +39,7 @@ def activations(model: ViT, pixels: Tensor, dense: bool) -> Activations:
         if layer == depth:
             hidden = model.adapter.after_blocks(hidden)
         if layer in tapped:
-            normed = hidden.float() if layer == depth else F.layer_norm(hidden.float(), (model.width,))
+            normed = hidden.float() if layer == depth else F.layer_norm(hidden.float(), (model.embed_dim,))
             taps.append(as_map(model, normed, places.grid))
     outputs, features = model.forward_head(hidden), model.forward_head(hidden, pre_logits=True)
     return Activations(outputs.float(), features.float(), torch.cat(taps, dim=1))

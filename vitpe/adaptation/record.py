@@ -7,9 +7,9 @@ from vitpe.adaptation.budget import Budget
 from vitpe.adaptation.course import Timetable
 from vitpe.adaptation.search import Candidate
 from vitpe.adaptation.verdict import FinalScore, LabelCheck
+from vitpe.models.resize import ResizeSpec
 from vitpe.sizes import Size
 from vitpe.training.metrics_file import Curves
-from vitpe.transfer.methods import Move
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Plan:
         timetable: None until the teacher has read its first round, like `budget`.
     """
 
-    move: Move
+    move: ResizeSpec
     held: int
     scored: int
     agreement: dict[str, float]

@@ -1,11 +1,11 @@
 """One teacher and one student, trained by the Trainer and the callbacks that every run uses."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vitpe import ranks
 from vitpe.adaptation import int8
 from vitpe.adaptation.budget import SpendBudget
 from vitpe.adaptation.course import Course
@@ -18,17 +18,19 @@ from vitpe.adaptation.student import capacity_for, folded, make_student
 from vitpe.adaptation.teacher import Teacher
 from vitpe.adaptation.timetable import first_round
 from vitpe.checkpoints.files import read_weights_file
-from vitpe.console import note
+from vitpe.config.schema import TrainerConfig
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.model.vit import ViT
-from vitpe.run_folder import BEST, LAST
-from vitpe.training.config import TrainerConfig
+from vitpe.models.vit import ViT
 from vitpe.training.exact_resume import ResumeAtStep
 from vitpe.training.metrics_file import MetricsFile
 from vitpe.training.saving import SaveCheckpoints
 from vitpe.training.trainer import run_trainer
+from vitpe.utils import distributed
+from vitpe.utils.run_folder import BEST, LAST
+
+logger = logging.getLogger(__name__)
 
 _TRAINER = TrainerConfig(checkpoint_minutes=1)
 _INT8_IMAGES = 8
@@ -52,7 +54,7 @@ class School:
     def _fastest(self, model: ViT) -> ViT:
         if not int8.suits(model, self.hardware):
             return model
-        return int8.in_int8(model, model.preprocessing.normalise(self.exam.images(model.size)[:_INT8_IMAGES]))
+        return int8.in_int8(model, model.preprocessing.normalize(self.exam.images(model.size)[:_INT8_IMAGES]))
 
     def run(self, plan: Plan, deadline: float | None, store: Callable[[Plan], None]) -> None:
         """Goes on from the folder's last checkpoint, if it has one. Completes the plan, if that is new."""
@@ -66,9 +68,9 @@ class School:
         progress = SpendBudget(_TRAINER, [self.metrics], plan.budget)
         if last and last["callbacks"][progress.state_key]["done"] >= 1:
             return
-        images_per_step = course.timetable.batch_size * ranks.count()
+        images_per_step = course.timetable.batch_size * distributed.world_size()
         self.module.prepare(course.lessons_at(self.steps).take(slice(_SAMPLE)), images_per_step, self.images)
-        note(
+        logger.info(
             f"Learning from {'crops of ' * course.timetable.cropped}{sum(course.timetable.lessons):,} views at a time, "
             f"in batches of {course.timetable.batch_size}: {self.capacity}."
         )
@@ -82,7 +84,9 @@ class School:
     def _course(self, plan: Plan, deadline: float | None) -> Course:
         lessons = None
         if plan.timetable is None:
-            cropped = ranks.on_first(lambda: crops_help(self.exam, plan.closeness, self.teacher.config.seed))
+            cropped = distributed.run_on_rank_zero(
+                lambda: crops_help(self.exam, plan.closeness, self.teacher.config.seed)
+            )
             lessons, timetable, plan.budget = first_round(self.teacher, self.start, self.exam, self.goal, deadline)
             plan.timetable = replace(timetable, cropped=cropped)
         return Course(self.teacher, self.start, plan.timetable, lessons)
@@ -95,7 +99,7 @@ class School:
             yield folded(self.module.student.to(self.hardware.device), self.start)
 
     def _saved(self, name: str) -> Any:
-        return ranks.on_first(lambda: _read_checkpoint(self.folder / name))
+        return distributed.run_on_rank_zero(lambda: _read_checkpoint(self.folder / name))
 
 
 def _read_checkpoint(path: Path) -> Any:
@@ -105,6 +109,6 @@ def _read_checkpoint(path: Path) -> Any:
     try:
         return read_weights_file(path)
     except UserError:
-        note(f"{path} is damaged, so the job goes on without it.")
+        logger.info(f"{path} is damaged, so the job goes on without it.")
         path.unlink()
         return None

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from vitpe.adaptation.exam import Exam, percent
 from vitpe.errors import UserError
-from vitpe.model.cost import forward_flops
-from vitpe.model.vit import ViT
+from vitpe.evaluation.auto import first_guess
+from vitpe.models.cost import forward_flops
+from vitpe.models.resize import ResizeSpec, resize_model, with_patch
+from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
-from vitpe.transfer.auto import first_guess
-from vitpe.transfer.methods import Move, apply_move, with_patch
 
 # Adapting ViT-B wins back 31% to 47% of what auto loses.
 _SHARE_WON_BACK = 1 / 3
@@ -67,13 +67,13 @@ def affordable(model: ViT, compute: float | None) -> list[Size]:
     return [grid for grid, share in zip(grids, shares, strict=True) if compute is None or share <= compute]
 
 
-def search(exam: Exam, within: float | None, compute: float | None) -> tuple[Move, list[Candidate]]:
+def search(exam: Exam, within: float | None, compute: float | None) -> tuple[ResizeSpec, list[Candidate]]:
     """The move to adapt from, and what was tried. With no grid likely to be `within`, it takes the largest."""
     model, tried = exam.teacher, {}
 
-    def candidate(move: Move) -> Candidate:
+    def candidate(move: ResizeSpec) -> Candidate:
         if move not in tried:
-            moved = apply_move(model, move)
+            moved = resize_model(model, move)
             marks, share = exam.mark(moved), compute_share(model, moved.grid_at(move.size), moved.patch)
             tried[move] = Candidate(move.size, moved.patch, share, percent(marks.loss), percent(marks.closeness))
         return tried[move]

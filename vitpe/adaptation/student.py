@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitpe.adaptation.int8 import Int8Linear
-from vitpe.model.roles import parameter_roles
-from vitpe.model.vit import ViT
+from vitpe.models.param_groups import parameter_roles
+from vitpe.models.vit import ViT
 
 _VECTOR_RATE, _LOW_RANK_RATE = 1e-3, 1e-3
 # Embeddings and matrices differ in scale by a factor of ten between models, so their rates are shares of their own.
@@ -64,7 +64,7 @@ class LowRank(nn.Module):
 
 def make_student(start: ViT, capacity: Capacity, seed: int) -> tuple[ViT, list[dict[str, Any]]]:
     """A model that shares only frozen weights with `start`, and its optimiser's groups. The head never learns."""
-    student, groups = start.sharing_weights().eval().requires_grad_(False), []
+    student, groups = start.shallow_copy().eval().requires_grad_(False), []
     blocks = student.adapter.blocks[: capacity.blocks]
     layers = [(block, name) for block in blocks for name, part in block.named_modules() if _is_linear(part)]
     matrices = {student.adapter.patch_layer.proj.weight} if capacity.blocks else set()

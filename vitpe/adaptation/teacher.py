@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe import ranks
 from vitpe.adaptation.lessons import Lessons, activations, coin_flips, mirror, random_boxes
-from vitpe.console import progress_bar
 from vitpe.data.config import AugmentConfig, DataConfig
 from vitpe.data.loading.memory import preload_bytes
-from vitpe.data.loading.views import View, ViewBatches, read_batches
+from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import crop_batch, resize_batch
-from vitpe.hardware import Hardware, to_device
-from vitpe.model.vit import ViT
-from vitpe.transfer.dense import on_grid, shared_grid
-from vitpe.transfer.inference import images_per_pass
+from vitpe.evaluation.inference import images_per_pass
+from vitpe.evaluation.patch_features import on_grid, shared_grid
+from vitpe.models.vit import ViT
+from vitpe.utils import distributed
+from vitpe.utils.console import progress_bar
+from vitpe.utils.hardware import Hardware, to_device
 
 _FRESH_CROPS = AugmentConfig(crop_scale=0.15, crop_ratio=1.3)
 _BLENDED_SHARE = 0.3
@@ -32,7 +32,7 @@ class Teacher:
         self, model: ViT, student: ViT, split: Split, config: DataConfig, hardware: Hardware, dense: bool, flip: bool
     ) -> None:
         self.model, self.config, self.hardware, self.dense, self.flip = model, config, hardware, dense, flip
-        self.split = split.take(np.arange(ranks.rank(), len(split), ranks.count()))
+        self.split = split.take(np.arange(distributed.rank(), len(split), distributed.world_size()))
         native, size = model.size, student.size
         # Room to crop. Tokens up to twice as fine as the student's are enough to place a crop.
         scale = max(1, *((1 if dense else 1.25) * new / old for new, old in zip(size, native, strict=True)))
@@ -64,12 +64,14 @@ class Teacher:
             order = np.arange(start, min(images, start + end - first))
             large = (2 * self.picture[0], 2 * self.picture[1])
             sizes = [large] if visit else dict.fromkeys([self.model.size, self.picture])
-            batches = ViewBatches(self.split, [View(size, preprocessing) for size in sizes], self.chunk, order)
+            batches = ViewBatches(self.split, [EvalTransform(size, preprocessing) for size in sizes], self.chunk, order)
             reached, device = start, self.hardware.device
             for batch in read_batches(batches, None, self.config.workers, device, numbers=range(len(batches))):
                 views, place = [to_device(view, device) for view in batch.views], int(batch.indices[0])
                 if visit:
-                    views = self._fresh(views[0], np.random.default_rng([self.config.seed, ranks.rank(), visit, place]))
+                    views = self._fresh(
+                        views[0], np.random.default_rng([self.config.seed, distributed.rank(), visit, place])
+                    )
                 ends = min(place - (place - start) % self.chunk + self.chunk, start + len(order))
                 yield self._lessons(views[0], views[-1]), ends - reached
                 reached = ends

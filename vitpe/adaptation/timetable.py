@@ -5,15 +5,15 @@ import time
 
 import torch
 
-from vitpe import ranks
 from vitpe.adaptation.budget import Budget
 from vitpe.adaptation.course import Timetable
 from vitpe.adaptation.exam import Exam
 from vitpe.adaptation.goal import Goal
 from vitpe.adaptation.lessons import Lessons
 from vitpe.adaptation.teacher import Teacher
-from vitpe.model.cost import relative_cost
-from vitpe.model.vit import ViT
+from vitpe.models.cost import relative_cost
+from vitpe.models.vit import ViT
+from vitpe.utils import distributed
 
 # The teacher's most of the budget. A fresh view of a known image teaches less than a new image does.
 _SHARE_FOR_IMAGES, _SHARE_FOR_VIEWS = 0.35, 0.15
@@ -38,7 +38,7 @@ def first_round(
     batch, images = goal.batch_size or batch_size_for(student, teacher.hardware.device), len(teacher.split)
     steps = goal.steps
     if goal.steps is None and goal.minutes is None:
-        steps = max(_LEAST_DEFAULT_STEPS, *ranks.gather(math.ceil(_DEFAULT_PASSES * images / batch)))
+        steps = max(_LEAST_DEFAULT_STEPS, *distributed.all_gather(math.ceil(_DEFAULT_PASSES * images / batch)))
     # What showing a lesson once costs, as a share of making it.
     cost = _FORWARDS_PER_STEP * relative_cost(student, exam.teacher)
     of_image, of_view = (max((1 / share - 1) / cost, 1) for share in (_SHARE_FOR_IMAGES, _SHARE_FOR_VIEWS))
@@ -58,14 +58,14 @@ def first_round(
     started = time.monotonic()
     lessons, taken = teacher.teach(0, wanted, is_late if deadline else None)
     now = time.monotonic()
-    if not all(ranks.gather(lessons is not None)) or lessons is None:
+    if not all(distributed.all_gather(lessons is not None)) or lessons is None:
         raise teacher.split.nothing_readable()
-    counts, out_of_memory = ranks.gather(taken), taken < wanted and not is_late(taken)
+    counts, out_of_memory = distributed.all_gather(taken), taken < wanted and not is_late(taken)
 
-    seconds = None if deadline is None else min(ranks.gather(deadline - now))
+    seconds = None if deadline is None else min(distributed.all_gather(deadline - now))
     by_the_clock = math.inf if seconds is None else seconds / (batch * cost * max(now - started, 1e-6) / taken)
-    expected = min(ranks.gather(min(steps or math.inf, by_the_clock)))
+    expected = min(distributed.all_gather(min(steps or math.inf, by_the_clock)))
     checks = min(max(int(_CHECKS_SHARE * expected * batch * _FORWARDS_PER_STEP / len(exam)), 1), _MOST_CHECKS)
-    round_steps = max(ranks.gather(math.ceil(taken * showings(taken) / batch)))
-    per_round = round_steps if any(ranks.gather(out_of_memory)) else None
+    round_steps = max(distributed.all_gather(math.ceil(taken * showings(taken) / batch)))
+    per_round = round_steps if any(distributed.all_gather(out_of_memory)) else None
     return lessons, Timetable(batch, counts, per_round, max(math.ceil(expected / checks), 1)), Budget(steps, seconds)

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from vitpe.adaptation.exam import Exam, percent
-from vitpe.model.vit import ViT
-from vitpe.transfer.advice import RISK, Verdict
-from vitpe.transfer.intervals import evidence, paired_difference
-from vitpe.transfer.results import Difference
-from vitpe.transfer.scores import mean_average_precision, softmax_logits
+from vitpe.evaluation.intervals import evidence, paired_difference
+from vitpe.evaluation.metrics import mean_average_precision, softmax_logits
+from vitpe.evaluation.recommend import RISK, Verdict
+from vitpe.evaluation.results import Difference
+from vitpe.models.vit import ViT
 
 Measure = Literal["top-1", "estimated top-1", "feature cosine"]
 

@@ -7,9 +7,9 @@ from vitpe.checkpoints.assemble import assemble
 from vitpe.checkpoints.files import find_file, has_weights, read_folder_tensors, read_json
 from vitpe.checkpoints.folder import Folder
 from vitpe.checkpoints.head_classes import base_classes_note
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.lora import merge_lora, read_adapter_tensors
 from vitpe.checkpoints.renaming import rename
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.transformers_reader import key_renames, read_transformers, require_vision_type
 from vitpe.data.class_map import unnamed
 from vitpe.errors import UserError

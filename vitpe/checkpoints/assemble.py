@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from vitpe.checkpoints.integrity import require_finite_weights
-from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.source import Source
 from vitpe.errors import UserError, first_few
-from vitpe.model.spec import ModelSpec
-from vitpe.model.vit import ViT
+from vitpe.models.spec import ModelSpec
+from vitpe.models.vit import ViT
 
 # Parts of pretraining or of another task, on which the model's output does not depend.
 _SPARE = ("decoder", "mask_token", "head.", "head_dist.", "pooler.", "classifier.")

@@ -11,8 +11,8 @@ from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.folder import Folder
 from vitpe.checkpoints.head_classes import name_from_checkpoint
 from vitpe.checkpoints.heads import HeadChoice, linear_heads, named_head, usual_head, with_head
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.lora import MERGE_IT_YOURSELF
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.timm_layout import read_timm_layout
 from vitpe.checkpoints.transformers_weights import OWN_PARTS, is_tower, pooler_doubt, read_transformers_weights
 from vitpe.checkpoints.weight_sets import (
@@ -29,10 +29,10 @@ from vitpe.checkpoints.weight_sets import (
 )
 from vitpe.data.class_map import unnamed
 from vitpe.errors import UserError, check_format, first_few
-from vitpe.model.config import Architecture
-from vitpe.model.spec import FORMAT, ModelSpec
-from vitpe.model.vit import METADATA_KEY
-from vitpe.model.wrappers import unwrapped_name
+from vitpe.models.config import Architecture
+from vitpe.models.param_groups import unwrapped_name
+from vitpe.models.spec import FORMAT, ModelSpec
+from vitpe.models.vit import METADATA_KEY
 
 # Of open_clip's models and of transformers'.
 _TEXT_TOWER = (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vitpe.checkpoints.files import find_file, read_json
 from vitpe.checkpoints.lora import ADAPTER_CONFIG
 from vitpe.errors import UserError
-from vitpe.run_folder import LAST, way_on
+from vitpe.utils.run_folder import LAST, resume_hint
 
 
 class Folder(NamedTuple):
@@ -30,7 +30,7 @@ def open_folder(home: Path | str) -> Folder:
     described = find_file(home, "config.json")
     if adapter := find_file(home, ADAPTER_CONFIG):
         return Folder(home, {"peft_type": None} | read_json(adapter))
-    if described is None and isinstance(home, Path) and (then := way_on(home)):
+    if described is None and isinstance(home, Path) and (then := resume_hint(home)):
         raise UserError(f"The run in {home} has no {LAST}. {then}")
     if described is None:
         raise UserError(

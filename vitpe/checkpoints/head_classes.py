@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble
-from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.stated import stated_values
 from vitpe.data.class_map import is_unnamed
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few, first_line
-from vitpe.model.config import Architecture
-from vitpe.model.spec import ModelSpec
+from vitpe.models.config import Architecture
+from vitpe.models.spec import ModelSpec
 
 _INDEX_KEYS = ("class_to_idx", "idx_to_class", "class_to_index", "index_to_class", "label2id", "id2label", "class_map")
 _LIST_KEYS = ("classes", "class_names", "classnames", "label_names", "CLASSES")

@@ -8,7 +8,7 @@ import timm
 from torch import Tensor
 
 from vitpe.checkpoints.renaming import Converted, rename
-from vitpe.model.config import Plain
+from vitpe.models.config import Plain
 
 # A config.json may leave out what has its default value.
 _DEFAULTS = {

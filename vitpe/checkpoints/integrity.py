@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vitpe.checkpoints.file_types import describe_other_format
 from vitpe.errors import UserError, first_few
-from vitpe.run_folder import LAST, without_last
+from vitpe.utils.run_folder import LAST, without_last
 
 # In the file's own header, so that a tool that saves other weights over it drops the checksum too.
 _CHECKSUM = "vitpe_crc32"

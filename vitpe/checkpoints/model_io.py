@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from vitpe.data.class_map import is_unnamed
-from vitpe.model.spec import ModelSpec
+from vitpe.config import migrations
+from vitpe.models.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 
 _SPEC_FIELDS = ("method", "multi_label", "class_order")
@@ -24,15 +24,7 @@ def with_stored_io(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
     beside = {key: stored.get(key, getattr(defaults, key)) for key in _preprocessing_fields()}
     others = {key: stored[key] for key in _SPEC_FIELDS if key in stored}
     spec = replace(spec, preprocessing=replace(spec.preprocessing, **beside), **others)
-    return with_format_1_class_order(spec, stored)
-
-
-def with_format_1_class_order(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
-    """Format 1 left a head that it trained on a datamodule unnamed only if the classes were 0, 1, 2 and so on."""
-    was_trained = stored.get("recipe") or stored.get("data")
-    if stored["format"] == 1 and was_trained and spec.classes and is_unnamed(spec.classes):
-        return replace(spec, class_order="natural")
-    return spec
+    return migrations.upgrade_class_order(spec, stored)
 
 
 def _preprocessing_fields() -> list[str]:

@@ -9,17 +9,17 @@ from typing import Any
 import yaml
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
-from vitpe.checkpoints.loaded import Source
-from vitpe.checkpoints.model_io import with_format_1_class_order
 from vitpe.checkpoints.scores import scores_of_a_run
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.weight_sets import choice_note, no_such_set
+from vitpe.config import migrations
 from vitpe.errors import check_format
-from vitpe.image_record import ImageRecord, among
-from vitpe.model.provenance import Provenance
-from vitpe.model.spec import FORMAT, ModelSpec
-from vitpe.model.vit import ViT
-from vitpe.private_paths import recall, remember, with_paths, with_tokens
-from vitpe.run_folder import CONFIG
+from vitpe.models.provenance import Provenance
+from vitpe.models.spec import FORMAT, ModelSpec
+from vitpe.models.vit import ViT
+from vitpe.utils.image_record import ImageRecord
+from vitpe.utils.private_paths import recall, remember, with_paths, with_tokens
+from vitpe.utils.run_folder import CONFIG
 
 KEY = "vitpe"
 _MAX_CONFIG_BYTES = 1_000_000
@@ -59,8 +59,7 @@ def stored_provenance(description: dict[str, Any], run_config: Any = None) -> Pr
     description = with_paths(description, {"recipe": run_config})
     recipe = description["recipe"]
     if recipe:
-        # Before it had these keys, format 1 passed over a split column, and took any label for a class.
-        recipe = recipe | {"data": {"split_column": False, "labels_as_written": True} | recipe["data"]}
+        recipe = migrations.upgrade_recipe(recipe)
     data = recipe["data"] if recipe else description.get("data")
     images = description.get("images")
     if isinstance(images, str):
@@ -87,7 +86,7 @@ def read_native(
     description = content[KEY] | ({"weights": weights} if weights else {})
     prefix = _STATE_PREFIX[description["weights"]]
     state = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
-    spec = with_format_1_class_order(ModelSpec.from_dict(description["model"]), description)
+    spec = migrations.upgrade_class_order(ModelSpec.from_dict(description["model"]), description)
     source = assemble(spec, blocks_on_meta(state, without_blocks), path)
     source.model.provenance = stored_provenance(description, _config_beside(Path(path)))
     if not without_blocks:
@@ -119,9 +118,7 @@ def _add_scores_and_selection(model: ViT, content: dict[str, Any], path: Path) -
         selected = is_best and bool(step or content[KEY].get("start_was_selected"))
     else:
         selected = _is_among_the_best(content.get("callbacks", {}), path)
-    # Format 1 scored a run on copies of its training images too.
-    leaked = content[KEY]["format"] == 1 and among(made.images.scored, made.images.learned()).any()
-    if leaked or made.weights != content[KEY]["weights"]:
+    if migrations.has_leaked_scores(content[KEY], made.images) or made.weights != content[KEY]["weights"]:
         scores = ()
     model.provenance = replace(made, scores=scores, selected=selected)
 

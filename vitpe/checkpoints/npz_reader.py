@@ -9,16 +9,16 @@ import torch
 
 from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.integrity import require_intact, unreadable
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import mlp_ratio
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.stored_grid import table_grid
 from vitpe.checkpoints.timm_reader import registered_preprocessing
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, first_few
-from vitpe.model.adapters import VisionTransformerAdapter
-from vitpe.model.backbone import adapter_for, create_backbone
-from vitpe.model.config import Architecture, Plain
-from vitpe.model.spec import ModelSpec
+from vitpe.models.adapters import VisionTransformerAdapter
+from vitpe.models.backbone import adapter_for, create_backbone
+from vitpe.models.config import Architecture, Plain
+from vitpe.models.spec import ModelSpec
 from vitpe.sizes import as_timm_arg
 
 _PREFIXES = ("", "opt/target/", "params/", "params/img/")

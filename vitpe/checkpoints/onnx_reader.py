@@ -7,12 +7,11 @@ from pathlib import Path
 from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble
 from vitpe.checkpoints.integrity import damaged
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.onnx_weights import collect_weights
 from vitpe.checkpoints.scores import own_score
-from vitpe.errors import UserError, check_format
-from vitpe.extras import import_extra
-from vitpe.model.spec import FORMAT, ModelSpec
+from vitpe.checkpoints.source import Source
+from vitpe.errors import UserError, check_format, import_extra
+from vitpe.models.spec import FORMAT, ModelSpec
 
 
 def read_onnx(path: Path) -> Source:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vitpe.model.config import Plain
+from vitpe.models.config import Plain
 
 
 class Converted(NamedTuple):

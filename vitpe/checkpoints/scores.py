@@ -7,10 +7,10 @@ from typing import Any
 
 from vitpe.checkpoints.files import read_json
 from vitpe.errors import UserError
-from vitpe.model.provenance import Score
-from vitpe.model.vit import ViT
-from vitpe.private_paths import public_name
+from vitpe.models.provenance import Score
+from vitpe.models.vit import ViT
 from vitpe.sizes import parse_size
+from vitpe.utils.private_paths import public_name
 
 _MEASURES = {"head": "top-1 accuracy", "knn": "k-NN top-1 accuracy"}
 

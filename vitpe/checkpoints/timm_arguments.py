@@ -10,10 +10,10 @@ from timm.models import get_pretrained_cfg
 
 from vitpe.checkpoints.timm_reader import preprocessing_of
 from vitpe.choices import ClassOrder
-from vitpe.model.config import TRAINING_ARGS, Plain
+from vitpe.models.config import TRAINING_ARGS, Plain
 from vitpe.preprocessing import Preprocessing
-from vitpe.settings import plain
 from vitpe.sizes import Size, parse_size
+from vitpe.utils.settings import to_jsonable
 
 # These are read from the tensors, or make no difference to a trained model.
 _IGNORED = (
@@ -36,7 +36,7 @@ class TimmArguments:
     @property
     def model_args(self) -> dict[str, Plain]:
         pool = {"global_pool": self.given["gp"]} if self.given.get("gp") else {}
-        return plain(pool | {key: value for key, value in self._model_kwargs.items() if key not in _IGNORED})
+        return to_jsonable(pool | {key: value for key, value in self._model_kwargs.items() if key not in _IGNORED})
 
     @property
     def has_no_table(self) -> bool:

@@ -10,8 +10,8 @@ from timm.models.vision_transformer import _convert_openai_clip, checkpoint_filt
 from torch import Tensor
 
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.renaming import rename
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.stated import stated_value, with_stated_normalization
 from vitpe.checkpoints.stored_grid import grid_with, table_grid
 from vitpe.checkpoints.timm_arguments import TimmArguments, read_timm_arguments
@@ -19,10 +19,10 @@ from vitpe.checkpoints.timm_reader import registered_preprocessing
 from vitpe.checkpoints.weight_sets import OPEN_CLIP_NORM, stored_tensors
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError
-from vitpe.model.adapters import VisionTransformerAdapter
-from vitpe.model.backbone import adapter_for, create_backbone
-from vitpe.model.config import Architecture
-from vitpe.model.spec import ModelSpec
+from vitpe.models.adapters import VisionTransformerAdapter
+from vitpe.models.backbone import adapter_for, create_backbone
+from vitpe.models.config import Architecture
+from vitpe.models.spec import ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_size, parse_size
 

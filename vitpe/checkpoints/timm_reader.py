@@ -16,14 +16,14 @@ from vitpe.checkpoints import native
 from vitpe.checkpoints.assemble import assemble, blocks_on_meta
 from vitpe.checkpoints.files import read_folder_tensors, why_the_hub_refused
 from vitpe.checkpoints.head_classes import drop_regression_head
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.model_io import with_stored_io
 from vitpe.checkpoints.scores import own_score
+from vitpe.checkpoints.source import Source
 from vitpe.data.class_map import unnamed
 from vitpe.data.class_names import name_outputs
 from vitpe.errors import UserError, check_format, first_line
-from vitpe.model.backbone import adapter_for, check_architecture, check_class, reserved_args
-from vitpe.model.spec import FORMAT, ModelSpec
+from vitpe.models.backbone import adapter_for, check_architecture, check_class, reserved_args
+from vitpe.models.spec import FORMAT, ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import format_size, parse_size
 

@@ -15,15 +15,16 @@ from vitpe.checkpoints.assemble import assemble_from_timm_keys, blocks_on_meta
 from vitpe.checkpoints.head_classes import drop_regression_head
 from vitpe.checkpoints.image_processor import Processor, find_processor_settings, read_image_processor
 from vitpe.checkpoints.image_towers import TOWER_RENAMES, TOWER_TYPES, read_tower, tower_config
-from vitpe.checkpoints.loaded import Source
 from vitpe.checkpoints.model_io import with_stored_io
 from vitpe.checkpoints.renaming import Converted, mlp_ratio, rename
+from vitpe.checkpoints.source import Source
+from vitpe.config import migrations
 from vitpe.data.class_map import is_unnamed, unnamed
 from vitpe.data.class_names import Names, name_outputs
 from vitpe.errors import UserError, check_format, first_few
-from vitpe.model.backbone import refuse_windowed
-from vitpe.model.config import Plain
-from vitpe.model.spec import FORMAT, ModelSpec
+from vitpe.models.backbone import refuse_windowed
+from vitpe.models.config import Plain
+from vitpe.models.spec import FORMAT, ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_size, parse_size
 
@@ -217,9 +218,7 @@ def _class_names(config: Mapping[str, Any], outputs: int) -> Names:
 
 def _as_exported(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
     """Restore what an export stored beside transformers' fields, unless those have been changed since."""
-    # Format 1 kept the value range only among the data settings.
-    data = stored["recipe"]["data"] if stored["recipe"] else stored.get("data") or {}
-    beside = {"value_range": data.get("value_range"), **stored, "multi_label": spec.multi_label}
+    beside = migrations.upgrade_transformers_metadata(stored) | {"multi_label": spec.multi_label}
     spec = with_stored_io(spec, beside)
     exact = replace(spec.preprocessing, crop_pct=stored.get("crop_pct", spec.preprocessing.crop_pct))
     if max(exact.resized_size(spec.size)) == max(spec.preprocessing.resized_size(spec.size)):

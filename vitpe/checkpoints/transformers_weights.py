@@ -13,16 +13,16 @@ from vitpe.checkpoints.folder import Folder
 from vitpe.checkpoints.head_classes import base_classes_note
 from vitpe.checkpoints.heads import Head, HeadChoice, bias_of
 from vitpe.checkpoints.image_towers import POOLED_HEAD
-from vitpe.checkpoints.loaded import Source
+from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.stated import stated_value, with_stated_normalization
 from vitpe.checkpoints.stored_grid import table_grid
 from vitpe.checkpoints.timm_layout import assumed_heads_note
 from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
 from vitpe.checkpoints.weight_sets import TRANSFORMERS_KERNELS, WeightSet
 from vitpe.errors import UserError
-from vitpe.model.adapter import attention_heads
-from vitpe.model.backbone import create_backbone
-from vitpe.model.config import Architecture
+from vitpe.models.adapter import attention_heads
+from vitpe.models.backbone import create_backbone
+from vitpe.models.config import Architecture
 
 # The tensors beside the backbone that are parts of transformers' own classes, and need no choice of a head.
 OWN_PARTS = ("cls_classifier.", "distillation_classifier.", "visual_projection.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitpe.checkpoints.renaming import shared_start
 from vitpe.errors import UserError
-from vitpe.model.wrappers import unwrapped_name
+from vitpe.models.param_groups import unwrapped_name
 
 TRANSFORMERS_KERNELS = ("embeddings.patch_embeddings.projection.weight", "embeddings.patch_embedding.weight")
 OPEN_CLIP_NORM = "ln_post.weight"

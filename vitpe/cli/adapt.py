@@ -15,10 +15,10 @@ from pathlib import Path
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
-from vitpe.console import show
 from vitpe.data.config import CACHE_KEYS, DataConfig
 from vitpe.errors import Stopped
 from vitpe.sizes import format_size, parse_size
+from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
@@ -43,11 +43,11 @@ def run(arguments: list[str]) -> None:
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset",))
     options = parser.parse(arguments)
-    from vitpe.folders import short_name
-    from vitpe.report.adaptation import PAGE, adaptation_text
-    from vitpe.run_folder import unused_folder
-    from vitpe.workflows.adapt import run_adapt
-    from vitpe.workflows.adapt_folder import FOLDER
+    from vitpe.adaptation.adapt import run_adapt
+    from vitpe.adaptation.report import PAGE, adaptation_text
+    from vitpe.adaptation.state import FOLDER
+    from vitpe.utils.atomic import unused_folder
+    from vitpe.utils.run_folder import short_name
 
     source = options.pop("source", None)
     if source and "resume" not in options:

@@ -18,8 +18,8 @@ def run(arguments: list[str]) -> int:
     unused = [key for key in DataConfig.__dataclass_fields__ if key not in used]
     parser.add_section(DataConfig, "data", skip=unused)
     options = parser.parse(arguments)
-    from vitpe.report.dataset_summary import print_summary
-    from vitpe.workflows.check import check
+    from vitpe.cli.dataset_summary import print_summary
+    from vitpe.data.summary import check
 
     summary = check(**options)
     print_summary(summary)

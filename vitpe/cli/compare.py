@@ -14,9 +14,9 @@ example:
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import CommandParser
 from vitpe.cli.runs import add_config_option, under_flags
-from vitpe.config.run import RunConfig
-from vitpe.console import show
+from vitpe.config.schema import RunConfig
 from vitpe.errors import UserError, did_you_mean
+from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
@@ -32,8 +32,8 @@ def run(arguments: list[str]) -> None:
         for name in set(only) - set(variants):
             raise UserError(f"The config has no variant '{name}'.{did_you_mean(name, variants)}")
         settings["variants"] = {name: variants[name] for name in only}
-    from vitpe.report.comparison import print_comparison
-    from vitpe.workflows.compare import compare
+    from vitpe.training.compare import compare
+    from vitpe.training.comparison_report import print_comparison
 
     keep_freed_memory()
     comparison, folder = compare(settings)

@@ -7,8 +7,8 @@ examples:
 """
 
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SOURCE_HELP, CommandParser
-from vitpe.console import show
 from vitpe.data.config import CACHE_KEYS, DataConfig
+from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
@@ -32,9 +32,9 @@ def run(arguments: list[str]) -> None:
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset", "limit_val"))
     options = parser.parse(arguments)
-    from vitpe.folders import short_name
-    from vitpe.run_folder import unused_folder
-    from vitpe.workflows.evaluate import evaluate
+    from vitpe.evaluation.evaluate import evaluate
+    from vitpe.utils.atomic import unused_folder
+    from vitpe.utils.run_folder import short_name
 
     sources = options.pop("sources")
     folder = options.setdefault("out", unused_folder(f"reports/{short_name(sources[0])}"))

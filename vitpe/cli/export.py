@@ -8,8 +8,8 @@ examples:
 """
 
 from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
-from vitpe.console import show
 from vitpe.data.config import PreprocessingConfig
+from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
@@ -29,7 +29,7 @@ def run(arguments: list[str]) -> None:
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
     options = parser.parse(arguments)
-    from vitpe.workflows.export import export
+    from vitpe.exporters.export import export
 
     named = {"architecture": options.pop("model", None), "preprocessing": options.pop("data", None)}
     written = export(options.pop("source"), **named | options)

@@ -11,7 +11,7 @@ examples:
 from vitpe.cli.parser import SOURCE_HELP, CommandParser
 from vitpe.cli.runs import add_run_options, run_and_print, under_flags
 from vitpe.config.resolve import fine_tuning_defaults
-from vitpe.config.run import RunConfig
+from vitpe.config.schema import RunConfig
 from vitpe.errors import UserError
 
 _COMMON = (

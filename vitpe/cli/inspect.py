@@ -6,8 +6,8 @@ examples:
 """
 
 from vitpe.cli.parser import SIZE_HELP, SOURCE_HELP, CommandParser
-from vitpe.console import show
-from vitpe.model.config import Architecture
+from vitpe.models.config import Architecture
+from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
@@ -17,8 +17,8 @@ def run(arguments: list[str]) -> None:
     parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
     parser.add_section(Architecture, "model")
     options = parser.parse(arguments)
-    from vitpe.report.table_words import print_profile
-    from vitpe.workflows.inspect import inspect
+    from vitpe.analysis.inspect import inspect
+    from vitpe.analysis.table_words import print_profile
 
     inspections, folder = inspect(**options)
     for inspection in inspections:

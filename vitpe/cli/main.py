@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import signal
 import sys
 import threading
@@ -10,8 +11,10 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 
-from vitpe.console import note, notes, warn
 from vitpe.errors import Stopped, UserError, did_you_mean
+from vitpe.utils.console import stdout
+
+logger = logging.getLogger(__name__)
 
 COMMANDS = {
     "train": "Train a ViT from a config, or resume a run",
@@ -53,20 +56,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _stopping_alike_on_sigterm():
             return _agreed(module.run(rest) or 0)
     except UserError as error:
-        (note if error.on_every_rank else warn)(f"error: {error}")
+        logger.log(logging.INFO if error.on_every_rank else logging.ERROR, f"error: {error}")
         return _agreed(2) if error.on_every_rank else 2
     except OSError as error:
         # A file that went away, or a disk that failed, between a check and its use.
-        warn(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        logger.warning(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
         return 2
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            warn("error: The machine ran out of memory. Use a smaller size, model or data.batch_size.")
+            logger.warning("error: The machine ran out of memory. Use a smaller size, model or data.batch_size.")
             return 2
         # torch's OutOfMemoryError, which cannot be named here without importing torch.
         if "out of memory" not in str(error):
             raise
-        warn("error: The GPU ran out of memory. Use smaller sizes, or score with: vitpe eval SOURCE --device cpu")
+        logger.warning(
+            "error: The GPU ran out of memory. Use smaller sizes, or score with: vitpe eval SOURCE --device cpu"
+        )
         return 2
     except Stopped as stop:
         return _agreed(stop.status)
@@ -101,4 +106,4 @@ def _stopping_alike_on_sigterm() -> Iterator[None]:
 
 def _agreed(status: int) -> int:
     """The first process speaks for the job. A launcher would kill it mid-sentence if another ended in failure."""
-    return 0 if notes.quiet else status
+    return 0 if stdout.quiet else status

@@ -15,8 +15,8 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
 
 from vitpe.errors import UserError, first_line
-from vitpe.model.config import Architecture
-from vitpe.settings import Settings, explain, flattened, known_keys, meanings, unknown_key
+from vitpe.models.config import Architecture
+from vitpe.utils.settings import Settings, explain, field_docs, flatten, known_keys, unknown_key
 
 SOURCE_HELP = "A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder."
 SIZE_HELP = "The image size, as 224 or HEIGHTxWIDTH."
@@ -72,13 +72,13 @@ class CommandParser:
         prefix = f"{key}." if key else ""
         self._keys += [name for name in known_keys(kind, prefix) if name.removeprefix(prefix) not in skip]
         self._sections[prefix] = kind
-        self._defaults |= dict(flattened(defaults or {}, prefix))
+        self._defaults |= dict(flatten(defaults or {}, prefix))
         for name in common:
             *path, last = name.split(".")
             section = reduce(getattr, path, kind())
             default = self._defaults.get(prefix + name, getattr(section, last))
             shown = "" if default is None else f" (default: {default})"
-            self._common[f"--{prefix}{name}"] = meanings(type(section))[last] + shown
+            self._common[f"--{prefix}{name}"] = field_docs(type(section))[last] + shown
 
     def add_model_options(self) -> None:
         self.add("--device", "auto, cpu, cuda, cuda:N or mps. auto takes the GPU when there is one.")

@@ -9,12 +9,12 @@ examples:
 from typing import TYPE_CHECKING
 
 from vitpe.cli.parser import METHOD_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
-from vitpe.console import show
 from vitpe.data.config import PreprocessingConfig
 from vitpe.errors import UserError
+from vitpe.utils.console import show
 
 if TYPE_CHECKING:
-    from vitpe.report.prediction_files import Guess, Prediction
+    from vitpe.evaluation.prediction_files import Guess, Prediction
 
 
 def run(arguments: list[str]) -> None:
@@ -30,7 +30,7 @@ def run(arguments: list[str]) -> None:
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
     options = parser.parse(arguments)
-    from vitpe.workflows.predict import predict
+    from vitpe.evaluation.predict import predict
 
     tally = predict(show=_show, **options)
     if written := [options[key] for key in ("out", "embeddings") if key in options]:

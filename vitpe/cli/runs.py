@@ -1,16 +1,19 @@
 """What `train` and `finetune` share on the command line."""
 
+import logging
 import os
 from pathlib import Path
 
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import CommandParser
-from vitpe.config.files import read_settings
+from vitpe.config.parsing import read_settings
 from vitpe.config.resolve import resolve_run
-from vitpe.config.run import RunConfig
+from vitpe.config.schema import RunConfig
 from vitpe.config.stored import resume_config
-from vitpe.console import note, show
-from vitpe.settings import Settings
+from vitpe.utils.console import show
+from vitpe.utils.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def add_config_option(parser: CommandParser) -> None:
@@ -34,7 +37,7 @@ def run_and_print(said: Settings, only_print: bool, resuming: Path | None = None
         return
     if source is None:
         _announce(config)
-    from vitpe.workflows.start import start_run
+    from vitpe.training.start import start_run
 
     keep_freed_memory()
     run = start_run(config, source, resuming)
@@ -50,4 +53,4 @@ def _announce(config: RunConfig) -> None:
     """The imports that follow take seconds. The ranks have not met yet, so the environment tells them apart."""
     first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
     if first_rank and config.model.name and config.data.dataset:
-        note(f"Loading PyTorch, to train {config.model.name} on {config.data.dataset}.")
+        logger.info(f"Loading PyTorch, to train {config.model.name} on {config.data.dataset}.")

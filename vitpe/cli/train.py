@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vitpe.cli.parser import CommandParser
 from vitpe.cli.runs import add_run_options, run_and_print, under_flags
-from vitpe.config.run import RunConfig
+from vitpe.config.schema import RunConfig
 
 _COMMON = (
     "data.dataset",

@@ -7,19 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitpe.config.run import RunConfig
+from vitpe.config.schema import RunConfig, fine_tuning_optim
 from vitpe.data.config import CACHE_KEYS, DATASET_KEYS, PREPROCESSING_KEYS, DataConfig
-from vitpe.model.config import SCHEME_KEYS
-from vitpe.settings import Settings, build, layered, plain
+from vitpe.models.config import SCHEME_KEYS
 from vitpe.sizes import format_size
-from vitpe.training.config import fine_tuning_optim
+from vitpe.utils.settings import Settings, build_config, deep_merge, to_jsonable
 
 if TYPE_CHECKING:
-    from vitpe.checkpoints.loaded import Source
+    from vitpe.checkpoints.source import Source
     from vitpe.data.split import DatasetSplits
-    from vitpe.hardware import Hardware
-    from vitpe.model.provenance import Provenance
-    from vitpe.model.spec import ModelSpec
+    from vitpe.models.provenance import Provenance
+    from vitpe.models.spec import ModelSpec
+    from vitpe.utils.hardware import Hardware
 
 # For weights from elsewhere, which bring no recipe.
 _PRETRAINED: Settings = {"data": {"batch_size": 32}, "augment": {"crop_scale": 0.5}}
@@ -35,19 +34,19 @@ def resolve_run(
 
     If it `will_run`, the job's processes are started first, so that only one of them downloads.
     """
-    stated = build(RunConfig, said)
+    stated = build_config(RunConfig, said)
     if stated.source is None:
         if stated.model.name is None or _PLAIN_VIT.fullmatch(stated.model.name):
             return stated, None
-        from vitpe.model.backbone import usual_scheme
+        from vitpe.models.backbone import usual_scheme
 
-        return build(RunConfig, layered({"model": usual_scheme(stated.model.name)}, said)), None
-    from vitpe import ranks
-    from vitpe.checkpoints.source import read_source
+        return build_config(RunConfig, deep_merge({"model": usual_scheme(stated.model.name)}, said)), None
+    from vitpe.checkpoints.load import read_source
+    from vitpe.utils import distributed
 
     if will_run:
         stated.trainer.start_hardware()
-    source = source or ranks.first_then_rest(partial(read_source, stated.source, stated.model))
+    source = source or distributed.rank_zero_first(partial(read_source, stated.source, stated.model))
     made = source.model.provenance
     defaults = fine_tuning_defaults(made.recipe, stated.tune)
     if _names_other_data(defaults["data"], said.get("data") or {}):
@@ -55,14 +54,14 @@ def resolve_run(
     defaults["data"] = _remembered(
         defaults["data"] if made.recipe else _split_keys(made) | defaults["data"], said.get("data") or {}
     )
-    return build(RunConfig, layered(defaults, {"model": model_settings(source.model.spec)}, said)), source
+    return build_config(RunConfig, deep_merge(defaults, {"model": model_settings(source.model.spec)}, said)), source
 
 
 def fine_tuning_defaults(recipe: Settings | None = None, tune: str = "all") -> Settings:
     """`recipe` is the config of the run that made the weights, if there was one."""
     optim = {"optim": fine_tuning_optim(recipe, tune)}
     if recipe is None:
-        return layered(_PRETRAINED, optim)
+        return deep_merge(_PRETRAINED, optim)
     return optim | {
         "seed": recipe["seed"],
         # The preprocessing comes from the model, since an export may have changed it. A cache is for one size.
@@ -79,12 +78,12 @@ def model_settings(spec: "ModelSpec") -> Settings:
 
 def resolve_data(models: list["Provenance"], said: Settings) -> DataConfig:
     """The data that the user names, else the data that the first model that remembers any was trained on."""
-    return build(DataConfig, _remembered(next((_split_keys(made) for made in models if made.data), {}), said))
+    return build_config(DataConfig, _remembered(next((_split_keys(made) for made in models if made.data), {}), said))
 
 
 def written_out(config: RunConfig, spec: "ModelSpec", splits: "DatasetSplits", hardware: "Hardware") -> RunConfig:
     """The config with everything that was looked up, so that training from it repeats the run."""
-    data = replace(config.data, **plain(asdict(spec.preprocessing)))
+    data = replace(config.data, **to_jsonable(asdict(spec.preprocessing)))
     if data.classes is not None:
         data.classes = list(splits.classes)
     trainer, epochs = config.trainer, config.trainer.max_epochs or -1

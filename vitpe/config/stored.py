@@ -1,6 +1,7 @@
 """The settings of a run or a study that has begun: those that it stored, and the few that may change."""
 
 import json
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,14 +10,16 @@ from typing import Any
 
 import yaml
 
-from vitpe.atomic import write_atomically
-from vitpe.config.files import read_config
-from vitpe.config.run import RunConfig
-from vitpe.console import note
+from vitpe.config import migrations
+from vitpe.config.parsing import read_config
+from vitpe.config.schema import RunConfig
 from vitpe.data.config import LABEL_KEYS, PLACE_KEYS
 from vitpe.errors import UserError
-from vitpe.run_folder import CONFIG, LAST, command, start_again, way_on
-from vitpe.settings import Settings, build, flattened, layered, nested
+from vitpe.utils.atomic import write_atomically
+from vitpe.utils.run_folder import CONFIG, LAST, command, resume_hint, start_again
+from vitpe.utils.settings import Settings, build_config, deep_merge, flatten, unflatten
+
+logger = logging.getLogger(__name__)
 
 _VARIANT = "variant.yaml"
 _SAID = "said.yaml"
@@ -31,30 +34,16 @@ FREE_ON_RESUME = (
 _FREE_IN_A_RUN = (*FREE_ON_RESUME, *(f"data.{key}" for key in (*PLACE_KEYS, *LABEL_KEYS)))
 
 
-# A format 1 config that lacks one of these keys ran with this value, whatever the default has become.
-FORMAT_1_DATA: Settings = {
-    "balance": "none",
-    "split_column": False,
-    "max_unreadable": 1.0,
-    "group_column": "none",
-    "labels_as_written": True,
-    "orientation": "upright",
-    "transparency": "white",
-    "crop_rounding": "nearest",
-}
-_BEFORE_THE_KEY: Settings = {"trainer": {"cuda_graphs": False}, "data": FORMAT_1_DATA}
-
-
 def stored_config(stored: Settings) -> RunConfig:
-    return build(RunConfig, layered(_BEFORE_THE_KEY, stored))
+    return build_config(RunConfig, migrations.upgrade_run_config(stored))
 
 
 def resume_config(folder: Path, given: Settings) -> RunConfig:
     if not (folder / CONFIG).is_file():
-        then = way_on(folder) or "Give the folder that a run wrote."
+        then = resume_hint(folder) or "Give the folder that a run wrote."
         raise UserError(f"{folder} holds no run to resume: it has no {CONFIG}. {then}")
     stored = stored_config(read_config(folder / CONFIG))
-    config = build(RunConfig, layered(stored.to_settings(), given))
+    config = build_config(RunConfig, deep_merge(stored.to_settings(), given))
     for key, before, now in changes(stored, config, _FREE_IN_A_RUN):
         flags = (f"--{key}", now if isinstance(now, str) else json.dumps(now))
         other = command("finetune", folder, *flags) if (folder / LAST).exists() else start_again(folder, *flags)
@@ -81,11 +70,11 @@ def as_it_was_trained(config: RunConfig, recipe: Settings, folder: Path) -> RunC
         return config
     hardware = replace(trainer, precision="auto").start_hardware()
     if hardware.device.type == "cuda" and began == "bf16-mixed" and hardware.precision != began:
-        note("The run began in bf16, which this GPU lacks. It goes on in fp16.")
+        logger.info("The run began in bf16, which this GPU lacks. It goes on in fp16.")
         began = hardware.precision
     if hardware.device.type == "cpu":
         if began == "16-mixed":
-            note("The run began in fp16, which needs a GPU. It goes on in float32.")
+            logger.info("The run began in fp16, which needs a GPU. It goes on in float32.")
         # Format 1 stored auto itself, which on a CPU meant float32.
         began = "32-true" if began in ("auto", "16-mixed") else began
     return replace(config, trainer=replace(trainer, precision=began))
@@ -102,10 +91,10 @@ def variant_config(home: Path, config: RunConfig, said: Settings, own: Settings)
 
     `said` is all that the user says of it today, and `own` is the part that sets it apart from the other variants.
     """
-    keys = {key for key, _ in flattened(said)}
+    keys = {key for key, _ in flatten(said)}
     if any(home.glob(f"seed*/{CONFIG}")) and (home / _VARIANT).is_file():
         # What may change within a run may still be the very thing that a variant is about.
-        free = {*FREE_ON_RESUME, "seed"} - {key for key, _ in flattened(own)}
+        free = {*FREE_ON_RESUME, "seed"} - {key for key, _ in flatten(own)}
         # Format 1 did not record which keys the user had set.
         said_before = read_config(home / _SAID)["keys"] if (home / _SAID).is_file() else []
         kept = {}
@@ -115,9 +104,9 @@ def variant_config(home: Path, config: RunConfig, said: Settings, own: Settings)
                     f"{home} was trained with {key} {before}, and the config now says {now}. "
                     "Give the variant another name, or choose another --out."
                 )
-            note(f"{home} keeps the {key} that it began with, {before}. The default is {now}.")
+            logger.info(f"{home} keeps the {key} that it began with, {before}. The default is {now}.")
             kept[key] = before
-        config = build(RunConfig, layered(config.to_settings(), nested(kept)))
+        config = build_config(RunConfig, deep_merge(config.to_settings(), unflatten(kept)))
     write_atomically(home / _VARIANT, config.to_yaml())
     write_atomically(home / _SAID, yaml.safe_dump({"keys": sorted(keys)}))
     return config
@@ -125,7 +114,7 @@ def variant_config(home: Path, config: RunConfig, said: Settings, own: Settings)
 
 def changes(old: RunConfig, new: RunConfig, free: Collection[str]) -> Iterator[tuple[str, Any, Any]]:
     """Each key that differs and is not `free`, with its old and new values."""
-    before, now = (dict(flattened(config.to_settings())) for config in (old, new))
+    before, now = (dict(flatten(config.to_settings())) for config in (old, new))
     for key in before | now:
         # A cache holds the same pixels in any folder, but not those of the files.
         moved_cache = key == "data.cache" and before.get(key) and now.get(key)

@@ -1,5 +1,6 @@
 """The Lightning datamodule for any data that `data.dataset` takes."""
 
+import logging
 import os
 import warnings
 from collections.abc import Mapping
@@ -14,8 +15,6 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch import Tensor
 
-from vitpe import ranks
-from vitpe.console import note
 from vitpe.data.balance import loss_weights
 from vitpe.data.class_map import head_outputs, name_head
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig
@@ -26,7 +25,7 @@ from vitpe.data.loading.cache import cached
 from vitpe.data.loading.loaders import EvalLoader, Placement, TrainLoader
 from vitpe.data.loading.memory import keep_in_memory, preload_bytes
 from vitpe.data.loading.train_batches import TrainBatches
-from vitpe.data.loading.views import View
+from vitpe.data.loading.views import EvalTransform
 from vitpe.data.readers.dataset import (
     fetch,
     read_test_split,
@@ -35,10 +34,13 @@ from vitpe.data.readers.dataset import (
 )
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
-from vitpe.image_record import ImageRecord
 from vitpe.preprocessing import Preprocessing
-from vitpe.settings import Settings, build, plain
 from vitpe.sizes import Size, SizeLike, parse_size
+from vitpe.utils import distributed
+from vitpe.utils.image_record import ImageRecord
+from vitpe.utils.settings import Settings, build_config, to_jsonable
+
+logger = logging.getLogger(__name__)
 
 
 class ImageDataModule(LightningDataModule):
@@ -68,8 +70,8 @@ class ImageDataModule(LightningDataModule):
         **keys: Any,
     ) -> None:
         super().__init__()
-        self.config = build(DataConfig, {"dataset": dataset, "batch_size": batch_size, **keys})
-        self.augmentation = build(AugmentConfig, dict(augment or {}))
+        self.config = build_config(DataConfig, {"dataset": dataset, "batch_size": batch_size, **keys})
+        self.augmentation = build_config(AugmentConfig, dict(augment or {}))
         if self.augmentation.patch_drop:
             raise UserError("A datamodule serves whole images. Give patch_drop to vitpe.Classifier.")
         self._stated_size = None if size is None else parse_size(size)
@@ -166,7 +168,7 @@ class ImageDataModule(LightningDataModule):
             images = record_of(self.splits, self.config.seed, self._record)
             model.provenance = replace(
                 model.provenance,
-                data=plain(asdict(self.config)),
+                data=to_jsonable(asdict(self.config)),
                 images=images,
                 selected=False,
                 knows_preprocessing=True,
@@ -253,7 +255,7 @@ class ImageDataModule(LightningDataModule):
         assert splits.train is not None and splits.val is not None
         # Recorded with the model, so that nothing later scores it on the images that it was trained on.
         self.config = replace(config, holdout=splits.holdout.share if splits.holdout else 0.0)
-        if before and before.train and np.array_equal(before.train.signatures, splits.train.signatures):
+        if before and before.train and np.array_equal(before.train.content_hashes, splits.train.content_hashes):
             return before
         self._splits = splits
         self._in_memory = {}
@@ -299,7 +301,7 @@ class ImageDataModule(LightningDataModule):
     def _placement(self) -> Placement:
         if trainer := self._running_trainer:
             return Placement(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-        return Placement(*ranks.in_torch(), torch.device("cpu"))
+        return Placement(*distributed.torch_rank_and_world_size(), torch.device("cpu"))
 
     @property
     def _shared(self) -> tuple[Any, ...]:
@@ -319,7 +321,7 @@ class ImageDataModule(LightningDataModule):
             split = keep_in_memory(self.splits.train, preload_bytes(config.memory_gb), 2 * side, way, config.workers)
             if config.cache is not None:
                 folder, side_kept = Path(config.cache).expanduser(), config.cache_side or round(1.25 * side)
-                split = ranks.first_then_rest(lambda: cached(split, folder, side_kept, way, config.workers))
+                split = distributed.rank_zero_first(lambda: cached(split, folder, side_kept, way, config.workers))
             self.splits.train.require_enough_readable(len(self.splits.train) - len(split), config.max_unreadable)
             self._in_memory = {(side, way): split}
         return self._in_memory[side, way]
@@ -331,7 +333,7 @@ class ImageDataModule(LightningDataModule):
 
     def _loader_in_order(self, split: Split) -> EvalLoader:
         served = self._as_served(split)
-        return EvalLoader(served, np.arange(len(served)), View(self.size, self.preprocessing), *self._shared)
+        return EvalLoader(served, np.arange(len(served)), EvalTransform(self.size, self.preprocessing), *self._shared)
 
     def _validated_split(self) -> Split:
         assert self.splits.val is not None
@@ -341,10 +343,10 @@ class ImageDataModule(LightningDataModule):
         val = self._validated_split()
         # Shuffled, so that the first batches are a fair sample of the classes.
         order = np.random.default_rng(0).permutation(len(val))[:limit]
-        return EvalLoader(self._as_served(val), order, View(size, self.preprocessing), *self._shared)
+        return EvalLoader(self._as_served(val), order, EvalTransform(size, self.preprocessing), *self._shared)
 
     def _say(self, *lines: str) -> None:
         for line in lines if self._placement().rank == 0 else ():
             if line not in self._said:
                 self._said.add(line)
-                note(line)
+                logger.info(line)

@@ -15,8 +15,8 @@ from vitpe.data.images.files import ImageFiles
 from vitpe.data.readers.split_names import role
 from vitpe.data.split import DatasetSplits, Holdout, Split
 from vitpe.errors import UserError
-from vitpe.image_record import ImageRecord, among, places_of
-from vitpe.private_paths import public_name
+from vitpe.utils.image_record import ImageRecord, among, places_of
+from vitpe.utils.private_paths import public_name
 
 DEFAULT_HOLDOUT = 0.1
 
@@ -54,15 +54,15 @@ def record_of(splits: DatasetSplits, seed: int, before: ImageRecord) -> ImageRec
     """Return the record of a model that trains on these splits, and that had the record `before`."""
     assert splits.train is not None and splits.val is not None
     record = ImageRecord(
-        splits.train.signatures,
-        splits.val.signatures,
+        splits.train.content_hashes,
+        splits.val.content_hashes,
         learned_pixels=splits.train.pixel_hashes,
         scored_pixels=splits.val.pixel_hashes,
         seed=seed,
     )
     if cut := splits.holdout:
-        spared = np.setdiff1d(cut.rest.signatures, record.trained)
-        record = replace(record, held=cut.held.signatures, spared=spared, share=cut.share)
+        spared = np.setdiff1d(cut.rest.content_hashes, record.trained)
+        record = replace(record, held=cut.held.content_hashes, spared=spared, share=cut.share)
     return record.having_learned(np.concatenate([before.trained, before.other]), before.learned_pixels)
 
 
@@ -94,9 +94,9 @@ def infer_record(
     is_cut_now = bool(config.holdout) or not has_two_splits
     if not share:
         if is_cut_now and (is_same_set or (is_part_of_it and role(place.name) == "train")):
-            return ImageRecord(whole.signatures, learned_pixels=whole.pixel_hashes)
+            return ImageRecord(whole.content_hashes, learned_pixels=whole.pixel_hashes)
         if is_same_set or (is_part_of_it and role(place.name) == "val"):
-            return ImageRecord(scored=(splits.val or whole).signatures)
+            return ImageRecord(scored=(splits.val or whole).content_hashes)
         return ImageRecord()
     if not (is_cut_now and (is_same_set or has_its_classes)):
         return ImageRecord()
@@ -108,9 +108,9 @@ def infer_record(
         # A class that has been renamed is drawn differently, so any of its images may have been trained on.
         held &= np.array([output is not None for output in outputs])[whole.labels]
     return ImageRecord(
-        trained=whole.signatures[~held],
-        scored=whole.signatures[held],
-        held=whole.signatures[held],
+        trained=whole.content_hashes[~held],
+        scored=whole.content_hashes[held],
+        held=whole.content_hashes[held],
         learned_pixels=whole.pixel_hashes[~held],
         share=share,
         seed=seed,
@@ -119,7 +119,7 @@ def infer_record(
 
 def as_recorded(split: Split, recorded: np.ndarray) -> Split:
     """The very images of a record, in its order. The error says what differs."""
-    places = places_of(recorded, split.signatures)
+    places = places_of(recorded, split.content_hashes)
     lost, new = len(recorded) - len(places), np.setdiff1d(np.arange(len(split)), places)
     changes = [f"{lost:,} of its {len(recorded):,} images gone or changed"] * bool(lost)
     changes += [f"{len(new):,} new, such as {split.images.name(new[0])}"] if len(new) else []
@@ -132,7 +132,7 @@ def _was_cut(whole: Split, record: ImageRecord) -> bool:
     """Whether this is mostly the split from which the record's holdout came, with images of both its parts."""
     if not len(record.held):
         return False
-    held, rest = (among(whole.signatures, part) for part in (record.held, np.append(record.trained, record.spared)))
+    held, rest = (among(whole.content_hashes, part) for part in (record.held, np.append(record.trained, record.spared)))
     return bool(held.any() and (rest & ~held).any() and (held | rest).mean() > 0.5)
 
 
@@ -141,7 +141,7 @@ def _hold_out(whole: Split, share: float, seed: int, record: ImageRecord) -> tup
     line = f"Holding out {share:.0%} of each class of '{whole.name}' to score"
     new = np.ones(len(whole), bool)
     if (share, seed) == (record.share, record.seed):
-        new = ~np.isin(whole.signatures, np.concatenate([record.trained, record.spared, record.held]))
+        new = ~np.isin(whole.content_hashes, np.concatenate([record.trained, record.spared, record.held]))
     if new.all():
         held = np.flatnonzero(draw_holdout(whole, share, seed, find_clusters(whole)))
         line += f", with data.seed {seed}."
@@ -171,10 +171,10 @@ def _new_images_to_hold_out(whole: Split, record: ImageRecord, new: np.ndarray, 
 
 def _recorded_holdout(whole: Split, record: ImageRecord, new: np.ndarray) -> np.ndarray:
     """Return the indices of the record's held-out images, in its order."""
-    kept = places_of(record.held, whole.signatures)
+    kept = places_of(record.held, whole.content_hashes)
     # Format 1 could hold out one of two equal files. Its draw tells which, as long as their names last.
     drawn = draw_holdout(whole, record.share, record.seed) & ~new
-    return np.flatnonzero(drawn) if np.array_equal(whole.signatures[drawn], whole.signatures[kept]) else kept
+    return np.flatnonzero(drawn) if np.array_equal(whole.content_hashes[drawn], whole.content_hashes[kept]) else kept
 
 
 def _as_once_spelt(whole: Split, classes: Sequence[str], model_classes: Sequence[str]) -> Callable[[int], bytes] | None:

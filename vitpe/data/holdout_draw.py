@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vitpe.data.split import Split
-from vitpe.image_record import NO_CONTENT
+from vitpe.utils.image_record import NO_CONTENT
 
 
 def find_clusters(split: Split) -> np.ndarray:
@@ -20,7 +20,7 @@ def find_clusters(split: Split) -> np.ndarray:
             index = parents[index]
         return index
 
-    for keys in (split.signatures, split.pixel_hashes, split.groups):
+    for keys in (split.content_hashes, split.pixel_hashes, split.groups):
         if keys is None:
             continue
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)

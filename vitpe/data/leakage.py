@@ -7,7 +7,7 @@ import numpy as np
 
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
-from vitpe.image_record import ImageRecord, among
+from vitpe.utils.image_record import ImageRecord, among
 
 # A split that loses most of its images is scored only if this many are left.
 MIN_IMAGES = 10
@@ -64,7 +64,7 @@ def groups_in_training(splits: DatasetSplits, records: Iterable[ImageRecord], tr
     leak = Leak(train.groups, "share a group with a training image", hint)
     if splits.holdout or trains:
         return [leak]
-    return [leak._replace(hashes=train.groups[among(train.signatures, each.learned())]) for each in records if each]
+    return [leak._replace(hashes=train.groups[among(train.content_hashes, each.learned())]) for each in records if each]
 
 
 def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]]:
@@ -78,7 +78,7 @@ def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]
     for leak in leaks:
         if not len(leak.hashes):
             continue
-        leaked = among(split.signatures, leak.hashes) | among(split.pixel_hashes, leak.hashes)
+        leaked = among(split.content_hashes, leak.hashes) | among(split.pixel_hashes, leak.hashes)
         if split.groups is not None:
             leaked |= among(split.groups, leak.hashes)
         indices = np.flatnonzero(leaked & kept)

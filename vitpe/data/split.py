@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe.console import progress_bar
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.images.bands import Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.images.source import ImageSource
 from vitpe.data.loading.pixel_hashes import hash_images
-from vitpe.errors import Curable, UserError
-from vitpe.image_record import NO_CONTENT, SIGNATURE
+from vitpe.errors import RetryableError, UserError
 from vitpe.preprocessing import Decoding
+from vitpe.utils.console import progress_bar
+from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
 
 UNLABELLED = -1
 _ROWS_AT_ONCE = 256
@@ -110,7 +110,7 @@ class Split:
         return moved if kept.all() else moved.take(np.flatnonzero(kept))
 
     @cached_property
-    def signatures(self) -> np.ndarray:
+    def content_hashes(self) -> np.ndarray:
         """One for each image. It opens every file."""
 
         def sign(index: int) -> int:
@@ -141,7 +141,7 @@ class Split:
 
     def hashes(self) -> np.ndarray:
         """Return every hash by which one of the images is known: the signatures, and those of the pixels."""
-        return np.concatenate([self.signatures, self.pixel_hashes])
+        return np.concatenate([self.content_hashes, self.pixel_hashes])
 
     def checksum(self) -> int:
         checksum = 0
@@ -160,14 +160,14 @@ class Split:
                 unreadable.append(str(error))
 
     def nothing_readable(self) -> UserError:
-        return Curable(f"No image of '{self.name}' can be read. They are named above. Put them back.")
+        return RetryableError(f"No image of '{self.name}' can be read. They are named above. Put them back.")
 
     def require_enough_readable(self, unreadable: int, share: float) -> None:
         """`share` is `data.max_unreadable`."""
         if unreadable >= len(self):
             raise self.nothing_readable()
         if unreadable > math.ceil(share * len(self)):
-            raise Curable(
+            raise RetryableError(
                 f"{unreadable:,} or more of the {len(self):,} images of '{self.name}' cannot be read, and "
                 f"data.max_unreadable allows {share:.0%}. They are named above. Put them back, or raise that share."
             )

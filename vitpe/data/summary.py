@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from vitpe.data.config import DataConfig
 from vitpe.data.depth import value_warnings
 from vitpe.data.images.bands import Picture
 from vitpe.data.loading.decode_split import decode_split
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.data.split import DatasetSplits, Split
-from vitpe.preprocessing import Decoding
+from vitpe.preprocessing import Decoding, Preprocessing
 from vitpe.sizes import Size
+from vitpe.utils.settings import Settings, build_config
 
 
 @dataclass
@@ -48,7 +51,9 @@ def summarise_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSumma
         for image in decode_split(split, _one_pixel, decoding, None, found.unreadable.append):
             found.sizes[image.shape] += 1
             found.per_class.update(_labels(split, image.place, splits.classes))
-            copies[int(split.pixel_hashes[image.place] or split.signatures[image.place])].append((split, image.place))
+            copies[int(split.pixel_hashes[image.place] or split.content_hashes[image.place])].append(
+                (split, image.place)
+            )
 
     for same in (same for same in copies.values() if len(same) > 1):
         (first, place), names = same[0], [split.images.name(index) for split, index in same]
@@ -71,3 +76,8 @@ def _labels(split: Split, index: int, classes: tuple[str, ...]) -> list[str]:
 def _one_pixel(image: Picture) -> Picture:
     """Return as little as a worker can hand back, since only the image's size is wanted."""
     return image.resize((1, 1), 0)
+
+
+def check(dataset: str, *, data: Settings | None = None) -> DatasetSummary:
+    config = build_config(DataConfig, (data or {}) | {"dataset": dataset})
+    return summarise_dataset(read_dataset(config), config.preprocessing(Preprocessing()).decoding)

@@ -5,15 +5,22 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vitpe.atomic import write_atomically
+from vitpe.utils.atomic import write_atomically
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 _LEAST_POINTS = 5
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).parent),
+    autoescape=select_autoescape(["html.jinja"]),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
 
 
 class Plot(NamedTuple):
@@ -71,14 +78,7 @@ def render(template: str, **values: Any) -> str:
 
 def render_text(name: str, **values: Any) -> str:
     """Values are escaped only for HTML."""
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=name.endswith(".html"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return templates.get_template(f"{name}.jinja").render(**values)
+    return _TEMPLATES.get_template(f"{name}.jinja").render(**values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from vitpe.checkpoints import native
 from vitpe.checkpoints.integrity import require_intact
+from vitpe.config.schema import OptimConfig
 from vitpe.errors import UserError
-from vitpe.model.vit import ViT
-from vitpe.training.config import OptimConfig
+from vitpe.models.vit import ViT
 from vitpe.training.optimised import OptimisedModule
 
 

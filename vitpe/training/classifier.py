@@ -10,22 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vitpe.config.schema import OptimConfig, fine_tuning_optim
 from vitpe.data.class_map import unnamed
+from vitpe.data.config import ResolutionConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loading.loaders import Loader
-from vitpe.data.resolution import ResolutionConfig
 from vitpe.errors import UserError, first_few, require_range
-from vitpe.hardware import Hardware
-from vitpe.model.roles import with_roles
-from vitpe.model.vit import ViT
-from vitpe.settings import build, plain
+from vitpe.evaluation.metrics import rank_scores, softmax_logits
+from vitpe.models.param_groups import parameters_with_roles
+from vitpe.models.vit import ViT
 from vitpe.training.checkpointed import CheckpointedModule
-from vitpe.training.config import OptimConfig, fine_tuning_optim
 from vitpe.training.eval_metrics import BalancedAccuracy, EvalMetrics, MeanAveragePrecision, mean
 from vitpe.training.new_head import fit_head
 from vitpe.training.patch_drop import PatchDrop
 from vitpe.training.step_sizes import StepSizes
-from vitpe.transfer.scores import rank_scores, softmax_logits
+from vitpe.utils.hardware import Hardware
+from vitpe.utils.settings import build_config, to_jsonable
 
 Batch = tuple[Tensor, Tensor]
 
@@ -74,7 +74,7 @@ class Classifier(CheckpointedModule):
         compiled, model = ([model] if hasattr(model, "_orig_mod") else []), getattr(model, "_orig_mod", model)
         vit = model if isinstance(model, ViT) else None
         defaults = fine_tuning_optim(vit.provenance.recipe) if vit and vit.provenance.trained else {}
-        super().__init__(model, build(OptimConfig, defaults | said), loss)
+        super().__init__(model, build_config(OptimConfig, defaults | said), loss)
         if vit is None and (patch_drop or resolution):
             raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
         if vit and not vit.spec.outputs and loss is None and type(self) is Classifier:
@@ -82,11 +82,11 @@ class Classifier(CheckpointedModule):
         if loss is not None and label_smoothing and label_smoothing != OptimConfig.label_smoothing:
             warnings.warn("label_smoothing applies to the default loss, and not to yours.", stacklevel=2)
         require_range("patch_drop", patch_drop, 0, 0.99)
-        sizes = build(ResolutionConfig, dict(resolution or {}))
+        sizes = build_config(ResolutionConfig, dict(resolution or {}))
         if sizes.batch_follows or sizes.val_sizes:
             raise UserError("batch_follows and val_sizes are for the loaders to decide. vitpe.train takes them.")
         self.save_hyperparameters(
-            plain(
+            to_jsonable(
                 asdict(self.optim)
                 | {"patch_drop": patch_drop, "multi_label": multi_label, "resolution": dict(resolution or {})}
             )
@@ -195,7 +195,7 @@ class Classifier(CheckpointedModule):
 
     def _start_a_new_head(self, data: ImageDataModule) -> None:
         """As in `vitpe finetune`, a new head on trained weights starts from a linear probe."""
-        head = [weight for weight, role in with_roles(self.model) if role.in_head]
+        head = [weight for weight, role in parameters_with_roles(self.model) if role.in_head]
         if self.model.provenance.trained and self.model.classes and not any(weight.any() for weight in head):
             modes = {part: part.training for part in self.model.modules()}
             fit_head(self.model.eval(), data.train_split, Hardware(self.device, torch.float32), data.config.workers)

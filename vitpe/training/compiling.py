@@ -1,5 +1,6 @@
 """When and how a run is compiled: one graph each for augmentation, the model with its loss, and Muon."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch._dynamo.eval_frame import remove_from_cache
 from torch._functorch import config as autograd_config
 from torch._inductor import list_options
 
-from vitpe import ranks
-from vitpe.console import note
+from vitpe.config.schema import TrainerConfig
 from vitpe.errors import UserError, first_line
 from vitpe.training.classifier import Classifier
-from vitpe.training.config import TrainerConfig
 from vitpe.training.run_data import ScheduledLoader
+from vitpe.utils import distributed
+
+logger = logging.getLogger(__name__)
 
 # A compile takes a minute or two, and saves some tens of milliseconds of each step.
 _STEPS_THAT_REPAY = 5_000
@@ -56,20 +58,20 @@ class Compiled:
         except Exception as error:  # No Triton, no C compiler, a card that is too old: each fails in its own way.
             # If the function itself is at fault, this raises its own error.
             result = self.function(*arguments)
-            note(f"Not compiling {self.name}: {first_line(getattr(error, 'inner_exception', error))}")
+            logger.info(f"Not compiling {self.name}: {first_line(getattr(error, 'inner_exception', error))}")
             self.compiled = None
             return result
 
 
 def compile_run(module: Classifier, loader: ScheduledLoader, config: TrainerConfig, device: torch.device) -> bool:
     """Replace the three functions by compiled ones, if the run is to be compiled. Gives whether it is."""
-    if config.cuda_graphs and ranks.count() > 1:
+    if config.cuda_graphs and distributed.world_size() > 1:
         raise UserError("trainer.cuda_graphs works on one device. Turn it off.")
     graphs = config.cuda_graphs and device.type == "cuda"
     repays = device.type == "cuda" and loader.schedule.steps >= _STEPS_THAT_REPAY
     if not (graphs or repays if config.compile == "auto" else config.compile):
         return False
-    note("Compiling, so the first step takes a minute or more. trainer.compile false turns that off.")
+    logger.info("Compiling, so the first step takes a minute or more. trainer.compile false turns that off.")
     trial = Compiled(lambda values: values.sin() + 1, "this run")
     trial(torch.zeros(2, device=device))
     if trial.compiled is None:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from vitpe.evaluation.metrics import mean_average_precision
 from vitpe.sizes import format_size
-from vitpe.transfer.scores import mean_average_precision
 
 
 class EvalMetrics(nn.ModuleDict):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe import ranks
 from vitpe.errors import UserError
+from vitpe.utils import distributed
 
 
 class Losses:
@@ -26,7 +26,7 @@ class Losses:
         """Each step's loss over all ranks, up to `step`. Every rank must call this together."""
         if self._waiting:
             own = torch.stack(self._waiting).view(-1, self.accumulation).sum(1).tolist()
-            self.by_step += np.mean(ranks.gather(own), axis=0).tolist()
+            self.by_step += np.mean(distributed.all_gather(own), axis=0).tolist()
             self._waiting = []
         for number, loss in enumerate(self.by_step, start=step - len(self.by_step) + 1):
             if not math.isfinite(loss):

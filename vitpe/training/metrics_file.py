@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from vitpe.atomic import cannot_write, write_atomically
-from vitpe.errors import Curable
+from vitpe.errors import RetryableError
+from vitpe.utils.atomic import cannot_write, write_atomically
 
 FILE = "metrics.csv"
 _TRAINING_COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second")
@@ -71,5 +71,7 @@ class MetricsFile(Logger):
             for row in rows:
                 int(row["step"]), [float(row[name]) for name in self.columns if row.get(name)]
         except (csv.Error, KeyError, TypeError, ValueError) as error:
-            raise Curable(f"{self.path} was changed, and cannot be read. Restore it, or move it away.") from error
+            raise RetryableError(
+                f"{self.path} was changed, and cannot be read. Restore it, or move it away."
+            ) from error
         return rows

@@ -1,5 +1,6 @@
 """The progress of a run that follows a schedule: its epochs, its table, and how long it will take."""
 
+import logging
 import math
 import time
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 
-from vitpe import ranks
-from vitpe.console import format_duration, note
+from vitpe.config.schema import TrainerConfig
 from vitpe.data.loading.schedule import BatchSchedule
-from vitpe.training.config import TrainerConfig
 from vitpe.training.progress import Progress
 from vitpe.training.table_log import table_map, table_statistics
+from vitpe.utils import distributed
+from vitpe.utils.console import format_duration
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_AN_ESTIMATE = 5
 _TABLE_MAPS = 5
@@ -65,7 +68,7 @@ class Monitor(Progress):
         others = "".join(f"{scores[name]:.1f}% at {name.rpartition('_')[2]}, " for name in scores if "top1_" in name)
         others += "".join(f"{words} {scores[name]:.1f}%, " for name, words in _FURTHER.items() if name in scores)
         others += f"top-5 {scores['val_top5']:.1f}%, " * (self.classes > 5)
-        note(
+        logger.info(
             f"Epoch {trainer.current_epoch + 1}, step {self.step:,} of {self.steps:,}: "
             f"loss {self.latest['train_loss']:.3f}, top-1 {scores['val_top1']:.1f}%, {others}"
             f"{self.latest['images_per_second']:,.0f} images/s, "
@@ -79,7 +82,7 @@ class Monitor(Progress):
     def _out_of_time(self) -> bool:
         """Lightning's own timer can stop between the batches of a step, where a run cannot be saved."""
         limit = self.config.max_seconds
-        return limit is not None and bool(ranks.largest(int(time.perf_counter() - self.started >= limit)))
+        return limit is not None and bool(distributed.all_reduce_max(int(time.perf_counter() - self.started >= limit)))
 
     def _seconds_from(self, step: int) -> float:
         before = self.schedule.pixels_before
@@ -91,7 +94,7 @@ class Monitor(Progress):
             return
         self.estimated = True
         if (left := self._seconds_from(self.step)) > 30:
-            note(f"At this pace, training will take about {format_duration(left)}.")
+            logger.info(f"At this pace, training will take about {format_duration(left)}.")
         unshortened = self._seconds_from(0) * self.schedule.steps_for_all_epochs / self.steps
         if self.steps == self.config.max_steps and unshortened > max(2 * self._seconds_from(0), 120):
-            note(f"Without trainer.max_steps, it would take about {format_duration(unshortened)}.")
+            logger.info(f"Without trainer.max_steps, it would take about {format_duration(unshortened)}.")

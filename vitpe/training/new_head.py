@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.data.loading.views import View, ViewBatches, read_batches
+from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.hardware import Hardware
-from vitpe.model.vit import ViT
-from vitpe.transfer.inference import infer, pooled_features
+from vitpe.evaluation.inference import infer, pooled_features
+from vitpe.models.vit import ViT
+from vitpe.utils.hardware import Hardware
 
 _IMAGES_PER_CLASS = 5
 _LEAST_IMAGES = 500
@@ -21,7 +21,7 @@ def fit_head(model: ViT, train: Split, hardware: Hardware, workers: int | None) 
     classes = len(model.spec.classes)
     count = max(_LEAST_IMAGES, _IMAGES_PER_CLASS * classes)
     sample = train.balanced_subset(min(count, _MOST_LOGITS // classes) if train.multi_label else count, seed=0)
-    batches = ViewBatches(sample, [View(model.spec.size, model.spec.preprocessing)], 64)
+    batches = ViewBatches(sample, [EvalTransform(model.spec.size, model.spec.preprocessing)], 64)
     features, labels = [], []
     for batch in read_batches(batches, "Fitting the new head", workers, hardware.device):
         features.append(infer(model, batch.views[0], hardware, pooled_features(model)))

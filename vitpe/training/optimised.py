@@ -11,13 +11,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from timm.utils import ModelEmaV3
 from torch import nn
 
+from vitpe.config.schema import OptimConfig
 from vitpe.errors import UserError
-from vitpe.hardware import half_dtype
-from vitpe.model.roles import Role, parameter_roles
-from vitpe.model.wrappers import unwrapped_name
-from vitpe.training.config import OptimConfig
+from vitpe.models.param_groups import Role, parameter_roles, unwrapped_name
 from vitpe.training.muon import MuonAdamW, Orthogonalise, orthogonalise_all
 from vitpe.training.optimiser import create_optimiser, create_schedule
+from vitpe.utils.hardware import half_dtype
 
 
 class ClippedModule(LightningModule):

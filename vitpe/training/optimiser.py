@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from vitpe.config.schema import OptimConfig
 from vitpe.errors import UserError
-from vitpe.model.roles import Role
-from vitpe.training.config import OptimConfig
+from vitpe.models.param_groups import Role
 from vitpe.training.muon import MuonAdamW
 
 

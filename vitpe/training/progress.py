@@ -8,11 +8,11 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from vitpe import ranks
-from vitpe.console import progress_bar
-from vitpe.training.config import TrainerConfig
+from vitpe.config.schema import TrainerConfig
 from vitpe.training.losses import Losses
 from vitpe.training.metrics_file import MetricsFile
+from vitpe.utils import distributed
+from vitpe.utils.console import progress_bar
 
 
 class Progress(Callback):
@@ -55,7 +55,7 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.step = trainer.global_step
-        ranks.on_first(lambda: self.file.rewind(self.step))
+        distributed.run_on_rank_zero(lambda: self.file.rewind(self.step))
         self.task = self.bar.add_task("Training", total=self.total, completed=int(self.completed()), detail="")
         self.bar.start()
 
@@ -67,7 +67,7 @@ class Progress(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.losses.add(outputs["loss"])
-        self.images += len(batch[1]) * ranks.count()
+        self.images += len(batch[1]) * distributed.world_size()
         if trainer.global_step == self.step:
             return
         self.step = trainer.global_step
@@ -114,4 +114,4 @@ class Progress(Callback):
             for logger in self.loggers:
                 logger.log_metrics(metrics | {"epoch": trainer.current_epoch + 1}, self.step)
 
-        ranks.on_first(write)
+        distributed.run_on_rank_zero(write)

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from vitpe import ranks
+from vitpe.config.schema import TrainerConfig
 from vitpe.data.balance import sampling_chances
-from vitpe.data.config import AugmentConfig, DataConfig
+from vitpe.data.config import AugmentConfig, DataConfig, ResolutionConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.holdout import as_recorded
 from vitpe.data.leakage import NoScore
 from vitpe.data.loading.loaders import EvalLoader, TrainLoader
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
-from vitpe.data.resolution import ResolutionConfig
 from vitpe.data.split import Split
-from vitpe.image_record import ImageRecord
-from vitpe.model.vit import ViT
-from vitpe.training.config import TrainerConfig
+from vitpe.models.vit import ViT
+from vitpe.utils import distributed
+from vitpe.utils.image_record import ImageRecord
 
 
 class RunData(ImageDataModule):
@@ -61,7 +60,7 @@ class RunData(ImageDataModule):
             max_epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
             max_steps=None if trainer.max_steps == -1 else trainer.max_steps,
             order=resolution.order_in_force,
-            parts=ranks.count() * trainer.accumulate_grad_batches,
+            parts=distributed.world_size() * trainer.accumulate_grad_batches,
             limit=math.ceil(limit / trainer.accumulate_grad_batches) if isinstance(limit, int) else limit,
             chances=sampling_chances(batches.split, self.config),
         )
@@ -93,7 +92,7 @@ class ScheduledLoader(TrainLoader):
         self.schedule, self.step = schedule, 0
 
     def __len__(self) -> int:
-        return self.schedule.steps_left_in_epoch(self.step) * self.schedule.parts // ranks.count()
+        return self.schedule.steps_left_in_epoch(self.step) * self.schedule.parts // distributed.world_size()
 
     def plans(self) -> Iterator[BatchPlan]:
         return self.schedule.plans(self.step, self._own_parts())
@@ -104,4 +103,4 @@ class ScheduledLoader(TrainLoader):
         return (plan for step in schedule.epoch_starts_after(self.step) for plan in schedule.plans(step, parts))
 
     def _own_parts(self) -> range:
-        return range(ranks.rank(), self.schedule.parts, ranks.count())
+        return range(distributed.rank(), self.schedule.parts, distributed.world_size())

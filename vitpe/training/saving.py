@@ -1,6 +1,7 @@
 """last.ckpt and best.ckpt: at the ends of epochs, by the clock, and when the run ends or is told to stop."""
 
 import io
+import logging
 import signal
 import threading
 import time
@@ -13,13 +14,14 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from vitpe import ranks
-from vitpe.atomic import write_atomically
 from vitpe.checkpoints.integrity import require_intact
-from vitpe.console import note
 from vitpe.errors import Stopped, UserError
-from vitpe.run_folder import BEST, LAST, START, UNSAVED
 from vitpe.training.losses import not_finite
+from vitpe.utils import distributed
+from vitpe.utils.atomic import write_atomically
+from vitpe.utils.run_folder import BEST, LAST, START, UNSAVED
+
+logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Below the signals' numbers, so that the ranks agree on the largest wish.
@@ -105,7 +107,7 @@ class SaveCheckpoints(Checkpoint):
             self._save(trainer, BEST, weights_only=True)
             if self.keep_start:
                 self._save(trainer, START, weights_only=True)
-            ranks.on_first(self.io.flush)
+            distributed.run_on_rank_zero(self.io.flush)
 
     def _take_signals(self) -> None:
         """At once: Lightning's SIGTERM handler starts a broadcast, in which a rank signalled alone would wait."""
@@ -117,7 +119,7 @@ class SaveCheckpoints(Checkpoint):
         if (batch_idx + 1) % trainer.accumulate_grad_batches or trainer.is_last_batch or trainer.should_stop:
             return
         due = time.monotonic() - self._saved_at >= 60 * self.minutes
-        if (wish := ranks.largest(self._signal or (_SAVE if due else _GO_ON))) != _GO_ON:
+        if (wish := distributed.all_reduce_max(self._signal or (_SAVE if due else _GO_ON))) != _GO_ON:
             self._save_last(trainer, wish)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -128,13 +130,13 @@ class SaveCheckpoints(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         interval = min(self._seconds_to_save / _MAX_SAVING_SHARE, 60 * self.minutes)
         due = trainer.should_stop or time.monotonic() - self._saved_at >= interval
-        wish = ranks.largest(self._signal or (_SAVE if due else _GO_ON))
+        wish = distributed.all_reduce_max(self._signal or (_SAVE if due else _GO_ON))
         if wish != _GO_ON:
             self._save_last(trainer, wish)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._restore_handlers()
-        if wish := ranks.largest(self._signal):
+        if wish := distributed.all_reduce_max(self._signal):
             raise Stopped(wish)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
@@ -144,7 +146,7 @@ class SaveCheckpoints(Checkpoint):
             self.io.flush()
 
     def _stop_soon(self, number: int, frame: Any) -> None:
-        if self._signal == number == signal.SIGINT and ranks.count() == 1:
+        if self._signal == number == signal.SIGINT and distributed.world_size() == 1:
             raise KeyboardInterrupt
         self._signal = number
 
@@ -156,12 +158,12 @@ class SaveCheckpoints(Checkpoint):
         """`wish` is `_SAVE`, or the number of the signal that ends the run."""
         started = time.monotonic()
         self._save(trainer, LAST, weights_only=False)
-        ranks.on_first(self.io.flush)
+        distributed.run_on_rank_zero(self.io.flush)
         (self.folder / UNSAVED).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
         self._seconds_to_save = self._saved_at - started
         if wish != _SAVE:
-            note(f"Saved step {trainer.global_step:,}.")
+            logger.info(f"Saved step {trainer.global_step:,}.")
             raise Stopped(wish)
 
     def _save(self, trainer: Trainer, name: str, weights_only: bool) -> None:

@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
+from vitpe.data.config import ResolutionConfig
 from vitpe.data.loading.schedule import stages_at
-from vitpe.data.resolution import ResolutionConfig
 from vitpe.data.transforms.resize import resize_batch
 from vitpe.errors import UserError
-from vitpe.model.vit import ViT
+from vitpe.models.vit import ViT
 
 
 class StepSizes:

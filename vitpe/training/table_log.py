@@ -6,8 +6,8 @@ from torch import Tensor
 from vitpe.analysis.rows import root_mean_square
 from vitpe.analysis.similarity import centre_map, neighbour_similarity
 from vitpe.analysis.spectrum import principal_components
-from vitpe.model.patch_scale import patch_rms
-from vitpe.model.vit import ViT
+from vitpe.models.patch_scale import patch_rms
+from vitpe.models.vit import ViT
 
 COLUMNS = ("table_neighbour_similarity", "table_effective_rank", "table_scale")
 

@@ -10,22 +10,21 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
-from vitpe import ranks
+from vitpe.config.schema import TrainerConfig
 from vitpe.errors import UserError
-from vitpe.hardware import Hardware
-from vitpe.launch import cluster
-from vitpe.run_folder import LAST
+from vitpe.evaluation.results import Row
 from vitpe.sizes import format_size
 from vitpe.training import table_log
 from vitpe.training.classifier import Classifier
 from vitpe.training.compiling import compile_run
-from vitpe.training.config import TrainerConfig
 from vitpe.training.exact_resume import FollowSchedule
 from vitpe.training.metrics_file import CLASSIFIER_COLUMNS, Curves, MetricsFile
 from vitpe.training.monitor import Monitor
 from vitpe.training.run_data import RunData
 from vitpe.training.saving import SaveCheckpoints
-from vitpe.transfer.results import Row
+from vitpe.utils import distributed
+from vitpe.utils.hardware import Hardware, cluster
+from vitpe.utils.run_folder import LAST
 
 # Keys of the section that vitpe acts on, and does not pass to Lightning.
 _OURS = (
@@ -85,7 +84,7 @@ def fit(
         trainer.global_step,
         finished,
         saver.seconds,
-        ranks.on_first(metrics.curves),
+        distributed.run_on_rank_zero(metrics.curves),
         monitor.table_maps,
         saver.best_step,
     )
@@ -107,20 +106,20 @@ def run_trainer(
     trainer = Trainer(
         **settings | _placement(hardware),
         callbacks=[*callbacks, saver],
-        plugins=[saver.io, cluster() if ranks.count() > 1 else LightningEnvironment()],
+        plugins=[saver.io, cluster() if distributed.world_size() > 1 else LightningEnvironment()],
         reload_dataloaders_every_n_epochs=1,
         default_root_dir=saver.folder,
         enable_model_summary=False,
         use_distributed_sampler=False,
     )
     last = saver.folder / LAST
-    trainer.fit(module, data, ckpt_path=last if ranks.on_first(last.exists) else None, weights_only=True)
+    trainer.fit(module, data, ckpt_path=last if distributed.run_on_rank_zero(last.exists) else None, weights_only=True)
     return trainer
 
 
 def _placement(hardware: Hardware) -> dict[str, Any]:
     shared = {"accelerator": hardware.device.type, "precision": hardware.precision, "num_nodes": hardware.nodes}
-    if ranks.count() == 1:
+    if distributed.world_size() == 1:
         return shared | {"devices": 1 if hardware.device.index is None else [hardware.device.index]}
     devices = hardware.devices if isinstance(hardware.devices, int) else list(hardware.devices)
     return shared | {"devices": devices, "strategy": "ddp"}

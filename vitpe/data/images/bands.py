@@ -8,7 +8,7 @@ from PIL import Image
 
 
 @dataclass
-class Bands:
+class MultiChannelImage:
     """It has the few members of Pillow's image that vitpe uses."""
 
     planes: list[Image.Image]
@@ -27,4 +27,4 @@ class Bands:
         return np.stack([np.asarray(plane, dtype) for plane in self.planes], axis=-1)
 
 
-Picture = Image.Image | Bands
+Picture = Image.Image | MultiChannelImage

@@ -13,9 +13,8 @@ import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
 from vitpe.data.images import deep
-from vitpe.data.images.bands import Bands, Picture
-from vitpe.errors import first_line
-from vitpe.extras import import_extra
+from vitpe.data.images.bands import MultiChannelImage, Picture
+from vitpe.errors import first_line, import_extra
 from vitpe.preprocessing import Decoding, Transparency
 from vitpe.sizes import MAX_PIXELS
 
@@ -167,11 +166,11 @@ def with_channels(pixels: np.ndarray, channels: int, name: object) -> Picture:
         raise UnreadableImage(f"{name}: it has {held} channels, and the model takes {channels}; see data.channels")
     if pixels.dtype == np.uint8 and 3 in (held, channels):
         colour = _as_rgb(Image.fromarray(pixels if held == 3 else pixels[..., 0]))
-        return colour if channels == 3 else Bands([colour.convert("L")])
+        return colour if channels == 3 else MultiChannelImage([colour.convert("L")])
     if (held, channels) == (3, 1):
         pixels = (pixels @ _LUMINANCE)[..., None]
     planes = [Image.fromarray(pixels[..., band]) for band in range(pixels.shape[2])]
-    return Bands(planes * (channels // len(planes)))
+    return MultiChannelImage(planes * (channels // len(planes)))
 
 
 def _scaled(values: np.ndarray, decoding: Decoding, name: object) -> np.ndarray:

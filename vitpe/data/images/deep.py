@@ -7,7 +7,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from vitpe.extras import import_extra
+from vitpe.errors import import_extra
 from vitpe.preprocessing import Decoding
 
 _BITS = 258

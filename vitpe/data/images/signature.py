@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import IO
 
-from vitpe.image_record import NO_CONTENT
+from vitpe.utils.image_record import NO_CONTENT
 
 _PIECE = 8_192
 # Two compressed pictures differ nearly everywhere, so pieces tell them apart. Uncompressed ones are read whole.

@@ -4,6 +4,7 @@ Each image is squashed whole into a square, and its own shape is kept, so a crop
 """
 
 import io
+import logging
 import math
 import shutil
 import zlib
@@ -15,14 +16,15 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock
 
-from vitpe.atomic import cannot_write, write_atomically, writing_atomically
-from vitpe.console import note
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.loading.decode_split import decode_split, leave_out
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
+from vitpe.utils.atomic import atomic_open, cannot_write, write_atomically
+
+logger = logging.getLogger(__name__)
 
 
 def cached(
@@ -73,10 +75,12 @@ def _write(
             f"A copy of the training images needs {needed:,.1f} GB, and {pixels.parent} has {free:,.1f} GB free. "
             "Give data.cache another folder, or null to read the files themselves."
         )
-    note(f"Writing a {needed:,.1f} GB copy of the training images to {pixels}. Later runs at this size reuse it.")
+    logger.info(
+        f"Writing a {needed:,.1f} GB copy of the training images to {pixels}. Later runs at this size reuse it."
+    )
     kept, shapes, unreadable = [], [], list[str]()
     squash = partial(resize_image, size=(side, side), kernel=preprocessing.interpolation)
-    with writing_atomically(pixels) as file:
+    with atomic_open(pixels) as file:
         for image in decode_split(split, squash, preprocessing.decoding, workers, unreadable.append):
             file.write(image.pixels.astype(dtype, copy=False).tobytes())
             kept.append(image.place)

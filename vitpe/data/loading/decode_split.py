@@ -1,5 +1,6 @@
 """Decoding every image of a split once, on all the cores."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vitpe.console import note, progress_bar
 from vitpe.data.images.bands import Picture
 from vitpe.data.loading.pixel_hashes import hash_pixels
 from vitpe.data.loading.workers import load_batches, workers_for_one_pass
 from vitpe.data.split import Split
-from vitpe.image_record import NO_CONTENT
 from vitpe.preprocessing import Decoding
+from vitpe.utils.console import progress_bar
+from vitpe.utils.image_record import NO_CONTENT
+
+logger = logging.getLogger(__name__)
 
 _CHUNK = 128
 
@@ -48,7 +51,7 @@ class _Chunks:
 
 
 def leave_out(problem: str) -> None:
-    note(f"Left out {problem}")
+    logger.info(f"Left out {problem}")
 
 
 def decode_split(

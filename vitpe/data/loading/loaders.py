@@ -1,6 +1,7 @@
 """Iterables of `(images, labels)`. Workers make batches of pixels, and this process finishes them on the device."""
 
 import itertools
+import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,17 +13,18 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
-from vitpe.console import warn
 from vitpe.data.balance import sampling_chances
 from vitpe.data.config import DataConfig
 from vitpe.data.loading.memory import ImageCache, cache_bytes, preload_bytes
 from vitpe.data.loading.schedule import BatchPlan, BatchSchedule, Stage
 from vitpe.data.loading.train_batches import RawBatch, TrainBatches
-from vitpe.data.loading.views import View, ViewBatch, ViewBatches, unshared
+from vitpe.data.loading.views import EvalTransform, ViewBatch, ViewBatches, unshared
 from vitpe.data.loading.workers import WORKERS_ARE_FORKED, default_workers, load_batches
 from vitpe.data.split import Split
-from vitpe.hardware import to_device
 from vitpe.sizes import Size
+from vitpe.utils.hardware import to_device
+
+logger = logging.getLogger(__name__)
 
 _IMAGES_TRIED = 32
 
@@ -44,7 +46,7 @@ class Loader:
     batches: Any
 
     def __init__(
-        self, view: View, classes: tuple[str, ...], config: DataConfig, placement: Callable[[], Placement]
+        self, view: EvalTransform, classes: tuple[str, ...], config: DataConfig, placement: Callable[[], Placement]
     ) -> None:
         self.size, self.preprocessing = view
         self.classes, self.config, self.placement = classes, config, placement
@@ -59,7 +61,7 @@ class Loader:
         for problem in unreadable:
             if problem not in self._named:
                 self._named.add(problem)
-                warn(f"Left out {problem}")
+                logger.warning(f"Left out {problem}")
         self.batches.split.require_enough_readable(len(self._named), self.config.max_unreadable)
 
 
@@ -67,7 +69,7 @@ class TrainLoader(Loader):
     """Each pass is the next epoch, in an order that follows from the seed. Lightning can resume it within one."""
 
     def __init__(self, batches: TrainBatches, size: Size, seed: int, *shared: Any) -> None:
-        super().__init__(View(size, batches.preprocessing), *shared)
+        super().__init__(EvalTransform(size, batches.preprocessing), *shared)
         self.batches, self.seed, self._chances = batches, seed, sampling_chances(batches.split, self.config)
         self.compiled: Callable[..., Any] | None = None
         self.epoch = self.served = 0
@@ -176,7 +178,7 @@ class TrainLoader(Loader):
 class EvalLoader(Loader):
     """Each image once over all the ranks, in `order`. A pass is kept for the next if it fits `memory_gb`."""
 
-    def __init__(self, split: Split, order: np.ndarray, view: View, *shared: Any) -> None:
+    def __init__(self, split: Split, order: np.ndarray, view: EvalTransform, *shared: Any) -> None:
         super().__init__(view, *shared)
         self.batches = ViewBatches(split, [view], self.config.batch_size, order)
         self._kept: dict[Placement, list[ViewBatch]] = {}
@@ -190,11 +192,11 @@ class EvalLoader(Loader):
             self._name_once(batch.unreadable)
             if len(batch.labels) or placement.ranks > 1:
                 images, labels = (to_device(part, placement.device) for part in (batch.views[0], batch.labels))
-                yield self.preprocessing.normalise(images), labels
+                yield self.preprocessing.normalize(images), labels
 
     def _read(self, placement: Placement) -> Iterator[ViewBatch]:
         indices, kept = self._own_indices(), []
-        size_in_bytes = View(self.size, self.preprocessing).bytes_per_image * sum(map(len, indices))
+        size_in_bytes = EvalTransform(self.size, self.preprocessing).bytes_per_image * sum(map(len, indices))
         fits = size_in_bytes <= preload_bytes(self.config.memory_gb)
         for batch in load_batches(self.batches, indices, self._num_workers(len(indices)), placement.device):
             kept += [unshared(batch)] if fits else []

@@ -9,15 +9,15 @@ from typing import Self
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from vitpe import host
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.images.bands import Picture
 from vitpe.data.loading.decode_split import decode_split
 from vitpe.data.loading.workers import WORKERS_ARE_FORKED
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
-from vitpe.image_record import NO_CONTENT, SIGNATURE
 from vitpe.preprocessing import Decoding, Preprocessing
+from vitpe.utils import host
+from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
 
 _SAMPLE = 32
 _PRELOAD_BYTES = 2 * host.GB

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vitpe.atomic import write_atomically
-from vitpe.console import progress_bar
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.images.source import ImageSource
 from vitpe.data.loading.workers import load_batches, workers_for_one_pass
 from vitpe.errors import UserError
-from vitpe.image_record import NO_CONTENT, SIGNATURE
-from vitpe.private_paths import user_cache
+from vitpe.utils.atomic import write_atomically
+from vitpe.utils.console import progress_bar
+from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
+from vitpe.utils.private_paths import user_cache
 
 _CHUNK = 128
 # Decoding more images than this takes long enough to keep their hashes on disk for the next job.

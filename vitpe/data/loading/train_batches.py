@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe import host
 from vitpe.data.config import AugmentConfig
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.images.decode import UnreadableImage
@@ -20,9 +19,10 @@ from vitpe.data.split import Split
 from vitpe.data.transforms.augment import apply_draws, draw_augmentation
 from vitpe.data.transforms.crops import draw_boxes
 from vitpe.data.transforms.resize import resized_crop
-from vitpe.hardware import to_device
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
+from vitpe.utils import host
+from vitpe.utils.hardware import to_device
 
 # The label that torch's cross-entropy passes over.
 IGNORED = -100
@@ -135,7 +135,7 @@ class TrainBatches:
     ) -> tuple[Tensor, Tensor]:
         """Augment and normalise, on the device that the batch is on. `compiled` is `apply`, compiled."""
         if batch.blank:
-            return self.preprocessing.normalise(batch.images.permute(0, 3, 1, 2)), batch.labels
+            return self.preprocessing.normalize(batch.images.permute(0, 3, 1, 2)), batch.labels
         is_largest = all(math.prod(size) <= math.prod(batch.size) for size in self.sizes)
         config = self.config if is_largest else replace(self.config, blur=0)
         draws = to_device(draw_augmentation(len(batch.labels), batch.size, config, batch.seed), batch.images.device)

@@ -1,5 +1,6 @@
 """Images as they are scored: from 0 to 255, through timm's own evaluation transform."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from functools import partial
@@ -12,22 +13,24 @@ from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
 from torchvision.transforms import Lambda
 
-from vitpe.console import progress_bar, warn
 from vitpe.data.depth import require_decodable
-from vitpe.data.images.bands import Bands, Picture
+from vitpe.data.images.bands import MultiChannelImage, Picture
 from vitpe.data.images.decode import UnreadableImage
 from vitpe.data.loading.workers import default_workers, load_batches
 from vitpe.data.split import Split
 from vitpe.data.transforms.resize import resize_image
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, check_pixels
+from vitpe.utils.console import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 2**30
 # timm resizes a whole image before it crops. Past this many pixels, most of them about to be cut, the crop comes first.
 _MOST_RESIZED = 2**24
 
 
-class View(NamedTuple):
+class EvalTransform(NamedTuple):
     """One way to show an image to a model."""
 
     size: Size
@@ -54,7 +57,9 @@ class ViewBatch(NamedTuple):
 class ViewBatches:
     """Each image is decoded once, and goes through timm's own evaluation transform for every view."""
 
-    def __init__(self, split: Split, views: Sequence[View], batch_size: int, order: np.ndarray | None = None) -> None:
+    def __init__(
+        self, split: Split, views: Sequence[EvalTransform], batch_size: int, order: np.ndarray | None = None
+    ) -> None:
         for view in views:
             check_pixels(view.size)
         for preprocessing in {view.preprocessing.decoding: view.preprocessing for view in views}.values():
@@ -91,7 +96,7 @@ class ViewBatches:
         )
 
 
-def _timm_transform(view: View) -> Callable[[Picture], Tensor]:
+def _timm_transform(view: EvalTransform) -> Callable[[Picture], Tensor]:
     settings = view.preprocessing.for_timm()
 
     def transform(mean: Sequence[float]) -> Callable[[Image.Image], Tensor]:
@@ -113,7 +118,7 @@ def _crop_rounding_down(size: Size, image: Image.Image) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
-def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.Image) -> Tensor:
+def _however_thin(view: EvalTransform, transform: Callable[[Any], Tensor], image: Image.Image) -> Tensor:
     """Only an image on which timm's transform would fail is changed first."""
     how, sides = view.preprocessing, image.size[::-1]
     frame = how.resized_size(view.size)
@@ -129,7 +134,7 @@ def _however_thin(view: View, transform: Callable[[Any], Tensor], image: Image.I
 
 
 def _whole_or_by_band(whole: Any, by_band: list[Any], image: Picture) -> Tensor:
-    if not isinstance(image, Bands):
+    if not isinstance(image, MultiChannelImage):
         return whole(image)
     # Pillow does not clip floats, which a kernel's overshoot can take out of the range.
     return torch.cat([transform(plane) for transform, plane in zip(by_band, image.planes, strict=True)]).clamp(0, 255)
@@ -162,7 +167,7 @@ def read_batches(
         task = bar.add_task(title or "", total=len(batches.order), detail="images", visible=title is not None)
         for batch in load_batches(batches, map(batches.indices, wanted), workers, device):
             for problem in batch.unreadable:
-                warn(f"Left out {problem}")
+                logger.warning(f"Left out {problem}")
             if unreadable is not None:
                 unreadable.extend(batch.unreadable)
             if len(batch.indices):
@@ -173,7 +178,7 @@ def read_batches(
         raise batches.split.nothing_readable()
 
 
-def read_view(split: Split, view: View) -> Tensor:
+def read_view(split: Split, view: EvalTransform) -> Tensor:
     """All of a small split, as NCHW."""
     batches = read_batches(ViewBatches(split, [view], len(split)), "Reading", 0, torch.device("cpu"))
     return torch.cat([batch.views[0] for batch in batches])

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vitpe import host
-from vitpe.errors import Curable, first_line
+from vitpe.errors import RetryableError, first_line
+from vitpe.utils import host
 
 MAX_WORKERS = 16
 # Starting a worker takes about as long as decoding this many small images.
@@ -77,15 +77,15 @@ def _share(batch: Any) -> Any:
     return batch
 
 
-def _shared_memory_error(cause: Exception) -> Curable:
-    return Curable(
+def _shared_memory_error(cause: Exception) -> RetryableError:
+    return RetryableError(
         f"The workers that decode images have run out of shared memory (/dev/shm): {first_line(cause)}. "
         "In Docker, start the container with --shm-size 8g or --ipc host. Or lower data.workers: 0 needs none."
     )
 
 
 def _raise_if_error(batch: Any) -> Any:
-    if isinstance(batch, Curable):
+    if isinstance(batch, RetryableError):
         raise batch
     return batch
 

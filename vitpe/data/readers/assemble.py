@@ -16,7 +16,7 @@ from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import LabelError
 from vitpe.data.split import UNLABELLED, DatasetSplits, Split
 from vitpe.errors import UserError, first_few
-from vitpe.image_record import NO_CONTENT, SIGNATURE
+from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
 
 
 @dataclass

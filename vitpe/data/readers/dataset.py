@@ -1,14 +1,15 @@
 """From the `data` section to the splits that a command uses."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from vitpe import ranks
 from vitpe.data.config import DataConfig
 from vitpe.data.readers import hugging_face, shards
 from vitpe.data.readers.formats import read_path
@@ -18,7 +19,9 @@ from vitpe.data.readers.split_names import role
 from vitpe.data.readers.table_files import SUFFIXES, LabelError, read_class_list
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
-from vitpe.private_paths import is_token, public_name
+from vitpe.utils import distributed
+from vitpe.utils.private_paths import is_token, public_name
+from vitpe.utils.settings import Settings, to_jsonable
 
 
 def locate(dataset: str | None, root: str = "") -> str:
@@ -95,7 +98,7 @@ def _read(config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
 
 def read_dataset(config: DataConfig) -> DatasetSplits:
     """The data as it is stored, cut down to `data.classes`."""
-    splits = ranks.first_then_rest(lambda: _read(config))
+    splits = distributed.rank_zero_first(lambda: _read(config))
     return splits if config.classes is None else _with_classes(splits, _chosen_classes(config, splits.classes))
 
 
@@ -164,3 +167,20 @@ def _chosen_classes(config: DataConfig, known: tuple[str, ...]) -> list[str]:
             f"Its classes are {first_few(known)}."
         )
     return [name for name in known if name in wanted]
+
+
+def data_settings(data: Any) -> Settings:
+    """Checked at once, before any model is downloaded."""
+    if isinstance(data, str | os.PathLike):
+        data = {"dataset": data}
+    elif callable(getattr(data, "settings", None)):
+        data = data.settings()
+    elif not isinstance(data, Mapping | None):
+        raise UserError(
+            f"data is a folder, a data set's name or one of vitpe's datamodules, not a {type(data).__name__}. "
+            "Each size is cut from the images themselves, which a loader has resized already."
+        )
+    settings = to_jsonable(dict(data or {}))
+    if "dataset" in settings:
+        locate(settings["dataset"], settings.get("root") or "")
+    return settings

@@ -17,8 +17,7 @@ from vitpe.data.readers.split_columns import may_hold_membership
 from vitpe.data.readers.split_names import choose_roles, not_used
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
-from vitpe.errors import UserError, first_few, first_line
-from vitpe.extras import import_extra
+from vitpe.errors import UserError, first_few, first_line, import_extra
 
 MARKERS = ("dataset_dict.json", "state.json")
 

@@ -1,6 +1,7 @@
 """The data sets that go by a name."""
 
 import gzip
+import logging
 import re
 import shutil
 import socket
@@ -17,10 +18,11 @@ import numpy as np
 from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import download_url
 
-from vitpe.console import note
 from vitpe.data.images.arrays import ImageArray
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 CONNECTION_TIMEOUT_SECONDS = 8
 _FASTAI = "https://s3.amazonaws.com/fast-ai-imageclas"
@@ -110,7 +112,7 @@ def _fetch(name: str, download: Download, root: Path) -> Path:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as scratch:
             if downloading:
-                note(f"Downloading {name} from {download.url}\nWith no network, put that file in {root}")
+                logger.info(f"Downloading {name} from {download.url}\nWith no network, put that file in {root}")
                 # Moved out of the scratch folder at once, so that a failure to unpack it costs no second download.
                 _download(download, Path(scratch, archive.name)).rename(archive)
             _unpack(archive, Path(scratch).resolve())

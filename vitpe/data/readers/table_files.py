@@ -10,8 +10,7 @@ from typing import Any
 
 from vitpe.data.images.decode import EXTENSIONS
 from vitpe.data.readers.image_finder import ImageFinder
-from vitpe.errors import UserError, first_line
-from vitpe.extras import import_extra
+from vitpe.errors import UserError, first_line, import_extra
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
 # Each row, under the number of its line.

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from vitpe.atomic import write_atomically
-from vitpe.console import progress_bar
 from vitpe.data.config import DataConfig
 from vitpe.data.images.source import fingerprint_of
 from vitpe.data.images.tar_members import TarMembers
@@ -25,6 +23,8 @@ from vitpe.data.readers.split_names import choose_roles, not_used
 from vitpe.data.readers.table_files import as_cell
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few, first_line
+from vitpe.utils.atomic import write_atomically
+from vitpe.utils.console import progress_bar
 
 _TEXTS, _LONGEST_TEXT = ("cls", "cls2", "class", "label", "index", "txt", "json"), 2**20
 # A smaller shard is indexed again sooner than its index would repay the litter.

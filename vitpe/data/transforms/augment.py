@@ -43,7 +43,7 @@ def apply_draws(
         images = apply_operations(images, draws[:, column], draws[:, column + 1])
     if config.blur and images.shape[2] > _BLUR_KERNEL // 2 and images.shape[3] > _BLUR_KERNEL // 2:
         images = images.lerp(TF.gaussian_blur(images, [_BLUR_KERNEL] * 2, [1.0] * 2), blurs)
-    images = preprocessing.normalise(images)
+    images = preprocessing.normalize(images)
     if config.erase:
         images = images * ~_inside(erased, images)
     if not (config.mixup or config.cutmix):

@@ -1,0 +1,101 @@
+import pytest
+import timm
+import torch
+from timm.layers import resample_abs_pos_embed
+from torch.testing import assert_close
+
+import vitpe
+from tests.support.builders import NAME, TINY, save_timm, tiny_timm, tiny_vit
+from vitpe.errors import UserError
+
+# Each with the number of prefix rows in its table.
+TARGETS = [
+    (NAME, {}, 1),
+    (NAME, {"reg_tokens": 4}, 5),
+    (NAME, {"class_token": False, "global_pool": "avg"}, 0),
+    ("deit_tiny_distilled_patch16_224", {}, 2),
+    ("deit3_small_patch16_224", {}, 0),
+    ("eva02_tiny_patch14_224", {}, 1),
+    ("cait_xxs24_224", {}, 0),
+]
+
+
+def on_grid(model, grid):
+    cells = model.position()[:, model.prefix_rows :]
+    return resample_abs_pos_embed(cells, list(grid), list(model.position.grid), num_prefix_tokens=0)
+
+
+@pytest.mark.parametrize("source_args", [{}, {"reg_tokens": 2, "no_embed_class": True}])
+@pytest.mark.parametrize(("name", "args", "prefix"), TARGETS)
+def test_the_table_lands_on_the_targets_grid_whatever_the_prefixes(name, args, prefix, source_args):
+    source, target = tiny_vit((16, 64), **source_args), tiny_timm(name, img_size=32, **args)
+    parameter, before = target.pos_embed, target.pos_embed.detach().clone()
+    vitpe.load_table(target, source)
+    assert target.pos_embed is parameter
+    assert_close(parameter[:, prefix:], on_grid(source, (8, 8)))
+    copied = min(prefix, source.prefix_rows)
+    assert torch.equal(parameter[:, :copied], source.position()[:, :copied])
+    assert torch.equal(parameter[:, copied:prefix], before[:, copied:prefix])
+
+
+def test_naflex():
+    source = tiny_vit()
+    target = timm.create_model("naflexvit_base_patch16_gap", pos_embed_grid_size=(6, 5), **TINY)
+    vitpe.load_table(target, source)
+    assert_close(target.embeds.pos_embed.flatten(1, 2), on_grid(source, (6, 5)))
+
+
+def test_dtype_is_kept_and_the_method_is_used(trained):
+    target = tiny_timm(img_size=8).to(torch.bfloat16)
+    vitpe.load_table(target, trained, method="crop")
+    expected = vitpe.load(trained).position.weight[0, [0, 6, 7, 10, 11]].bfloat16()
+    assert torch.equal(target.pos_embed[0], expected)
+
+
+@pytest.mark.parametrize("out", ["table.safetensors", "folder"])
+def test_an_exported_table_keeps_its_grid(cli, trained, out):
+    cli("export", trained, "--size", "16x64", "--table-only", "--out", out)
+    target = tiny_timm(img_size=32)
+    vitpe.load_table(target, out)
+    wide = vitpe.load(trained).position((4, 16))
+    assert_close(target.pos_embed, resample_abs_pos_embed(wide, [8, 8], [4, 16]))
+
+
+def test_a_timm_folder_or_model_is_a_source():
+    source = tiny_timm()
+    for given in (source, save_timm(source, "folder")):
+        target = tiny_timm()
+        vitpe.load_table(target, given)
+        assert torch.equal(target.pos_embed, source.pos_embed)
+
+
+def test_a_bare_table_asks_for_its_grid():
+    rows, target = torch.randn(1, 24, 32), tiny_timm(img_size=(16, 24))
+    torch.save({"pos_embed": rows}, "a.pth")
+    with pytest.raises(UserError, match=r"24 rows.*grid="):
+        vitpe.load_table(target, "a.pth")
+    vitpe.load_table(target, "a.pth", grid=(4, 6))
+    assert torch.equal(target.pos_embed[:, 1:], rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (NAME, "32 wide.*vit_tiny_patch16_224.*192 wide"),
+        ("swin_tiny_patch4_window7_224", "swin_tiny.*windows"),
+        ("samvit_base_patch16", "samvit.*windows"),
+        ("hiera_tiny_224", "hiera_tiny.*windows"),
+        ("resnet18", "resnet18 has no"),
+    ],
+)
+def test_a_model_that_cannot_take_it_is_refused_by_name(name, message):
+    with torch.device("cpu" if "hiera" in name else "meta"):
+        target = timm.create_model(name)
+    with pytest.raises(UserError, match=message):
+        vitpe.load_table(target, tiny_vit())
+
+
+@pytest.mark.parametrize("method", ["auto", "patch", "rescale"])
+def test_methods_that_change_more_are_refused(method):
+    with pytest.raises(UserError, match="more than the table"):
+        vitpe.load_table(tiny_timm(), tiny_vit(), method=method)

@@ -1,0 +1,69 @@
+"""The keys and files that format 1 has gained must open in every later release. Never regenerate the stored ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import vitpe
+from tests.support.builders import read_adaptation, read_csv, read_results
+from tests.support.mishaps import zero
+from tests.support.stored import holds, wave
+from vitpe.adaptation.state import read_job
+from vitpe.data.config import DataConfig
+from vitpe.errors import UserError
+from vitpe.preprocessing import Preprocessing
+from vitpe.utils.settings import build_config
+
+STORED = Path(__file__).parents[1] / "format_1_with_images"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _copies(_fresh_folder_and_seed):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+
+
+def assert_logits(source, tolerance=1e-4):
+    expected = torch.tensor(EXPECTED["logits"][source])
+    assert_close(vitpe.load(source)(wave(16, 16))[0], expected, atol=tolerance, rtol=0)
+
+
+def scored_images(folder):
+    return {Path(row["file"]).read_bytes() for row in read_csv(f"{folder}/predictions.csv")}
+
+
+@pytest.mark.parametrize("source", ["run", "timm", "transformers"])
+def test_a_stored_model_gives_its_logits(source):
+    assert_logits(source)
+
+
+def test_a_stored_run_keeps_its_holdout_through_a_renaming(cli):
+    held_out = scored_images("run")
+    Path("images").rename("moved")
+    Path("moved/down").rename("moved/Down")
+    cli("eval", "run", "--data.dataset", "moved", "--sizes", 16, "--methods", "timm", "--out", "report")
+    assert scored_images("report") == held_out and len(held_out) == 12
+    assert holds(read_results("report")["native"], read_results("run")["native"])
+    assert read_results("report")["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"], rel=1e-4)
+
+
+def test_a_stored_checksum_still_finds_damage():
+    zero("timm/model.safetensors", 0.9, 4)
+    with pytest.raises(UserError, match="checksum"):
+        vitpe.load("timm")
+
+
+def test_a_stopped_adaptation_resumes_to_its_result(cli):
+    cli("adapt", "--resume", "adapting")
+    assert read_adaptation("adapting")["steps"] == 40
+    assert_logits("adapting", 1e-3)
+
+
+def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():
+    request, _ = read_job((Path(__file__).parents[1] / "format_1_with_images") / "adapting")
+    config = build_config(DataConfig, request.data)
+    assert config.preprocessing(Preprocessing(transparency="ignored", crop_rounding="down")) == Preprocessing()

@@ -1,0 +1,93 @@
+"""How to read what earlier formats stored: configs, checkpoints, exports and unfinished jobs.
+
+Readers pass stored values through these functions, and otherwise know only the current format. Format 2 adds:
+
+- to a model: `class_order`, `concat_mean_patch`, and the preprocessing's `orientation`, `transparency` and
+  `crop_rounding`;
+- to the record of images: the hashes of their pixels;
+- to the data settings: `group_column`, and a `memory_gb` that may be None.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vitpe.utils.settings import Settings, deep_merge
+
+if TYPE_CHECKING:
+    from vitpe.models.spec import ModelSpec
+    from vitpe.utils.image_record import ImageRecord
+
+# Before it had these keys, format 1 passed over a split column, and took any label for a class.
+_FORMAT_1_LABELS: Settings = {"split_column": False, "labels_as_written": True}
+# A format 1 job that lacks one of these keys ran with this value, whatever the default has become.
+_FORMAT_1_DATA: Settings = _FORMAT_1_LABELS | {
+    "balance": "none",
+    "max_unreadable": 1.0,
+    "group_column": "none",
+    "orientation": "upright",
+    "transparency": "white",
+    "crop_rounding": "nearest",
+}
+
+
+def upgrade_run_config(stored: Settings) -> Settings:
+    """Fill in the keys that a run's config.yaml lacks with the values that the run had."""
+    return deep_merge({"trainer": {"cuda_graphs": False}, "data": _FORMAT_1_DATA}, stored)
+
+
+def upgrade_recipe(recipe: Settings) -> Settings:
+    """Fill in how labels were read, in the run config that a checkpoint or an export stores."""
+    return recipe | {"data": _FORMAT_1_LABELS | recipe["data"]}
+
+
+def upgrade_adapt_state(stored: Settings) -> Settings:
+    """Upgrade the content of an unfinished `adapt`'s plan.json."""
+    if stored["format"] == 1:
+        return deep_merge({"request": {"data": _FORMAT_1_DATA}}, stored)
+    return stored
+
+
+def upgrade_transformers_metadata(metadata: Mapping[str, Any]) -> Settings:
+    """Upgrade a transformers export's `vitpe` entry. Format 1 kept the value range only among the data settings."""
+    data = metadata["recipe"]["data"] if metadata["recipe"] else metadata.get("data") or {}
+    return {"value_range": data.get("value_range"), **metadata}
+
+
+def upgrade_class_order(spec: "ModelSpec", metadata: Mapping[str, Any]) -> "ModelSpec":
+    """State the class order of an unnamed head that format 1 trained.
+
+    Format 1 left such a head unnamed only if the data's classes were 0, 1, 2 and so on.
+    """
+    from vitpe.data.class_map import is_unnamed
+
+    was_trained = metadata.get("recipe") or metadata.get("data")
+    if metadata["format"] == 1 and was_trained and spec.classes and is_unnamed(spec.classes):
+        return replace(spec, class_order="natural")
+    return spec
+
+
+def upgrade_hyperparameters(checkpoint: Mapping[str, Any], metadata: Mapping[str, Any]) -> Settings:
+    """Return the `Classifier` arguments that a run's checkpoint lacks. Format 1 kept them only in its recipe."""
+    if "hyper_parameters" in checkpoint:
+        return {}
+    return metadata["recipe"]["optim"]
+
+
+def upgrade_precision(precision: str | int, device_type: str) -> str | int:
+    """Return the precision that a run trained in. Format 1 stored `auto`, which on a CPU meant float32."""
+    if precision == "auto" and device_type == "cpu":
+        return "32-true"
+    return precision
+
+
+def has_leaked_scores(metadata: Mapping[str, Any], images: "ImageRecord") -> bool:
+    """Return whether a run's stored scores include copies of its training images, which format 1 left in."""
+    from vitpe.utils.image_record import among
+
+    return metadata["format"] == 1 and bool(among(images.scored, images.learned()).any())
+
+
+def predates_split_columns(recipe: Settings) -> bool:
+    """Return whether a run may have ignored an `is_valid` or `fold` column, as format 1 did."""
+    return "group_column" not in recipe["data"]

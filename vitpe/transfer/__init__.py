@@ -1,1 +1,0 @@
-"""Changing a model's resolution, and measuring what that costs."""

@@ -1,1 +1,0 @@
-"""One file per job: load, run, write the output folder."""
