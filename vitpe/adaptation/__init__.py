@@ -1,1 +1,4 @@
-"""Teaching a model, at a new size, what it makes of the same images at its native size."""
+"""`vitpe.adapt`: self-distillation from a model at its native size into the same model at another size.
+
+Start at `adapt.py`. `distill.py` runs the fit, `module.py` has the loss, and `data.py` makes the teacher's targets.
+"""

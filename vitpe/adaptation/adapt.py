@@ -1,66 +1,74 @@
-"""`vitpe.adapt`: a new size without labels."""
+"""`vitpe.adapt`: a new size without labels. `_run` is the whole job, from the teacher to the export."""
 
 import logging
+import math
 import os
-import signal
-import tempfile
 import time
-from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vitpe.adaptation import state
-from vitpe.adaptation.goal import Goal
-from vitpe.adaptation.job import Job
-from vitpe.adaptation.record import Adaptation, Plan
-from vitpe.adaptation.report import PAGE, require_within_budget, score_words, verdict, write_adaptation_page
-from vitpe.adaptation.search import affordable
-from vitpe.adaptation.state import FOLDER, Request
+from vitpe.adaptation.distill import DistillationOutcome, distill
+from vitpe.adaptation.report import PAGE, card_score, require_within_budget, summary_lines, write_adaptation_page
+from vitpe.adaptation.search import affordable_grids, image_size, search
+from vitpe.adaptation.splits import AdaptSplits, read_splits, require_enough_images, shuffle_splits
+from vitpe.adaptation.state import (
+    SUBFOLDER,
+    AdaptConfig,
+    AdaptResults,
+    AdaptState,
+    job_fingerprint,
+    load_state,
+)
+from vitpe.adaptation.validation import MIN_VAL_IMAGES, ValidationSet, check_labels, final_score, mean_percent
+from vitpe.checkpoints import native
+from vitpe.checkpoints.files import read_json
 from vitpe.checkpoints.load import ModelLike, open_source
 from vitpe.checkpoints.scores import own_score
 from vitpe.choices import ADAPT_MINUTES
-from vitpe.config.resolve import resolve_data
-from vitpe.data.class_map import UnknownClassOrder, head_outputs
-from vitpe.data.config import PLACE_KEYS, DataConfig
-from vitpe.data.depth import require_unclipped
-from vitpe.data.holdout import choose_splits
-from vitpe.data.readers.dataset import data_settings, read_images
-from vitpe.data.readers.named import are_known_to_allow_flips
-from vitpe.data.split import DatasetSplits
-from vitpe.errors import Stopped, UserError
-from vitpe.evaluation.seen_images import complete_record, leaks_of, record_as_learned
+from vitpe.data.config import LOCATION_KEYS
+from vitpe.data.leakage import NoScore, without_leaks
+from vitpe.data.readers.dataset import data_settings
+from vitpe.errors import UserError
+from vitpe.evaluation.patch_features import is_for_patches
+from vitpe.evaluation.seen_images import leaks_of, record_as_learned
 from vitpe.exporters.card import remove_card
 from vitpe.exporters.export import write_export
-from vitpe.exporters.formats import TIMM
+from vitpe.exporters.formats import MODEL_FILES, TIMM
 from vitpe.exporters.timm_writer import require_exportable
+from vitpe.models.cost import forward_flops, relative_cost
+from vitpe.models.resize import plan_resize, resize_model, with_patch
 from vitpe.models.vit import ViT
-from vitpe.sizes import SizeLike, format_size, parse_size, patch_grid
-from vitpe.training.rescue import rescuing
+from vitpe.sizes import Size, SizeLike, format_size, parse_size, patch_grid
+from vitpe.training.checkpointing import rescue_weights
 from vitpe.utils import distributed
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware, launch
-from vitpe.utils.image_record import NO_CONTENT, ImageRecord
+from vitpe.utils.image_record import NO_CONTENT
 from vitpe.utils.private_paths import public_name
+from vitpe.utils.run_folder import ADAPT_STATE, BEST, LAST, METRICS, RunFolder, require_absent
 from vitpe.utils.settings import Settings, to_jsonable
+from vitpe.utils.signals import is_sigterm
 
 logger = logging.getLogger(__name__)
 
-# Of a data set with one split, what a search keeps for its closing score.
-_UNSEEN_SHARE = 0.2
+_JOB_FILES = (*MODEL_FILES, *(f"{SUBFOLDER}/{name}" for name in (LAST, BEST, METRICS, PAGE)))
+# Validation's share of the images and of the time. A search rests on those images, so it gets more.
+_VAL_SHARE = 0.1
+_SEARCH_VAL_SHARE = 0.2
+_MAX_VAL_IMAGES = 512
+# How often each validation image is run at the new size, and what a size that is still to be searched is taken to cost.
+_EXPECTED_VALIDATIONS = 5
+_EXPECTED_SEARCH_COMPUTE = 0.5
+_TEST_TIME_SHARE = 0.15
+_MIN_TEST_IMAGES = 100
+_MAX_TEST_IMAGES = 10_000
 
 
-class Adapted(NamedTuple):
-    """`stop` is what interrupted the job, if anything did."""
-
-    model: ViT
-    record: Adaptation
-    stop: BaseException | None
-
-
+@restore_global_state()
 def adapt(
     model: ModelLike | None = None,
     data: Any = None,
@@ -81,9 +89,9 @@ def adapt(
     devices: int | None = None,
     num_nodes: int = 1,
 ) -> ViT:
-    """A copy of a model that has learned, without labels, to see at another size what it sees at its native size.
+    """Distill a model into a copy at another size, without labels, as `vitpe adapt` does.
 
-    It is on the CPU and in eval mode. Its `provenance.history["adapted"]` says how well it agrees with the first.
+    The copy is on the CPU and in eval mode. Its `provenance.history["adapted"]` says how well it agrees with the first.
     After Ctrl-C it is the best model so far, and `finished` there is False.
 
     Args:
@@ -95,200 +103,351 @@ def adapt(
         patch: With `size`, a new patch size.
         minutes: The time to take. By default at most 9.4, unless `steps` is given.
         steps: Training steps. Unlike a time budget, this repeats exactly.
-        flip: Mirror images at random. By default, only for a named data set, or a model of ImageNet's or CIFAR-10's
+        flip: Mirror images at random. By default, only for a named dataset, or a model of ImageNet's or CIFAR-10's
             classes.
         out: A folder to export the result to.
-        resume: The `out` of an interrupted job, which goes on unchanged. If that was given a model, give it again.
+        resume: The `out` of an interrupted job, which continues unchanged. If that was given a model, give it again.
         native_size: As for `evaluate`, like `architecture`, `device`, `precision`, `devices` and `num_nodes`.
     """
-    adapted = run_adapt(**locals())
-    if isinstance(adapted.stop, Stopped) and adapted.stop.status != 128 + signal.SIGINT:
-        raise SystemExit(adapted.stop.status)
-    return adapted.model
-
-
-@restore_global_state()
-def run_adapt(
-    model: ModelLike | None = None,
-    *,
-    resume: str | os.PathLike[str] | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    devices: int | None = None,
-    num_nodes: int = 1,
-    **asked: Any,
-) -> Adapted:
-    """Takes `adapt`'s arguments."""
-    started = time.monotonic()
-    asked = {key: value for key, value in asked.items() if value is not None}
-    out = asked.pop("out", None) if resume is None else resume
-    request = _request(model, **asked) if resume is None else None
-    hardware = choose_hardware(device, precision)
-    hardware = hardware if devices is None else launch(hardware, devices, num_nodes)
-    with ExitStack() as stack:
-        home = out or distributed.run_on_rank_zero(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
-        folder = stack.enter_context(state.claim(home, resuming=request is None))
-        plan = None
-        if request is None:
-            request, plan = _stored_request(folder, asked)
-        if model is None and request.source is None:
-            raise UserError(
-                f"That job began from a model in memory. Go on with: vitpe.adapt(model, resume={str(out)!r})"
-            )
-        minutes = request.goal.minutes or (None if request.goal.steps else ADAPT_MINUTES)
-        job = _job(request.source if model is None else model, request, hardware, minutes and started + 60 * minutes)
-        return _run(job, request, plan, folder, is_kept=out is not None)
-
-
-def _stored_request(folder: Path, asked: dict[str, Any]) -> tuple[Request, Plan]:
-    """Return the job that a resume goes on with. Only the place of its data may change."""
-    moved = data_settings(asked.pop("data", None))
-    if others := [*asked, *(f"data.{key}" for key in moved if key not in PLACE_KEYS)]:
-        raise UserError(f"--resume goes on with a job unchanged, so it takes no {others[0]}. Leave that out.")
-    request, plan = state.read_job(folder)
-    request.data |= moved
-    return request, plan
-
-
-def _request(
-    model: ModelLike | None,
-    data: Any = None,
-    size: SizeLike | None = None,
-    patch: SizeLike | None = None,
-    native_size: SizeLike | None = None,
-    architecture: Settings | None = None,
-    **goal: Any,
-) -> Request:
-    if model is None:
+    start_time = time.monotonic()
+    arguments: dict[str, Any] = {
+        "size": None if size is None else parse_size(size),
+        "patch": None if patch is None else parse_size(patch),
+        "within": within,
+        "compute": compute,
+        "minutes": minutes,
+        "steps": steps,
+        "flip": flip,
+        "native_size": None if native_size is None else format_size(parse_size(native_size)),
+        "architecture": _with_absolute_paths(architecture),
+    }
+    data_overrides = data_settings(data)
+    if resume is not None:
+        _require_no_changes(arguments | {"out": out}, data_overrides)
+    elif model is None:
         raise UserError("Name the SOURCE to adapt, or an interrupted job's folder with --resume.")
-    goal |= {key: parse_size(value) for key, value in (("size", size), ("patch", patch)) if value is not None}
-    wanted, said = Goal(**goal), data_settings(data)
-    source = _absolute(model) if isinstance(model, str | os.PathLike) else None
-    if architecture:
-        architecture = to_jsonable(architecture)
-        for key in ("base", "classes"):
-            if isinstance(architecture.get(key), str):
-                architecture[key] = _absolute(architecture[key])
-    native = None if native_size is None else format_size(parse_size(native_size))
-    return Request(source, architecture, native, said, replace(wanted, batch_size=said.get("batch_size")))
+    else:
+        source = _absolute_source(model) if isinstance(model, str | os.PathLike) else None
+        config = AdaptConfig(source, data=data_overrides, batch_size=data_overrides.get("batch_size"), **arguments)
+    hardware = choose_hardware(device, precision)
+    if devices is not None:
+        hardware = launch(hardware, devices, num_nodes)
+
+    with RunFolder.lock(out if resume is None else resume, "adapt") as folder:
+        state = None
+        if resume is None:
+            distributed.run_on_rank_zero(lambda: _require_unused(folder))
+        else:
+            distributed.run_on_rank_zero(lambda: _require_own_export(folder.path))
+            config, state = load_state(folder.path)
+            config.data |= data_overrides
+        teacher_source = config.source if model is None else model
+        if teacher_source is None:
+            raise UserError(
+                f"That job began from a model in memory. Resume it with: vitpe.adapt(model, resume={str(resume)!r})"
+            )
+        if config.minutes is None and config.steps is not None:
+            deadline = None
+        else:
+            deadline = start_time + 60 * (config.minutes or ADAPT_MINUTES)
+        return _run(teacher_source, config, state, folder, hardware, deadline)
 
 
-def _absolute(name: str | os.PathLike[str]) -> str:
-    """Return a path as a resume from another folder needs it. The name of a model on the Hub is unchanged."""
+def _run(
+    teacher_source: ModelLike,
+    config: AdaptConfig,
+    state: AdaptState | None,
+    folder: RunFolder,
+    hardware: Hardware,
+    deadline: float | None,
+) -> ViT:
+    """Load the teacher and the images, choose the student's start, distill, score and export.
+
+    Args:
+        state: That of a job that resumes.
+        deadline: When the whole job has to end, on `time.monotonic`'s clock.
+    """
+    is_resumed = state is not None
+    source = distributed.rank_zero_first(
+        partial(open_source, teacher_source, config.architecture, config.data, config.native_size)
+    )
+    teacher = source.model
+    _check_target(teacher, config)
+    hardware = hardware.suited_to(teacher)
+
+    splits = read_splits(teacher, config.data, config.is_search)
+    fingerprint = job_fingerprint(teacher, splits.train)
+    folder.require_unchanged(config.fingerprint, fingerprint)
+    config = replace(config, data=to_jsonable(asdict(splits.config)), fingerprint=fingerprint)
+    if config.flip is None:
+        config = replace(config, flip=splits.allows_flip)
+    logger.info(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{splits.train.name}'.")
+    splits = shuffle_splits(splits)
+    require_enough_images(splits, teacher, config.is_search)
+
+    seconds_left = None if deadline is None else deadline - time.monotonic()
+    val_set = _validation_set(teacher.to(hardware.device), splits, config, state, hardware, seconds_left)
+    state = state or distributed.run_on_rank_zero(lambda: _choose_start(val_set, splits, config, seconds_left))
+    start = resize_model(teacher, state.resize)
+    train = splits.train.take(np.arange(state.num_val_images, len(splits.train)))
+    logger.info(
+        f"Starting from auto at {format_size(start.size)} ({state.resize}). {len(val_set)} images are held out."
+    )
+    if deadline is not None:
+        deadline -= _seconds_after_training(start, val_set, state)
+
+    with folder.resume_hint_on_failure():
+        outcome = distill(start, train, val_set, config, splits.config, state, folder.path, deadline)
+        results = _summarize(outcome, start, len(train), val_set, config, state)
+        images_read = splits.train.take(np.arange(state.num_val_images + results.images))
+        record_as_learned(teacher, images_read)
+        results.images -= int((images_read.pixel_hashes[state.num_val_images :] == NO_CONTENT).sum())
+        model = _score(outcome.model, start, val_set, splits, config, state, results)
+
+        model.provenance = replace(
+            teacher.provenance,
+            name=f"{teacher.provenance.name}, adapted",
+            history={"adapted": results.to_dict()},
+            scores=own_score(model, card_score(results)),
+        )
+        model.cpu().requires_grad_().zero_grad()
+        if folder.is_kept:
+            with rescue_weights(model, folder.path):
+                distributed.run_on_rank_zero(lambda: _export(model, results, source.name, folder.path, is_resumed))
+
+    if not results.finished:
+        logger.info(f"Stopped at step {results.steps:,}, with the best model so far. {folder.resume_hint()}")
+    require_within_budget(results, folder.path if folder.is_kept else None)
+    if outcome.interruption is not None and is_sigterm(outcome.interruption):
+        raise outcome.interruption
+    return model
+
+
+def _check_target(model: ViT, config: AdaptConfig) -> None:
+    """Refuse a size, a patch or a budget that the model cannot reach, before any image is read."""
+    require_exportable(model)
+    if config.size is None:
+        affordable_grids(model, config.compute)
+        return
+    keeps_patch = config.patch in (None, model.patch)
+    if not keeps_patch and not model.adapter.has_plain_patches:
+        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
+    patch_grid(config.size, config.patch or model.patch)
+    if keeps_patch and config.size == model.size:
+        raise UserError(f"{format_size(config.size)} is the model's own size already. Give another --size.")
+
+
+def _size_at_native_patch(model: ViT, size: Size, patch: Size | None) -> Size:
+    """Return the size that gives the same grid without a change of patch."""
+    return image_size(patch_grid(size, patch or model.patch), model.patch)
+
+
+def _validation_set(
+    teacher: ViT,
+    splits: AdaptSplits,
+    config: AdaptConfig,
+    state: AdaptState | None,
+    hardware: Hardware,
+    seconds_left: float | None,
+) -> ValidationSet:
+    """Hold out the first training images: as many as before for a resumed job, and else a share of images and time."""
+    dense = False
+    compute = _EXPECTED_SEARCH_COMPUTE
+    if config.size is not None:
+        size = _size_at_native_patch(teacher, config.size, config.patch)
+        dense = is_for_patches(teacher, size)
+        compute = forward_flops(teacher, size) / forward_flops(teacher, teacher.size)
+
+    share = _SEARCH_VAL_SHARE if config.is_search else _VAL_SHARE
+    max_images = min(max(round(share * len(splits.train)), MIN_VAL_IMAGES), _MAX_VAL_IMAGES)
+    max_seconds = None
+    if state is not None:
+        max_images = state.num_val_images
+    elif seconds_left is not None:
+        max_seconds = share * seconds_left / (1 + _EXPECTED_VALIDATIONS * compute)
+    images = splits.train.take(np.arange(max_images))
+    return ValidationSet.compute(teacher, images, hardware, splits.config.workers, dense, max_seconds)
+
+
+def _choose_start(
+    val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfig, seconds_left: float | None
+) -> AdaptState:
+    """Calibrate `auto` at the given size, or search for one, and score it beside timm's plain interpolation."""
+    teacher = val_set.teacher
+    if config.size is None:
+        resize, candidates = search(val_set, config.within, config.compute)
+    else:
+        calibrated = val_set.calibration().choose(_size_at_native_patch(teacher, config.size, config.patch))
+        resize = with_patch(calibrated, teacher, config.patch or teacher.patch)
+        candidates = []
+    start = resize_model(teacher, resize)
+    interpolated = plan_resize(teacher, image_size(start.grid_at(start.size), teacher.patch), "timm")
+    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch(interpolated, teacher, start.patch)))
+    auto_metrics = val_set.evaluate(start)
+
+    num_test_images = len(splits.test or ())
+    if splits.config.limit_val is None:
+        affordable = math.inf
+        if seconds_left is not None:
+            affordable = _TEST_TIME_SHARE * seconds_left / (1.5 * val_set.seconds_per_image)
+        num_test_images = int(min(num_test_images, max(affordable, _MIN_TEST_IMAGES), _MAX_TEST_IMAGES))
+    return AdaptState(
+        resize=resize,
+        num_val_images=val_set.num_drawn,
+        num_test_images=num_test_images,
+        agreement={"timm": mean_percent(timm_metrics.agreement), "auto": mean_percent(auto_metrics.agreement)},
+        similarity=mean_percent(auto_metrics.similarity),
+        candidates=candidates,
+    )
+
+
+def _seconds_after_training(start: ViT, val_set: ValidationSet, state: AdaptState) -> float:
+    """Estimate the time of three last validations, and of running the teacher and two students on the test images."""
+    compute = relative_cost(start, val_set.teacher)
+    return val_set.seconds_per_image * (3 * len(val_set) * compute + state.num_test_images * (1 + 2 * compute))
+
+
+def _summarize(
+    outcome: DistillationOutcome,
+    start: ViT,
+    num_train_images: int,
+    val_set: ValidationSet,
+    config: AdaptConfig,
+    state: AdaptState,
+) -> AdaptResults:
+    """Return the results as they stand after training, before the final scores."""
+    teacher = val_set.teacher
+    if val_set.dense:
+        measure = "patch features"
+    elif teacher.classes:
+        measure = "class"
+    else:
+        measure = "features"
+    hardware = str(val_set.hardware)
+    if outcome.used_int8:
+        hardware += ", with frozen matrices in int8"
+    num_views = state.schedule.views_seen(outcome.steps) if state.schedule else 0
+    return AdaptResults(
+        native_size=teacher.size,
+        size=start.size,
+        images=min(num_views, num_train_images),
+        held_out=len(val_set),
+        steps=outcome.steps,
+        auto=state.resize.settings(start),
+        agreement=state.agreement | {"adapted": outcome.agreement},
+        kept="auto" if outcome.model is start else "adapted",
+        patch=start.patch,
+        compute=relative_cost(start, teacher),
+        measure=measure,
+        num_views=num_views,
+        learned=str(outcome.trainable),
+        hardware=hardware,
+        finished=outcome.interruption is None,
+        within=config.within,
+        candidates=state.candidates,
+        curves=outcome.curves,
+    )
+
+
+def _score(
+    model: ViT,
+    start: ViT,
+    val_set: ValidationSet,
+    splits: AdaptSplits,
+    config: AdaptConfig,
+    state: AdaptState,
+    results: AdaptResults,
+) -> ViT:
+    """Add the final scores to the results. Return the model, or `start` if labels show that to be more accurate."""
+    test_set = None
+    if results.finished:
+        try:
+            test_set = _test_set(val_set, splits, state.num_test_images)
+        except KeyboardInterrupt:
+            results.finished = False
+
+    # The validation images chose the weights. Their labels can show a drop, but give no true score.
+    labelled_set = test_set if test_set and test_set.split.labelled else val_set
+    if splits.class_outputs is not None and labelled_set.split.labelled:
+        compare = partial(check_labels, labelled_set, start, model, splits.class_outputs)
+        label_check, is_worse = distributed.run_on_rank_zero(compare)
+        if labelled_set is test_set:
+            results.by_labels = label_check
+        if is_worse:
+            model = start
+            results.kept = "auto"
+            results.less_accurate = True
+    if test_set and config.is_search:
+        class_outputs = splits.class_outputs if test_set.split.labelled else None
+        results.final = final_score(test_set, model, class_outputs, config.within)
+    return model
+
+
+def _test_set(val_set: ValidationSet, splits: AdaptSplits, max_images: int) -> ValidationSet | None:
+    """Run the teacher on the test images that it has not learned from, if there are any."""
+    if splits.test is None or not max_images:
+        return None
+    teacher = val_set.teacher
+    images = splits.test.take(np.arange(min(max_images, len(splits.test))))
+    try:
+        images, messages = without_leaks(images, leaks_of("the model", teacher))
+    except NoScore as error:
+        logger.info(str(error))
+        return None
+    for message in messages:
+        logger.info(message)
+    test_set = ValidationSet.compute(teacher, images, val_set.hardware, splits.config.workers, dense=False)
+    images.require_enough_readable(len(images) - len(test_set), splits.config.max_unreadable)
+    return test_set
+
+
+def _export(model: ViT, results: AdaptResults, source_name: str, out: Path, is_resumed: bool) -> None:
+    """Write the timm export and the report. A finished job's checkpoints are then deleted, and its curves stay."""
+    # An interrupted job's card would outlive its model.
+    if is_resumed:
+        remove_card(out)
+    origin = f"Adapted from size {format_size(results.native_size)}, without labels, to give the source's outputs."
+    write_export(model, TIMM, out, source_name, [origin, *summary_lines(results)], replace=is_resumed)
+    write_adaptation_page(out / SUBFOLDER / PAGE, results, public_name(source_name))
+    if results.finished:
+        for path in (out / ADAPT_STATE, out / SUBFOLDER / LAST, out / SUBFOLDER / BEST):
+            path.unlink(missing_ok=True)
+
+
+def _require_no_changes(arguments: Settings, data_overrides: Settings) -> None:
+    """Refuse any argument beside `resume` but the new place of the data."""
+    given = [name for name, value in arguments.items() if value is not None]
+    given += [f"data.{key}" for key in data_overrides if key not in LOCATION_KEYS]
+    if given:
+        raise UserError(f"--resume continues a job unchanged, so it takes no {given[0]}. Leave that out.")
+
+
+def _require_unused(folder: RunFolder) -> None:
+    if (folder.path / ADAPT_STATE).exists():
+        raise UserError(f"{folder.path} holds an unfinished job. Choose another --out. {folder.resume_hint()}")
+    require_absent(folder.path, _JOB_FILES)
+
+
+def _require_own_export(out: Path) -> None:
+    """Refuse to resume a job whose interim export has been replaced by another model."""
+    config_file = out / "config.json"
+    if not ((out / ADAPT_STATE).is_file() and config_file.exists()):
+        return
+    if "adapted" not in read_json(config_file).get(native.KEY, {}):
+        raise UserError(f"{config_file} is not this job's, which would replace it. Move that model out of the folder.")
+
+
+def _absolute_source(name: str | os.PathLike[str]) -> str:
+    """Resolve a path, so that the job can be resumed from another folder. A name on the Hub is unchanged."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else os.fspath(name)
 
 
-def _job(model: Any, request: Request, hardware: Hardware, deadline: float | None) -> Job:
-    """Also completes the request, with the data's whole settings."""
-    source = distributed.rank_zero_first(
-        partial(open_source, model, request.architecture, request.data, request.native_size)
-    )
-    teacher, goal = source.model, request.goal
-    _check_goal(teacher, goal)
-    config = resolve_data([teacher.provenance], request.data)
-    splits = read_images(config)
-    require_unclipped(splits, config, teacher)
-    complete_record(teacher, splits, config)
-    record = teacher.provenance.images
-    request.data = to_jsonable(asdict(replace(config, dataset=splits.location)))
-    if goal.flip is None:
-        goal = replace(goal, flip=splits.allows_flip or are_known_to_allow_flips(teacher.classes))
-        request.goal = goal
-    if goal.searches:
-        splits = _with_unseen_images(splits, config, record)
-    elif config.holdout or record.share or (splits.train and splits.val):
-        splits = choose_splits(splits, config, False, record)
-    split = splits.train or splits.val
-    assert split is not None
-    split, hardware = split.balanced_subset(config.limit_train, config.seed), hardware.suited_to(teacher)
-
-    setting = state.setting_of(teacher, split, distributed.world_size())
-    if request.setting not in ("", setting):
-        raise UserError(
-            f"The job began with {request.setting}, and now has {setting}, so it cannot go on unchanged. "
-            "Restore that, or start again with another --out."
-        )
-    request.setting = setting
-    logger.info(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{split.name}'.")
-    outputs = _outputs_for_labels(splits, teacher, goal.searches)
-    unseen = splits.val if splits.train else None
-    if not goal.searches and not (unseen and unseen.labelled and outputs):
-        unseen = None
-    return Job(teacher.to(hardware.device), split, unseen, outputs, goal, config, hardware, deadline)
-
-
-def _check_goal(model: ViT, goal: Goal) -> None:
-    require_exportable(model)
-    if goal.size is None:
-        affordable(model, goal.compute)
-        return
-    if goal.patch not in (None, model.patch) and not model.adapter.has_plain_patches:
-        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
-    patch_grid(goal.size, goal.patch or model.patch)
-    if goal.size == model.size and goal.patch in (None, model.patch):
-        raise UserError(f"{format_size(goal.size)} is the model's own size already. Give another --size.")
-
-
-def _with_unseen_images(splits: DatasetSplits, config: DataConfig, record: ImageRecord) -> DatasetSplits:
-    chosen = choose_splits(splits, config, False, record)
-    return chosen if chosen.train else choose_splits(splits, replace(config, holdout=_UNSEEN_SHARE), True)
-
-
-def _outputs_for_labels(splits: DatasetSplits, model: ViT, searches: bool) -> list[int] | None:
-    """None if no score can use labels. Only a search, which must end in a score, says why."""
-    if not (model.classes and any(each and each.labelled for each in (splits.train, splits.val))):
+def _with_absolute_paths(architecture: Settings | None) -> Settings | None:
+    if not architecture:
         return None
-    try:
-        outputs, assumed = head_outputs(splits, model.spec)
-    except UnknownClassOrder as error:
-        outputs, assumed = None, [f"The labels are not used. {error}"]
-    except UserError:
-        outputs, assumed = None, ["The data's classes are not the model's, so its labels are not used."] * searches
-    for line in assumed:
-        logger.info(line)
-    return outputs
-
-
-def _run(job: Job, request: Request, plan: Plan | None, home: Path, is_kept: bool) -> Adapted:
-    out = home if is_kept else None
-    resuming = plan is not None
-    exam, plan = job.hold_out(plan)
-
-    def store(plan: Plan) -> None:
-        distributed.run_on_rank_zero(lambda: state.store_job(home, request, plan))
-
-    with nullcontext() if out is None else state.advising(out):
-        model, record = job.run(exam, plan, home / FOLDER, store)
-        read = job.split.take(np.arange(plan.held + record.images))
-        record_as_learned(job.teacher, read)
-        record.images -= int((read.pixel_hashes[plan.held :] == NO_CONTENT).sum())
-        made = job.teacher.provenance
-        model = job.close(model, exam, plan, record, leaks_of("the model", job.teacher))
-        kept = {key: value for key, value in asdict(record).items() if key != "curves"}
-        model.provenance = replace(
-            made,
-            name=f"{made.name}, adapted",
-            history={"adapted": to_jsonable(kept)},
-            scores=own_score(model, score_words(record)),
-        )
-        model.cpu().requires_grad_().zero_grad()
-        if out is not None:
-            with rescuing(model, out):
-                distributed.run_on_rank_zero(lambda: _write(model, record, made.name, out, resuming))
-    if job.stop is not None:
-        how = f"To go on: {state.resume_command(out)}" if out else "Only a job with an out can be resumed."
-        logger.info(f"Stopped at step {record.steps:,}, with the best model so far. {how}")
-    require_within_budget(record, out)
-    return Adapted(model, record, job.stop)
-
-
-def _write(model: ViT, record: Adaptation, source: str, out: Path, resuming: bool) -> None:
-    story = f"Adapted from size {format_size(record.native_size)}, without labels, to give the source's outputs."
-    # An interrupted job's card would outlive its model.
-    if resuming:
-        remove_card(out)
-    write_export(model, TIMM, out, source, [story, *verdict(record)], replace=resuming)
-    write_adaptation_page(out / FOLDER / PAGE, record, public_name(source))
-    if record.finished:
-        state.forget_job(out)
+    architecture = to_jsonable(architecture)
+    for key in ("base", "classes"):
+        if isinstance(architecture.get(key), str):
+            architecture[key] = _absolute_source(architecture[key])
+    return architecture

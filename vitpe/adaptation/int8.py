@@ -1,6 +1,9 @@
-"""Frozen matrices multiplied in 8-bit integers, on a CPU that has instructions for those and none for bf16."""
+"""Multiplying frozen matrices in 8-bit integers, on a CPU that has instructions for those and none for bf16.
 
-from typing import Any
+`scripts/benchmark_cpu_tuning.py` measures the gain.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,79 +12,99 @@ from torch import Tensor, nn
 from vitpe.models.vit import ViT
 from vitpe.utils.hardware import Hardware
 
-# In a narrower model, rounding the activations takes the time that the products save.
-_LEAST_WIDTH = 512
-_LEAST_COSINE = 0.98
+# In a narrower model, quantizing the activations takes the time that the products save.
+_MIN_EMBED_DIM = 512
+_MIN_COSINE_SIMILARITY = 0.98
 
 
-def suits(model: ViT, hardware: Hardware) -> bool:
-    """Only where the precision was left to `auto`."""
-    plain_cpu = bool(hardware.reason) and hardware.device.type == "cpu" and hardware.dtype == torch.float32
-    return plain_cpu and model.embed_dim >= _LEAST_WIDTH and torch.cpu._is_vnni_supported()
+def should_quantize(model: ViT, hardware: Hardware) -> bool:
+    """Return whether int8 would be faster here. It is used only where the precision was left to `auto`."""
+    is_auto_float32_cpu = bool(hardware.reason) and hardware.device.type == "cpu" and hardware.dtype == torch.float32
+    return is_auto_float32_cpu and model.embed_dim >= _MIN_EMBED_DIM and torch.cpu._is_vnni_supported()
 
 
 @torch.no_grad()
-def in_int8(model: ViT, images: Tensor) -> ViT:
-    """A model that shares the weights, given a few normalised images. It is `model` itself if rounding harms it."""
-    fast, peaks = model.shallow_copy(), {}
-    blocks, (measured, tried) = fast.adapter.blocks, images.chunk(2)
+def quantize(model: ViT, images: Tensor) -> ViT:
+    """Return a copy with int8 linear layers that shares the weights, or `model` itself if that changes its features.
 
-    def record(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        peaks[layer] = inputs[0].flatten(0, -2).abs().amax(0)
+    Args:
+        model: The float32 model.
+        images: A few normalised images. Half calibrate the scales, and half test the result.
+    """
+    quantized = model.shallow_copy()
+    blocks = quantized.adapter.blocks
+    calibration_images, test_images = images.chunk(2)
+    input_maxima = {}
+
+    def record_input(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        input_maxima[layer] = inputs[0].flatten(0, -2).abs().amax(0)
 
     layers = {name: layer for name, layer in blocks.named_modules() if type(layer) is nn.Linear}
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
-    fast.forward_features(measured)
+    hooks = [layer.register_forward_pre_hook(record_input) for layer in layers.values()]
+    quantized.forward_features(calibration_images)
     for hook in hooks:
         hook.remove()
     for name, layer in layers.items():
         # Eva reads one layer's matrix and never calls the layer.
-        if layer in peaks:
-            blocks.set_submodule(name, Int8Linear(layer, peaks[layer]))
-    ours, theirs = (each.forward_head(each.forward_features(tried), pre_logits=True) for each in (fast, model))
-    return fast if F.cosine_similarity(ours, theirs).mean() >= _LEAST_COSINE else model
+        if layer in input_maxima:
+            blocks.set_submodule(name, Int8Linear(layer, input_maxima[layer]))
+
+    features = quantized.forward_head(quantized.forward_features(test_images), pre_logits=True)
+    exact_features = model.forward_head(model.forward_features(test_images), pre_logits=True)
+    if F.cosine_similarity(features, exact_features).mean() >= _MIN_COSINE_SIMILARITY:
+        return quantized
+    return model
+
+
+class QuantizedRows(NamedTuple):
+    """int8 values, and a scale for each row."""
+
+    values: Tensor
+    scales: Tensor
 
 
 class Int8Linear(nn.Module):
-    """Each token and each output has its own scale. The bias can train, and the matrix cannot.
+    """A linear layer with a scale for each token and each output. The bias can train, and the matrix cannot.
 
     A few input channels are huge in every token, so half of their scale moves to the matrix (Xiao et al., SmoothQuant).
     """
 
-    def __init__(self, layer: nn.Linear, input_peaks: Tensor) -> None:
+    def __init__(self, layer: nn.Linear, input_maxima: Tensor) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        self.weight = layer.weight
+        self.bias = layer.bias
         weight = layer.weight.detach()
-        self.evening = (weight.abs().amax(0).clamp_min(1e-3) / input_peaks.clamp_min(1e-3)).sqrt()
         # Not buffers, which DDP would send to every rank at every step.
-        self.rounded = _rounded(weight / self.evening)
-        self.transposed: tuple[Tensor, Tensor] | None = None
+        self.smoothing = (weight.abs().amax(0).clamp_min(1e-3) / input_maxima.clamp_min(1e-3)).sqrt()
+        self.quantized = _quantize_rows(weight / self.smoothing)
+        self.quantized_transpose: QuantizedRows | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _Product.apply(inputs, self)
+        outputs = _Int8Matmul.apply(inputs, self)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
-class _Product(torch.autograd.Function):
+class _Int8Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, layer: Int8Linear) -> Tensor:
-        context.layer = layer
-        return _multiply(inputs * layer.evening, *layer.rounded)
+    def forward(ctx: Any, inputs: Tensor, layer: Int8Linear) -> Tensor:
+        ctx.layer = layer
+        return _matmul(inputs * layer.smoothing, layer.quantized)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        layer = context.layer
-        layer.transposed = layer.transposed or _rounded(layer.weight.detach().T.contiguous())
-        return _multiply(gradient, *layer.transposed), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        layer = ctx.layer
+        if layer.quantized_transpose is None:
+            layer.quantized_transpose = _quantize_rows(layer.weight.detach().T.contiguous())
+        return _matmul(grad_output, layer.quantized_transpose), None
 
 
-def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Integers, and a scale for each row."""
-    scales = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_min_(1e-20) / 127
-    return (rows / scales).round_().to(torch.int8), scales
+def _quantize_rows(rows: Tensor) -> QuantizedRows:
+    maxima = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))
+    scales = maxima.clamp_min_(1e-20) / 127
+    return QuantizedRows((rows / scales).round_().to(torch.int8), scales)
 
 
-def _multiply(inputs: Tensor, matrix: Tensor, matrix_scales: Tensor) -> Tensor:
-    integers, scales = _rounded(inputs)
-    products = torch._int_mm(integers.reshape(-1, inputs.shape[-1]), matrix.T)
-    return products.view(*inputs.shape[:-1], -1).float().mul_(scales).mul_(matrix_scales[:, 0])
+def _matmul(inputs: Tensor, weight: QuantizedRows) -> Tensor:
+    values, scales = _quantize_rows(inputs)
+    products = torch._int_mm(values.reshape(-1, inputs.shape[-1]), weight.values.T)
+    return products.view(*inputs.shape[:-1], -1).float().mul_(scales).mul_(weight.scales[:, 0])

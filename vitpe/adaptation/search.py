@@ -1,8 +1,8 @@
-"""From a budget of accuracy or of compute to a size and a patch size."""
+"""Searching for the size and the patch size that meet a budget of accuracy or of compute."""
 
 from dataclasses import dataclass
 
-from vitpe.adaptation.exam import Exam, percent
+from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.errors import UserError
 from vitpe.evaluation.auto import first_guess
 from vitpe.models.cost import forward_flops
@@ -11,7 +11,7 @@ from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
 
 # Adapting ViT-B wins back 31% to 47% of what auto loses.
-_SHARE_WON_BACK = 1 / 3
+_RECOVERED_SHARE = 1 / 3
 _PATCH_FACTORS = (1, 0.75, 1.5, 2)
 
 
@@ -22,79 +22,112 @@ class Candidate:
     Attributes:
         compute: As a share of the native model's.
         loss: The points that it is expected to lose.
-        closeness: Of its outputs to the native ones, up to 100.
+        similarity: Of its outputs to the native ones, up to 100.
     """
 
     size: Size
     patch: Size
     compute: float
     loss: float
-    closeness: float
+    similarity: float
 
 
-def grids_below(model: ViT) -> list[Size]:
-    """Smallest first, in the shape of the model's own."""
-    rows, columns = model.grid_at(model.size)
-    longer = max(rows, columns)
-    grids = ((max(round(rows * side / longer), 1), max(round(columns * side / longer), 1)) for side in range(1, longer))
-    return [grid for grid in grids if grid != (1, 1)]
+def search(val_set: ValidationSet, within: float | None, compute: float | None) -> tuple[ResizeSpec, list[Candidate]]:
+    """Choose the grid that meets the budget, and then the patch size whose outputs are nearest the teacher's.
 
+    Args:
+        val_set: The images to compare on, and the teacher.
+        within: Take the smallest grid that is expected to lose at most this many points, or else the largest.
+        compute: Try only grids within this share of the native compute.
 
-def patches_for(model: ViT, grid: Size) -> list[Size]:
-    """The model's own first. A larger one costs little more, and keeps more pixels, up to the native size's."""
-    if not model.adapter.has_plain_patches:
-        return [model.patch]
-    most = min(side / (cells * patch) for side, cells, patch in zip(model.size, grid, model.patch, strict=True))
-    factors = (min(factor, most) for factor in _PATCH_FACTORS)
-    return list(dict.fromkeys((max(int(f * model.patch[0]), 1), max(int(f * model.patch[1]), 1)) for f in factors))
+    Returns:
+        The resize to start training from, and the candidates, cheapest first.
+    """
+    model = val_set.teacher
+    candidates: dict[ResizeSpec, Candidate] = {}
 
+    def evaluate(resize: ResizeSpec) -> Candidate:
+        if resize not in candidates:
+            resized = resize_model(model, resize)
+            metrics = val_set.evaluate(resized)
+            candidates[resize] = Candidate(
+                size=resize.size,
+                patch=resized.patch,
+                compute=compute_share(model, resized.grid_at(resize.size), resized.patch),
+                loss=mean_percent(metrics.expected_loss),
+                similarity=mean_percent(metrics.similarity),
+            )
+        return candidates[resize]
 
-def compute_share(model: ViT, grid: Size, patch: Size) -> float:
-    """Only the patch layer's cost depends on the patch."""
-    more_pixels = patch[0] * patch[1] / (model.patch[0] * model.patch[1]) - 1
-    embedding = 2 * grid[0] * grid[1] * model.adapter.patch_kernel_size * more_pixels
-    return (forward_flops(model, _size_of(grid, model.patch)) + embedding) / forward_flops(model, model.size)
-
-
-def affordable(model: ViT, compute: float | None) -> list[Size]:
-    """The grids that may be searched."""
-    grids = grids_below(model)
-    if not grids:
-        raise UserError(f"At {format_size(model.size)} the model has too few patches to be made any cheaper.")
-    shares = [compute_share(model, grid, model.patch) for grid in grids]
-    if compute is not None and shares[0] > compute:
-        raise UserError(f"The smallest grid takes {shares[0]:.3f} of the compute, so --compute must be above that.")
-    return [grid for grid, share in zip(grids, shares, strict=True) if compute is None or share <= compute]
-
-
-def search(exam: Exam, within: float | None, compute: float | None) -> tuple[ResizeSpec, list[Candidate]]:
-    """The move to adapt from, and what was tried. With no grid likely to be `within`, it takes the largest."""
-    model, tried = exam.teacher, {}
-
-    def candidate(move: ResizeSpec) -> Candidate:
-        if move not in tried:
-            moved = resize_model(model, move)
-            marks, share = exam.mark(moved), compute_share(model, moved.grid_at(move.size), moved.patch)
-            tried[move] = Candidate(move.size, moved.patch, share, percent(marks.loss), percent(marks.closeness))
-        return tried[move]
-
-    grids = affordable(model, compute)
-    # The loss falls as the grid grows, so halving the range finds the smallest that will do.
-    low, high = 0, len(grids) - 1
+    grids = affordable_grids(model, compute)
+    low = 0
+    high = len(grids) - 1
+    # The loss falls as the grid grows, so a binary search finds the smallest that will do.
     while within is not None and low < high:
         middle = (low + high) // 2
-        if candidate(first_guess(model, _size_of(grids[middle], model.patch))).loss * (1 - _SHARE_WON_BACK) <= within:
+        untrained = evaluate(first_guess(model, image_size(grids[middle], model.patch)))
+        if untrained.loss * (1 - _RECOVERED_SHARE) <= within:
             high = middle
         else:
             low = middle + 1
     grid = grids[high]
-    calibrated = exam.calibration().choose(_size_of(grid, model.patch))
-    patches = [patch for patch in patches_for(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
-    best = max((with_patch(calibrated, model, patch) for patch in patches), key=lambda move: candidate(move).closeness)
-    # A calibrated move replaces the first guess at its size.
-    by_shape = {(each.size, each.patch): each for each in tried.values()}
-    return best, sorted(by_shape.values(), key=lambda each: each.compute)
+
+    calibrated = val_set.calibration().choose(image_size(grid, model.patch))
+    patches = [patch for patch in candidate_patches(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
+    resizes = [with_patch(calibrated, model, patch) for patch in patches]
+    best = max(resizes, key=lambda resize: evaluate(resize).similarity)
+    # A calibrated resize replaces the first guess at its size.
+    by_shape = {(candidate.size, candidate.patch): candidate for candidate in candidates.values()}
+    return best, sorted(by_shape.values(), key=lambda candidate: candidate.compute)
 
 
-def _size_of(grid: Size, patch: Size) -> Size:
+def affordable_grids(model: ViT, compute: float | None) -> list[Size]:
+    """Return the smaller grids within a share of the native compute. Raises if there is none."""
+    grids = smaller_grids(model)
+    if not grids:
+        raise UserError(f"At {format_size(model.size)} the model has too few patches to be made any cheaper.")
+    if compute is None:
+        return grids
+    shares = [compute_share(model, grid, model.patch) for grid in grids]
+    if shares[0] > compute:
+        raise UserError(f"The smallest grid takes {shares[0]:.3f} of the compute, so --compute must be above that.")
+    return [grid for grid, share in zip(grids, shares, strict=True) if share <= compute]
+
+
+def smaller_grids(model: ViT) -> list[Size]:
+    """Return the grids below the model's own, in its aspect ratio, smallest first."""
+    rows, columns = model.grid_at(model.size)
+    longer_side = max(rows, columns)
+    grids = []
+    for side in range(1, longer_side):
+        grid = (max(round(rows * side / longer_side), 1), max(round(columns * side / longer_side), 1))
+        if grid != (1, 1):
+            grids.append(grid)
+    return grids
+
+
+def candidate_patches(model: ViT, grid: Size) -> list[Size]:
+    """Return the patch sizes to try, the model's own first. A larger one costs little more, and keeps more pixels."""
+    if not model.adapter.has_plain_patches:
+        return [model.patch]
+    # The image never grows past the native size.
+    height, width = image_size(grid, model.patch)
+    max_factor = min(model.size[0] / height, model.size[1] / width)
+    patches = []
+    for factor in _PATCH_FACTORS:
+        factor = min(factor, max_factor)
+        patches.append((max(int(factor * model.patch[0]), 1), max(int(factor * model.patch[1]), 1)))
+    return list(dict.fromkeys(patches))
+
+
+def compute_share(model: ViT, grid: Size, patch: Size) -> float:
+    """Return the cost of a grid and a patch size, as a share of the native FLOPs."""
+    # Only the patch layer's cost depends on the patch.
+    extra_pixels = patch[0] * patch[1] / (model.patch[0] * model.patch[1]) - 1
+    extra_flops = 2 * grid[0] * grid[1] * model.adapter.patch_kernel_size * extra_pixels
+    return (forward_flops(model, image_size(grid, model.patch)) + extra_flops) / forward_flops(model, model.size)
+
+
+def image_size(grid: Size, patch: Size) -> Size:
+    """Return the size in pixels of a grid of patches."""
     return grid[0] * patch[0], grid[1] * patch[1]

@@ -1,132 +1,236 @@
-"""The folder in which an unfinished `adapt` keeps what it needs to go on."""
+"""What `adapt` is asked for, what it decides, and what it reports, with the stored form of each."""
 
 import json
-import logging
-import os
-import shlex
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from jsonargparse import ArgumentError, ArgumentParser
 
-from vitpe.adaptation.goal import Goal
-from vitpe.adaptation.record import Plan
-from vitpe.adaptation.report import PAGE
-from vitpe.checkpoints import native
+from vitpe.adaptation.budget import Budget, DistillationSchedule
+from vitpe.adaptation.search import Candidate
+from vitpe.adaptation.validation import FinalScore, LabelCheck
 from vitpe.checkpoints.files import read_json
 from vitpe.config import migrations
 from vitpe.data.split import Split
-from vitpe.errors import RetryableError, UserError, check_format, first_line
-from vitpe.exporters.formats import MODEL_FILES
-from vitpe.exporters.timm_writer import FILES
+from vitpe.errors import UserError, check_format, first_line, require_range
+from vitpe.evaluation.results import Difference
+from vitpe.models.resize import ResizeSpec
 from vitpe.models.vit import ViT
-from vitpe.training import metrics_file
+from vitpe.sizes import Size, parse_size
+from vitpe.training.metrics_file import Curves
 from vitpe.utils import distributed
 from vitpe.utils.atomic import write_atomically
-from vitpe.utils.run_folder import BEST, LAST, lock_dir, require_absent
+from vitpe.utils.run_folder import ADAPT_STATE
 from vitpe.utils.settings import Settings, to_jsonable
 
-logger = logging.getLogger(__name__)
-
-# Format 2 has the data settings of a checkpoint of format 2.
+# Of plan.json. Format 2 has the data settings of a checkpoint of format 2.
 FORMAT = 2
-# Not the export's own folder, where a last.ckpt would be taken for the model.
-FOLDER = "adaptation"
-_PLAN = "plan.json"
-UNFINISHED_JOB = f"{FOLDER}/{_PLAN}"
-_FILES = (*MODEL_FILES, *(f"{FOLDER}/{name}" for name in (LAST, BEST, metrics_file.FILE, PAGE)))
-_IMAGES_CHECKED = 10_000
+# The job's checkpoints are in this subfolder, since a last.ckpt in the export's own would be taken for the model.
+SUBFOLDER = "adaptation"
+
+# The fields that plan.json and an export's config.json store under another key.
+_STORED_KEYS = {
+    "resize": "move",
+    "interpolation": "kernel",
+    "num_val_images": "held",
+    "num_test_images": "scored",
+    "similarity": "closeness",
+    "schedule": "timetable",
+    "num_views": "lessons",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
+# The fields of `AdaptConfig` that plan.json groups under "goal".
+_GOAL_FIELDS = ("size", "patch", "within", "compute", "minutes", "steps", "flip", "batch_size")
+_MAX_FINGERPRINTED_IMAGES = 10_000
 
 
 @dataclass
-class Request:
-    """A job as it was asked for.
+class AdaptConfig:
+    """The arguments of `adapt`. It has a `size`, or else a budget for the search: `within` or `compute`.
 
     Attributes:
-        source: None for a model in memory.
-        setting: What must not have changed when the job resumes, in words.
+        source: The SOURCE, or None for a model in memory.
+        data: The `data` settings.
+        batch_size: Set only if the user gave `data.batch_size`.
+        fingerprint: The weights, images and devices in words. They must not have changed when the job resumes.
     """
 
     source: str | None
     architecture: Settings | None
     native_size: str | None
     data: Settings
-    goal: Goal
-    setting: str = ""
+    size: Size | None = None
+    patch: Size | None = None
+    within: float | None = None
+    compute: float | None = None
+    minutes: float | None = None
+    steps: int | None = None
+    flip: bool | None = None
+    batch_size: int | None = None
+    fingerprint: str = ""
+
+    def __post_init__(self) -> None:
+        require_range("--minutes", self.minutes, 0.01)
+        require_range("--steps", self.steps, 1)
+        require_range("--within", self.within, 0, 100)
+        if self.compute is not None and not 0 < self.compute < 1:
+            raise UserError(f"--compute is {self.compute}, but is a share of the native compute, such as 0.33.")
+        if self.is_search == (self.size is not None):
+            raise UserError(
+                "Give either --size, or a budget: --within 2 for the cheapest model within 2 points, or --compute 0.33 "
+                "for the best at a third of the compute."
+            )
+        if self.is_search and self.patch is not None:
+            raise UserError("The search chooses the patch size. Leave --patch out, or give it with --size.")
+
+    @property
+    def is_search(self) -> bool:
+        """Whether the size is to be searched for."""
+        return self.within is not None or self.compute is not None
 
 
-def setting_of(model: ViT, split: Split, devices: int) -> str:
-    sample = split.take(np.unique(np.linspace(0, len(split) - 1, _IMAGES_CHECKED).astype(int)))
-    weights, images = model.checksum(), zlib.crc32(sample.content_hashes.tobytes())
-    return f"weights {weights:08x} and {len(split):,} images ({images:08x}) on {devices} device(s)"
+@dataclass
+class AdaptState:
+    """All that the clock or a search decided, so that a resumed job decides none of it again.
+
+    Attributes:
+        resize: How the student starts.
+        num_val_images: How many of the shuffled training images are held out for validation.
+        num_test_images: How many unseen images give the final score.
+        agreement: That of "timm" and "auto" with the teacher on the validation images, in percent.
+        similarity: That of "auto", which training has to beat.
+        candidates: What a search tried.
+        schedule: None until the teacher has computed its first targets, like `budget`.
+    """
+
+    resize: ResizeSpec
+    num_val_images: int
+    num_test_images: int
+    agreement: dict[str, float]
+    similarity: float
+    candidates: list[Candidate]
+    schedule: DistillationSchedule | None = None
+    budget: Budget | None = None
 
 
-def resume_command(out: Path) -> str:
-    return f"vitpe adapt --resume {shlex.quote(str(out))}"
+@dataclass
+class AdaptResults:
+    """What `adapt` did. A model's `provenance.history["adapted"]` and its export keep it, apart from the curves.
+
+    Attributes:
+        images: How many different images the teacher read, and `num_views`, in how many views.
+        held_out: The number of validation images.
+        auto: The settings of the resize that training started from.
+        agreement: With the native model on the validation images, for "timm", "auto" and "adapted", in percent.
+        kept: "adapted", or "auto" if that was better.
+        compute: As a share of the native model's.
+        measure: What agrees: the "class", or by their mean cosine, the "features" or the "patch features".
+        learned: Which weights were trained, in words.
+        finished: False if it was interrupted.
+        candidates: What a search tried. `final` is the score that ends one.
+        by_labels: None unless the data has labelled images that the model has not learned from.
+        less_accurate: The trained weights were dropped, because by the labels `auto` is more accurate.
+    """
+
+    native_size: Size
+    size: Size
+    images: int
+    held_out: int
+    steps: int
+    auto: dict[str, Any]
+    agreement: dict[str, float]
+    kept: str
+    patch: Size
+    compute: float
+    measure: str
+    num_views: int
+    learned: str
+    hardware: str
+    finished: bool
+    within: float | None
+    candidates: list[Candidate]
+    final: FinalScore | None = None
+    by_labels: LabelCheck | None = None
+    less_accurate: bool = False
+    curves: Curves = field(default_factory=dict)
+
+    def to_dict(self) -> Settings:
+        """Return the stored form."""
+        stored = _rename_keys(to_jsonable(asdict(self)), _STORED_KEYS)
+        del stored["curves"]
+        return stored
+
+    @classmethod
+    def from_dict(cls, stored: Settings) -> Self:
+        """Rebuild the results from what `to_dict` gave."""
+        values = _with_sizes(_rename_keys(stored, _FIELD_NAMES))
+        values["candidates"] = [Candidate(**_with_sizes(candidate)) for candidate in values["candidates"]]
+        for name, score_class in (("final", FinalScore), ("by_labels", LabelCheck)):
+            if values[name] is not None:
+                values[name] = score_class(**values[name] | {"change": Difference(**values[name]["change"])})
+        return cls(**values)
 
 
-@contextmanager
-def advising(out: Path) -> Iterator[None]:
-    """Say how to go on after Ctrl-C, and after an error that the user can cure."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if (out / UNFINISHED_JOB).is_file():
-            logger.info(f"Stopped. To go on: {resume_command(out)}")
-        raise
-    except RetryableError as error:
-        if (out / FOLDER / _PLAN).is_file():
-            error.then = f"Then go on with: {resume_command(out)}"
-        raise
+def _with_sizes(values: Settings) -> Settings:
+    """Turn the lists that JSON gives for sizes back into tuples."""
+    return values | {key: parse_size(values[key]) for key in ("native_size", "size", "patch") if key in values}
 
 
-@contextmanager
-def claim(out: str | os.PathLike[str], resuming: bool) -> Iterator[Path]:
-    """Claim the folder of a new job, or of an interrupted one, whose export is then replaced."""
-    with lock_dir(out) as folder:
-        distributed.run_on_rank_zero(lambda: _require_own_export(folder) if resuming else _require_free(folder))
-        yield folder
+def save_state(out: Path, config: AdaptConfig, state: AdaptState) -> None:
+    """Write the plan.json of an unfinished job. Every rank calls this."""
+    request = asdict(config)
+    request["goal"] = {name: request.pop(name) for name in _GOAL_FIELDS}
+    request["setting"] = request.pop("fingerprint")
+    plan = _rename_keys(to_jsonable(asdict(state)), _STORED_KEYS)
+    text = json.dumps(to_jsonable({"format": FORMAT, "request": request, "plan": plan}), indent=2) + "\n"
+    distributed.run_on_rank_zero(lambda: write_atomically(out / ADAPT_STATE, text))
 
 
-def _require_free(out: Path) -> None:
-    if (out / UNFINISHED_JOB).exists():
-        raise UserError(f"{out} holds an unfinished job. Choose another --out, or go on with it: {resume_command(out)}")
-    require_absent(out, _FILES)
-
-
-def _require_own_export(out: Path) -> None:
-    config = out / FILES[0]
-    if (out / UNFINISHED_JOB).is_file() and config.exists() and "adapted" not in read_json(config).get(native.KEY, {}):
-        raise UserError(f"{config} is not this job's, which would replace it. Move that model out of the folder.")
-
-
-def store_job(out: Path, request: Request, plan: Plan) -> None:
-    content = to_jsonable({"format": FORMAT, "request": asdict(request), "plan": asdict(plan)})
-    write_atomically(out / FOLDER / _PLAN, json.dumps(content, indent=2) + "\n")
-
-
-def read_job(out: Path) -> tuple[Request, Plan]:
-    path = out / FOLDER / _PLAN
+def load_state(out: Path) -> tuple[AdaptConfig, AdaptState]:
+    """Read the plan.json of the unfinished job that was exporting to `out`."""
+    path = out / ADAPT_STATE
     if not path.is_file():
-        why = "That job has finished." if (out / FOLDER).is_dir() else "Give the --out of an interrupted vitpe adapt."
-        raise UserError(f"{out} holds nothing to resume. {why}")
-    check_format(content := read_json(path), FORMAT, path)
-    content = migrations.upgrade_adapt_state(content)
+        if (out / SUBFOLDER).is_dir():
+            raise UserError(f"{out} holds nothing to resume. That job has finished.")
+        raise UserError(f"{out} holds nothing to resume. Give the --out of an interrupted vitpe adapt.")
+    stored = read_json(path)
+    check_format(stored, FORMAT, path)
+    stored = migrations.upgrade_adapt_state(stored)
+
+    # The parser checks the type of every field.
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--request", type=Request)
-    parser.add_argument("--plan", type=Plan)
+    parser.add_argument("--request", type=AdaptConfig)
+    parser.add_argument("--plan", type=AdaptState)
     try:
-        found = parser.instantiate(parser.parse_object({key: content.get(key) for key in ("request", "plan")}))
-    except (ArgumentError, TypeError) as error:
+        request = dict(stored["request"])
+        request |= request.pop("goal")
+        request["fingerprint"] = request.pop("setting", "")
+        values = {"request": request, "plan": _rename_keys(stored["plan"], _FIELD_NAMES)}
+        parsed = parser.instantiate(parser.parse_object(values))
+    except UserError:
+        raise
+    except (ArgumentError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Start again with another --out.") from error
-    return found.request, found.plan
+    return parsed.request, parsed.plan
 
 
-def forget_job(out: Path) -> None:
-    """The curves and the report stay."""
-    for name in (_PLAN, LAST, BEST):
-        (out / FOLDER / name).unlink(missing_ok=True)
+def _rename_keys(value: Any, names: dict[str, str]) -> Any:
+    """Rename the keys of nested dictionaries and lists."""
+    if isinstance(value, dict):
+        return {names.get(key, key): _rename_keys(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rename_keys(item, names) for item in value]
+    return value
+
+
+def job_fingerprint(teacher: ViT, split: Split) -> str:
+    """Describe the weights, the images and the ranks of a job, for the check when it resumes."""
+    sample = split.take(np.unique(np.linspace(0, len(split) - 1, _MAX_FINGERPRINTED_IMAGES).astype(int)))
+    images_checksum = zlib.crc32(sample.content_hashes.tobytes())
+    return (
+        f"weights {teacher.checksum():08x} and {len(split):,} images ({images_checksum:08x}) "
+        f"on {distributed.world_size()} device(s)"
+    )

@@ -1,4 +1,4 @@
-"""Teach a model at a new size what it sees at its native size. No labels are needed.
+"""Distill a model at its native size into the same model at a new size. No labels are needed.
 
 Give a size, or a budget for which it searches sizes and patch sizes. The result is a folder that stock timm opens,
 and that every vitpe command takes as SOURCE. Ctrl-C writes the best model so far.
@@ -12,16 +12,19 @@ examples:
 
 from pathlib import Path
 
+import vitpe
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.data.config import CACHE_KEYS, DataConfig
-from vitpe.errors import Stopped
 from vitpe.sizes import format_size, parse_size
+from vitpe.utils.atomic import unused_folder
 from vitpe.utils.console import show
+from vitpe.utils.run_folder import short_name
 
 
 def run(arguments: list[str]) -> None:
+    """Run `vitpe adapt`."""
     parser = CommandParser("adapt", "SOURCE (--size SIZE | --within POINTS | --compute SHARE)", __doc__)
     parser.add("source", SOURCE_HELP, nargs="?")
     parser.add("--size", SIZE_HELP)
@@ -33,8 +36,8 @@ def run(arguments: list[str]) -> None:
         "--minutes", f"The time to take. By default at most {ADAPT_MINUTES}, unless --steps is given.", type=float
     )
     parser.add("--steps", "Training steps. Unlike a time budget, this repeats exactly.", type=int)
-    parser.add("--resume", "Go on with the interrupted job in this folder, unchanged.")
-    flip_help = "Mirror the images at random. By default, only for a named set or a model of ImageNet or CIFAR-10."
+    parser.add("--resume", "Continue the interrupted job in this folder, unchanged.")
+    flip_help = "Mirror the images at random. By default, only for a named dataset or a model of ImageNet or CIFAR-10."
     parser.add("--flip", flip_help, action="store_true")
     parser.add("--no_flip", "Never mirror the images.", action="store_true", common=False)
     parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
@@ -43,24 +46,27 @@ def run(arguments: list[str]) -> None:
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset",))
     options = parser.parse(arguments)
-    from vitpe.adaptation.adapt import run_adapt
-    from vitpe.adaptation.report import PAGE, adaptation_text
-    from vitpe.adaptation.state import FOLDER
-    from vitpe.utils.atomic import unused_folder
-    from vitpe.utils.run_folder import short_name
 
     source = options.pop("source", None)
-    if source and "resume" not in options:
-        size = f"_{format_size(parse_size(options['size']))}" if "size" in options else ""
-        options.setdefault("out", unused_folder(f"runs/{short_name(source)}_adapted{size}"))
+    if source and "resume" not in options and "out" not in options:
+        name = f"{short_name(source)}_adapted"
+        if "size" in options:
+            name += f"_{format_size(parse_size(options['size']))}"
+        options["out"] = unused_folder(f"runs/{name}")
     if options.pop("no_flip", False):
         options["flip"] = False
     options["architecture"] = options.pop("model", None)
+    options.setdefault("devices", 1)
+
+    from vitpe.adaptation.report import PAGE, format_results
+    from vitpe.adaptation.state import SUBFOLDER, AdaptResults
+
     keep_freed_memory()
-    adapted = run_adapt(source, devices=options.pop("devices", 1), **options)
+    model = vitpe.adapt(source, **options)
+    results = AdaptResults.from_dict(model.provenance.history["adapted"])
     folder = Path(options.get("resume") or options["out"]).expanduser()
-    show(f"\n{adaptation_text(adapted.record)}")
-    show(f"\nWrote {folder}, with its report in {folder / FOLDER / PAGE}. Open it with:")
+    show(f"\n{format_results(results)}")
+    show(f"\nWrote {folder}, with its report in {folder / SUBFOLDER / PAGE}. Open it with:")
     show(f"  timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)")
-    if adapted.stop is not None:
-        raise adapted.stop if isinstance(adapted.stop, Stopped) else KeyboardInterrupt
+    if not results.finished:
+        raise KeyboardInterrupt

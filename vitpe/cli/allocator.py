@@ -1,14 +1,22 @@
-"""Keeping a step's memory for the next step, on a CPU. It cannot be undone, so only the commands do it."""
+"""Tuning glibc's allocator for training on a CPU. It cannot be undone, so only the commands do it.
+
+`scripts/benchmark_cpu_tuning.py` measures the gain.
+"""
 
 import ctypes
 import platform
 
-# glibc's numbers for M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, and the most that it takes for each.
-_LIMITS = {-1: 2**31 - 1, -3: 32 * 2**20}
+# mallopt's parameters, and the largest value that it takes for each.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MAX_TRIM_THRESHOLD = 2**31 - 1
+_MAX_MMAP_THRESHOLD = 32 * 2**20
 
 
 def keep_freed_memory() -> None:
-    """glibc gives freed activations back to the kernel, so every step would fault them in again, page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in _LIMITS.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    """Stop glibc from returning freed activations to the kernel, from which every step would fault them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, _MAX_TRIM_THRESHOLD)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)

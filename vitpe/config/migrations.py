@@ -91,3 +91,11 @@ def has_leaked_scores(metadata: Mapping[str, Any], images: "ImageRecord") -> boo
 def predates_split_columns(recipe: Settings) -> bool:
     """Return whether a run may have ignored an `is_valid` or `fold` column, as format 1 did."""
     return "group_column" not in recipe["data"]
+
+
+def is_added_value_range(key: str, old: Any, new: Any) -> bool:
+    """Return whether a changed key only supplies the value range, which format 1 did not store.
+
+    High-bit-depth images that look dark are refused until a range is given, so a resume must be able to add one.
+    """
+    return key == "data.value_range" and None in (old, new)

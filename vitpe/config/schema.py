@@ -1,9 +1,9 @@
-"""The `optim` and `trainer` sections of a config."""
+"""The keys of a run's config, as dataclasses. Their docstrings are the text of `--help` and of docs/config.md."""
 
 import os
 import re
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import yaml
 
@@ -28,9 +28,9 @@ class OptimConfig:
         weight_decay: Never applied to tables, prefix tokens, norms or biases.
         betas: AdamW's two decay rates.
         muon_momentum: Muon's. A run of a few thousand steps or fewer learns much more at 0.8.
-        warmup: The share of the run over which the rate rises.
-        schedule: How the rate then falls.
-        layer_decay: Each level, from the head down to the embeddings, has this times the rate of the one above.
+        warmup: The share of the run over which the learning rate rises.
+        schedule: How the learning rate then decays.
+        layer_decay: Multiplies the learning rate at each level, from the head down to the embeddings.
         label_smoothing: The share of each target that is spread over all classes.
         ema_decay: Validate, and finish with, a moving average of the weights. 0 keeps none.
     """
@@ -56,25 +56,6 @@ class OptimConfig:
             require_range("optim.betas", beta, 0, 0.99999)
 
 
-# For weights from elsewhere, which bring no recipe. Training's own rate would undo what they have learned.
-PRETRAINED_OPTIM = {"lr": 3e-5, "layer_decay": 0.8}
-SHORT_RUN_OPTIM = {"warmup": 0.1}
-_SHARE_OF_THE_SOURCES_RATE = 0.2
-# A few parameters that are not matrices need, and bear, a higher rate than the whole model.
-_PARTIAL_OPTIM = {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}
-
-
-def fine_tuning_optim(recipe: dict[str, Any] | None, tune: str = "all") -> dict[str, Any]:
-    """The `optim` keys that suit trained weights, given the config of the run that made them, if there was one."""
-    optim = PRETRAINED_OPTIM if recipe is None else recipe["optim"]
-    # A fine-tune's rate is low already, unless it was chosen for a few parameters.
-    if recipe is not None and recipe["source"] is None:
-        optim = optim | {"lr": float(f"{optim['lr'] * _SHARE_OF_THE_SOURCES_RATE:.3g}")}
-    elif recipe is not None and recipe["tune"] != "all":
-        optim = optim | PRETRAINED_OPTIM
-    return {**optim, **SHORT_RUN_OPTIM, **({} if tune == "all" else _PARTIAL_OPTIM)}
-
-
 @dataclass
 class TrainerConfig:
     """Arguments of Lightning's Trainer, and four of vitpe's own.
@@ -92,7 +73,7 @@ class TrainerConfig:
         gradient_clip_val: Clip the gradient's norm to this.
         check_val_every_n_epoch: Validate this often, and at the end.
         limit_train_batches: Use this many batches of each epoch, or this share.
-        limit_val_batches: The same for validation during the run. The closing sweep follows data.limit_val.
+        limit_val_batches: The same for validation during the run. The final evaluation follows data.limit_val.
         num_sanity_val_steps: Validation batches to try before training.
         log_every_n_steps: Write a row of metrics this often.
         logger: Log to tensorboard or wandb, as well as to metrics.csv.
@@ -139,33 +120,34 @@ class TrainerConfig:
         require_range("trainer.gradient_clip_val", self.gradient_clip_val, 0)
         require_range("trainer.checkpoint_minutes", self.checkpoint_minutes, 0)
         for key in ("limit_train_batches", "limit_val_batches"):
-            if isinstance(limit := getattr(self, key), float):
+            limit = getattr(self, key)
+            # A float is a share of the batches, and an integer is a count.
+            if isinstance(limit, float):
                 require_range(f"trainer.{key}", limit, 1e-6, 1)
             require_range(f"trainer.{key}", limit, 1e-6)
-        lengths = (1 if self.max_epochs is None else self.max_epochs, self.max_steps)
-        if max(lengths) < 1 or any(length < 1 and length != -1 for length in lengths):
+        limits = (1 if self.max_epochs is None else self.max_epochs, self.max_steps)
+        if max(limits) < 1 or any(limit < 1 and limit != -1 for limit in limits):
             raise UserError("The run needs a length: set trainer.max_epochs or trainer.max_steps to 1 or more.")
         if self.max_time is not None and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
             raise UserError(f"trainer.max_time is '{self.max_time}'. Write \"DD:HH:MM:SS\", in quotes.")
         if self.cuda_graphs and (self.compile is False or self.accumulate_grad_batches > 1):
             # A replay writes over the gradients of the batch before.
             raise UserError("trainer.cuda_graphs needs trainer.compile, and cannot accumulate gradients. Turn it off.")
-        listed = isinstance(self.devices, list)
         if self.devices in ([], 0) or (isinstance(self.devices, int) and self.devices < -1):
             raise UserError(f"trainer.devices is {self.devices}. Give a count, a list of GPUs' indices, or auto.")
-        if listed and self.accelerator in ("cpu", "mps"):
+        if isinstance(self.devices, list) and self.accelerator in ("cpu", "mps"):
             raise UserError(f"trainer.devices lists GPUs, but trainer.accelerator is {self.accelerator}. Give a count.")
 
     @property
     def max_seconds(self) -> int | None:
+        """`max_time` in seconds."""
         if self.max_time is None:
             return None
-        return sum(
-            int(part) * unit for part, unit in zip(self.max_time.split(":"), (86_400, 3_600, 60, 1), strict=True)
-        )
+        days, hours, minutes, seconds = map(int, self.max_time.split(":"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
     def start_hardware(self) -> "Hardware":
-        """With several devices, this starts the other processes, once."""
+        """Choose this process's device and precision. With several devices, also launch the other ranks, once."""
         from vitpe.utils.hardware import choose_hardware, launch
 
         if self.deterministic:
@@ -177,7 +159,7 @@ class TrainerConfig:
 
 @dataclass
 class SweepConfig:
-    """The sweep that closes a run.
+    """The evaluation across sizes that ends a run.
 
     Args:
         sizes: Unset: half to twice the run's size, or for a fine-tune, three quarters to one and a quarter.
@@ -202,7 +184,7 @@ class RunConfig:
         seed: Seeds the weights, the order of the data and the augmentation.
         out: The run folder, which is never overwritten. Unset: a new folder under runs/.
         source: Start from these weights.
-        method: How the source is moved to the new size before training. Unset: auto.
+        method: How the source is resized before training. Unset: auto.
         tune: What trains: everything, the head alone, or the table and norms (and a head that is new).
         new_head: Replace the source's head even if it has outputs for the data's classes.
     """
@@ -224,12 +206,15 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require_range("seed", self.seed, 0, 2**32 - 1)
-        check_methods([self.method] if self.method else [])
+        if self.method:
+            check_methods([self.method])
         if self.size is not None:
             parse_size(self.size)
 
     def to_settings(self) -> Settings:
+        """Return the config as nested plain values."""
         return to_jsonable(asdict(self))
 
     def to_yaml(self) -> str:
+        """Return the text of a run's config.yaml."""
         return yaml.safe_dump(self.to_settings(), sort_keys=False, allow_unicode=True)

@@ -1,4 +1,4 @@
-"""The `data` and `augment` sections of a config."""
+"""The `data`, `augment` and `resolution` sections of a config."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -10,14 +10,22 @@ from vitpe.preprocessing import CropMode, CropRounding, Interpolation, Orientati
 from vitpe.sizes import Size, parse_size, patch_grid, scaled_sizes
 from vitpe.utils.private_paths import DEFAULT_ROOT
 
+# How labels, splits and groups are read from a label file.
 LABEL_KEYS = (
-    *("label_file", "file_column", "label_column", "label_separator", "multi_label", "labels_as_written"),
-    *("split_column", "val_fold", "group_column"),
+    "label_file",
+    "file_column",
+    "label_column",
+    "label_separator",
+    "multi_label",
+    "labels_as_written",
+    "split_column",
+    "val_fold",
+    "group_column",
 )
-# What describes one data set, and so is forgotten when the user names another.
+# What describes one dataset, and so is not inherited when the user names another.
 DATASET_KEYS = ("dataset", "classes", "holdout", "limit_train", "limit_val", *LABEL_KEYS)
 # Where the data is, which may change when a job resumes.
-PLACE_KEYS = ("dataset", "label_file")
+LOCATION_KEYS = ("dataset", "label_file")
 CACHE_KEYS = ("cache", "cache_side")
 PREPROCESSING_KEYS = (*(field.name for field in fields(Preprocessing)), "channels")
 MAX_CHANNELS = 256
@@ -52,12 +60,14 @@ class PreprocessingConfig:
     crop_rounding: CropRounding | None = None
 
     def preprocessing(self, inherited: Preprocessing) -> Preprocessing:
-        given = {key: value for key in PREPROCESSING_KEYS if (value := getattr(self, key)) is not None}
-        channels = given.pop("channels", None) or len(self.mean or self.std or inherited.mean)
+        """Apply the keys that are set to a source's preprocessing."""
+        changes = {key: getattr(self, key) for key in PREPROCESSING_KEYS if getattr(self, key) is not None}
+        statistics = self.mean or self.std
+        channels = changes.pop("channels", None) or len(statistics or inherited.mean)
         require_range("data.channels", channels, 1, MAX_CHANNELS)
-        if len(self.mean or self.std or range(channels)) != channels:
+        if statistics and len(statistics) != channels:
             raise UserError(f"data.channels is {channels}, so data.mean and data.std each need {channels} values.")
-        return replace(inherited.with_channels(channels), **given)
+        return replace(inherited.with_channels(channels), **changes)
 
 
 @dataclass
@@ -65,9 +75,9 @@ class DataConfig(PreprocessingConfig):
     """The data.
 
     Args:
-        dataset: A folder, a table of files and labels, parquet files, tar shards, a Hugging Face id, or fashion_sample,
+        dataset: A folder, a label file, parquet files, tar shards, a Hugging Face id, or fashion_sample,
             cifar10, cifar100, imagenette or imagewoof.
-        root: Where named data sets are looked for and downloaded to.
+        root: Where named datasets are looked for and downloaded to.
         classes: Keep only some classes: at most a count, or the path of a file with one class per line, or a list.
         holdout: Share of the training images to validate and tune on, in place of the test split.
         limit_train: Train on a class-balanced subset of this many images.
@@ -80,7 +90,7 @@ class DataConfig(PreprocessingConfig):
             adapt's targets, each of which gets 2 if it is unset.
         cache: A folder for a resized copy of a training split that streams, so that no epoch has to decode it.
         cache_side: The side of each image in that copy. Unset: 1.25 times the longest training side.
-        label_file: The table that holds the labels, or none to take them from the folders' names. Unset: it is found.
+        label_file: The file that holds the labels, or none to take them from the folders' names. Unset: it is found.
         file_column: The column that names or holds the images, by its header or its place from 1. Unset: it is found.
         label_column: The column of labels, or a list of columns of 0 and 1, one for each class. Unset: it is found.
         label_separator: What stands between an image's labels within one cell, such as a space.
@@ -136,7 +146,7 @@ class AugmentConfig:
     Args:
         crop_scale: The least share of the area that a random resized crop keeps.
         crop_ratio: The most that a crop is stretched, either way.
-        flip: Probability of a left-right flip. Unset: 0.5 for the named data sets and for copies of CIFAR-10 and
+        flip: Probability of a left-right flip. Unset: 0.5 for the named datasets and for copies of CIFAR-10 and
             ImageNet, and 0 for any other images, whose class a flip could change.
         policy: RandAugment, TrivialAugment or neither.
         magnitude: RandAugment's strength, from 0 to 30.
@@ -174,7 +184,7 @@ class AugmentConfig:
             require_range(f"augment.{key}", getattr(self, key), 0)
 
     def with_default_flip(self, allows_flip: bool) -> Self:
-        """Return the config with `flip` set, by whether the data set is known to allow flips."""
+        """Return the config with `flip` set, by whether the dataset is known to allow flips."""
         if self.flip is not None:
             return self
         return replace(self, flip=0.5 if allows_flip else 0.0)
@@ -218,37 +228,51 @@ class ResolutionConfig:
             raise UserError("resolution.sizes and resolution.range are both set. Set one of them to null.")
         if self.aspect != 1 and not self.range:
             raise UserError("resolution.aspect applies to a range. In resolution.sizes, write rectangles as 24x32.")
-        if self.shares and (
-            len(self.shares) != len(self.sizes or ()) or not all(0 < x < math.inf for x in self.shares)
-        ):
-            raise UserError("resolution.shares needs one number above 0 for each of resolution.sizes.")
+        if self.shares:
+            are_positive = all(0 < share < math.inf for share in self.shares)
+            if len(self.shares) != len(self.sizes or ()) or not are_positive:
+                raise UserError("resolution.shares needs one number above 0 for each of resolution.sizes.")
 
     @property
-    def order_in_force(self) -> Order:
-        return self.order if self.sizes or self.range else "progressive"
+    def is_multi_size(self) -> bool:
+        """Whether training uses any size but the model's own."""
+        return bool(self.sizes or self.range) or self.grow_from < 1
 
-    def training_sizes(self, own: Size, patch: Size) -> list[tuple[Size, float]]:
-        """Each size with its share of the steps. The shares sum to one."""
+    def training_sizes(self, native_size: Size, patch: Size) -> list[tuple[Size, float]]:
+        """Return each training size with its share of the steps. The shares sum to one."""
         if self.range:
-            weighted = self._in_range(*self.range, patch)
+            weighted = self._sizes_in_range(*self.range, patch)
         elif self.sizes:
-            weighted = list(zip(map(parse_size, self.sizes), self.shares or [1.0] * len(self.sizes), strict=True))
+            weights = self.shares or [1.0] * len(self.sizes)
+            weighted = list(zip(map(parse_size, self.sizes), weights, strict=True))
         else:
-            longest = max(patch_grid(own, patch))
-            factors = [side / longest for side in range(max(round(self.grow_from * longest), 1), longest + 1)]
-            sizes = scaled_sizes(own, patch, factors)
-            weighted = [(size, 1.0 if self.batch_follows else 1 / math.prod(size)) for size in sizes]
+            weighted = self._growing_sizes(native_size, patch)
         for size, _ in weighted:
             patch_grid(size, patch)
         total = sum(weight for _, weight in weighted)
         return [(size, weight / total) for size, weight in weighted]
 
-    def validation_sizes(self, own: Size) -> list[Size]:
-        return list(dict.fromkeys([own, *(parse_size(size) for size in self.val_sizes or ())]))
+    def validation_sizes(self, native_size: Size) -> list[Size]:
+        """Return the sizes to validate at, the native one first."""
+        return list(dict.fromkeys([native_size, *map(parse_size, self.val_sizes or ())]))
 
-    def _in_range(self, low: int, high: int, patch: Size) -> list[tuple[Size, float]]:
-        patch_grid((max(high // patch[0], 1) * patch[0], max(high // patch[1], 1) * patch[1]), patch)
-        heights, widths = (range(math.ceil(low / step) * step, high + 1, step) for step in patch)
+    def _growing_sizes(self, native_size: Size, patch: Size) -> list[tuple[Size, float]]:
+        """Grow a patch at a time, with weights that give each size as many pixels in all."""
+        last_side = max(patch_grid(native_size, patch))
+        first_side = max(round(self.grow_from * last_side), 1)
+        sizes = scaled_sizes(native_size, patch, [side / last_side for side in range(first_side, last_side + 1)])
+        if self.batch_follows:
+            return [(size, 1.0) for size in sizes]
+        return [(size, 1 / math.prod(size)) for size in sizes]
+
+    def _sizes_in_range(self, low: int, high: int, patch: Size) -> list[tuple[Size, float]]:
+        """List the multiples of the patch between two sides, smallest first, with their weights."""
+        # A range past the limit on patches is refused before its sizes are listed.
+        largest = (max(high // patch[0], 1) * patch[0], max(high // patch[1], 1) * patch[1])
+        patch_grid(largest, patch)
+
+        heights = range(math.ceil(low / patch[0]) * patch[0], high + 1, patch[0])
+        widths = range(math.ceil(low / patch[1]) * patch[1], high + 1, patch[1])
         weighted = []
         for height in heights:
             # Every height is as likely as any other, however many widths it allows.

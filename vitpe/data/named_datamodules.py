@@ -1,4 +1,4 @@
-"""Datamodules for the sets that most people start with. Each takes `ImageDataModule`'s keywords too."""
+"""Datamodules for the datasets that most people start with. Each takes `ImageDataModule`'s keywords too."""
 
 import os
 from collections.abc import Sequence
@@ -19,12 +19,13 @@ class CIFAR10DataModule(ImageDataModule):
         root: Where torchvision's copy is, or is downloaded to. Or a copy as class folders, under train/ and test/.
     """
 
-    default_size, _name = 32, "cifar10"
+    default_size = 32
+    _name = "cifar10"
 
     def __init__(self, root: str | os.PathLike[str] = DataConfig.root, **keys: Any) -> None:
         folder = Path(root).expanduser().absolute()
-        is_a_copy = folder.name == DOWNLOADS[self._name].folder or (folder / "train").is_dir()
-        super().__init__(folder if is_a_copy else self._name, root=folder, **keys)
+        is_local_copy = folder.name == DOWNLOADS[self._name].folder or (folder / "train").is_dir()
+        super().__init__(folder if is_local_copy else self._name, root=folder, **keys)
 
 
 class CIFAR100DataModule(CIFAR10DataModule):

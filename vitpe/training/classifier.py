@@ -1,42 +1,58 @@
 """The LightningModule, for vitpe's own runs and for anyone's Trainer."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-import torch
-import torch.nn.functional as F
+from lightning import LightningModule
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from vitpe.config.schema import OptimConfig, fine_tuning_optim
+from vitpe.checkpoints import native
+from vitpe.checkpoints.integrity import require_intact
+from vitpe.config import migrations
+from vitpe.config.resolve import finetune_optim
+from vitpe.config.schema import OptimConfig
 from vitpe.data.class_map import unnamed
 from vitpe.data.config import ResolutionConfig
 from vitpe.data.datamodule import ImageDataModule
-from vitpe.data.loading.loaders import Loader
+from vitpe.data.loader import Loader, ScheduledBatch
+from vitpe.data.sampler import SizeSchedule
+from vitpe.data.transforms.resize import resize_batch
 from vitpe.errors import UserError, first_few, require_range
-from vitpe.evaluation.metrics import rank_scores, softmax_logits
-from vitpe.models.param_groups import parameters_with_roles
+from vitpe.models.param_groups import Role, parameter_roles, unwrapped_name
 from vitpe.models.vit import ViT
-from vitpe.training.checkpointed import CheckpointedModule
-from vitpe.training.eval_metrics import BalancedAccuracy, EvalMetrics, MeanAveragePrecision, mean
-from vitpe.training.new_head import fit_head
-from vitpe.training.patch_drop import PatchDrop
-from vitpe.training.step_sizes import StepSizes
-from vitpe.utils.hardware import Hardware
+from vitpe.training.compile import StepCompiler
+from vitpe.training.linear_probe import fit_head_if_new
+from vitpe.training.metrics import EvalMetrics, classification_loss, per_image_loss
+from vitpe.training.optim import (
+    can_fuse_optimizer,
+    clip_gradients,
+    create_optimizer,
+    create_scheduler,
+    muon_dtype,
+    orthogonalize_stacks,
+)
+from vitpe.training.patch_dropout import PatchDropout
 from vitpe.utils.settings import build_config, to_jsonable
 
 Batch = tuple[Tensor, Tensor]
 
 
-class Classifier(CheckpointedModule):
+class Classifier(LightningModule):
     """Trains a model on `(images, labels)` batches, where a label is a class's index or a share for each class.
 
     It logs `train_loss`, `val_loss`, `val_top1`, `val_top5` and their `test_` twins, with accuracy in percent.
     `val_balanced_top1` is the mean of the classes' accuracies.
     The arguments from `name` to `ema_decay` are the keys of a config's `optim` section. One that is left out suits
-    the weights: a trained vitpe model gets fine-tuning's rate. `hparams` shows what was chosen.
+    the weights: a trained vitpe model gets fine-tuning's learning rate. `hparams` shows what was chosen.
 
     Args:
         model: From `vitpe.create_model` or `vitpe.load`, or any module that turns images into logits.
@@ -46,6 +62,7 @@ class Classifier(CheckpointedModule):
             Each training batch is resized to its step's size.
         multi_label: Labels are `[N, classes]`, of 0 and 1. The loss is then binary cross-entropy, and the mean average
             precision is logged as `val_map`. One of vitpe's datamodules sets this itself.
+        run_metadata: What `vitpe.train` stores of its run in each checkpoint. Leave it out in a Trainer of your own.
     """
 
     def __init__(
@@ -66,147 +83,268 @@ class Classifier(CheckpointedModule):
         patch_drop: float = 0.0,
         resolution: Mapping[str, Any] | None = None,
         multi_label: bool = False,
+        run_metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        said = {key: value for key, value in locals().items() if key in asdict(OptimConfig()) and value is not None}
+        super().__init__()
         if not isinstance(model, nn.Module):
             raise UserError(f"Classifier takes a model, not {model!r}. Make one with vitpe.create_model.")
-        # What torch.compile gives is run but not registered, so that the checkpoint's keys stay the model's.
-        compiled, model = ([model] if hasattr(model, "_orig_mod") else []), getattr(model, "_orig_mod", model)
-        vit = model if isinstance(model, ViT) else None
-        defaults = fine_tuning_optim(vit.provenance.recipe) if vit and vit.provenance.trained else {}
-        super().__init__(model, build_config(OptimConfig, defaults | said), loss)
-        if vit is None and (patch_drop or resolution):
-            raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
-        if vit and not vit.spec.outputs and loss is None and type(self) is Classifier:
-            raise UserError("The model has no head. Give it one: vitpe.create_model(..., num_classes=10).")
+        # A compiled model is run but, being in a list, not registered, so that the checkpoint's keys stay the model's.
+        self._compiled_model = [model] if model is not _uncompiled(model) else []
+        self.model = _uncompiled(model)
+        self._is_vit = isinstance(self.model, ViT)
+        # Lightning leaves the mode as it finds it, and a model that was loaded is in eval mode.
+        if not self.model.training:
+            self.model.train()
+
+        self.optim_config = _resolve_optim(
+            self.model,
+            name=name,
+            lr=lr,
+            weight_decay=weight_decay,
+            betas=betas,
+            muon_momentum=muon_momentum,
+            warmup=warmup,
+            schedule=schedule,
+            layer_decay=layer_decay,
+            label_smoothing=label_smoothing,
+            ema_decay=ema_decay,
+        )
+        self.ema = None
+        if self.optim_config.ema_decay:
+            # Without the warm-up, a short run's average would be mostly its random start.
+            self.ema = ModelEmaV3(self.model, self.optim_config.ema_decay, use_warmup=True)
+            self.ema.requires_grad_(False)  # DDP would wait for its gradients.
+        # Found now, since a strategy that shards the parameters hides their shapes.
+        self._unsharded_roles = self._parameter_roles()
+
+        self.loss = loss
+        self.metrics = EvalMetrics()
+        self.class_weights: Tensor | None = None
+        self.total_steps: int | None = None
+        self.run_metadata = dict(run_metadata or {})
+        self._compiled_batch_loss: Callable[..., Tensor] | None = None
+        self._orthogonalize: Callable[..., list[Tensor]] = orthogonalize_stacks
+        self._has_progress_bar = False
+        self._is_resuming = False
+        self._lacks_custom_loss = False
+
+        resolution = dict(resolution or {})
+        resolution_config = build_config(ResolutionConfig, resolution)
+        self._check_arguments(patch_drop, resolution_config, has_resolution=bool(resolution))
         if loss is not None and label_smoothing and label_smoothing != OptimConfig.label_smoothing:
             warnings.warn("label_smoothing applies to the default loss, and not to yours.", stacklevel=2)
+        self.patch_dropout = PatchDropout(patch_drop, resolution_config.max_patches)
+        self.size_schedule = None
+        if resolution_config.is_multi_size:
+            self.size_schedule = SizeSchedule.from_config(resolution_config, self.model.size, self.model.patch)
+        self.multi_label = multi_label or (self._is_vit and self.model.spec.multi_label)
+        if self._is_vit:
+            self.model.spec = replace(self.model.spec, multi_label=self.multi_label)
+
+        other_hparams = {"patch_drop": patch_drop, "multi_label": multi_label, "resolution": resolution}
+        self.save_hyperparameters(to_jsonable(asdict(self.optim_config) | other_hparams))
+
+    def _check_arguments(self, patch_drop: float, resolution: ResolutionConfig, has_resolution: bool) -> None:
+        needs_depths = self.optim_config.name == "muon" or self.optim_config.layer_decay != 1
+        if needs_depths and not any(role.depth for role in self._unsharded_roles.values()):
+            raise UserError("muon and layer_decay need to know the model's levels, as they do for vitpe's and timm's.")
+        if not self._is_vit and (patch_drop or has_resolution):
+            raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
+        if self._is_vit and not self.model.spec.outputs and self.loss is None and type(self) is Classifier:
+            raise UserError("The model has no head. Give it one: vitpe.create_model(..., num_classes=10).")
         require_range("patch_drop", patch_drop, 0, 0.99)
-        sizes = build_config(ResolutionConfig, dict(resolution or {}))
-        if sizes.batch_follows or sizes.val_sizes:
+        if resolution.batch_follows or resolution.val_sizes:
             raise UserError("batch_follows and val_sizes are for the loaders to decide. vitpe.train takes them.")
-        self.save_hyperparameters(
-            to_jsonable(
-                asdict(self.optim)
-                | {"patch_drop": patch_drop, "multi_label": multi_label, "resolution": dict(resolution or {})}
-            )
-        )
-        self.metrics, self._compiled = EvalMetrics(), compiled
-        self.patch_drop = PatchDrop(patch_drop, sizes.max_patches)
-        self._step_sizes = (
-            StepSizes(sizes, vit) if vit and (sizes.sizes or sizes.range or sizes.grow_from < 1) else None
-        )
-        self.multi_label = multi_label or bool(vit and vit.spec.multi_label)
-        self.class_weights: Tensor | None = None
-        if vit:
-            vit.spec = replace(vit.spec, multi_label=self.multi_label)
-        # A run of vitpe's own sets this factor on each image's loss, since its steps may have several batches.
-        self.image_weight: float | None = None
+
+    @property
+    def averaged(self) -> Any:
+        """The model that is validated: the moving average, if one is kept."""
+        return self.model if self.ema is None else self.ema.module
+
+    @property
+    def _is_fitting(self) -> bool:
+        with suppress(RuntimeError):  # There is no Trainer.
+            return self.trainer.state.fn == "fit" and not self.trainer.state.stopped
+        return False
+
+    @property
+    def _is_sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+
+    # Steps
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
-        """Logits. With `ema_decay`, a fit validates the moving average, and ends with it."""
-        if self.ema is not None and not self.training and self.in_fit:
+        """Return the logits. With `ema_decay`, a fit validates the moving average, and ends with it."""
+        if self.ema is not None and not self.training and self._is_fitting:
             return self.ema.module(images)
-        model = self._compiled[0] if self._compiled else self.model
-        return model(images, kept, lean=self.training) if self._is_vit else model(images)
+        model = self._compiled_model[0] if self._compiled_model else self.model
+        if self._is_vit:
+            return model(images, kept, lean=self.training)
+        return model(images)
 
     def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """A mean, or one value for each image. Labels are smoothed, and classes weighted, only while training."""
+        """Return a mean loss, or one for each image. Labels are smoothed, and classes weighted, only while training."""
         if self.loss is not None:
             return self.loss(logits, labels)
-        smoothing, weights = (self.optim.label_smoothing, self.class_weights) if self.training else (0.0, None)
-        if self.multi_label:
-            return F.binary_cross_entropy_with_logits(
-                logits, labels.float(), pos_weight=weights, reduction="none"
-            ).mean(1)
-        labels = _as_indices(labels)
-        losses = _cross_entropy(softmax_logits(logits), labels, smoothing)
-        # By each image's own class. As cross_entropy's weight, it would pull smoothed labels towards the rare classes.
-        return (
-            losses
-            if weights is None
-            else losses * (labels @ weights if labels.ndim == 2 else weights[labels.clamp_min(0)])
+        if not self.training:
+            return classification_loss(logits, labels, self.multi_label)
+        return classification_loss(
+            logits, labels, self.multi_label, self.optim_config.label_smoothing, self.class_weights
         )
 
-    def batch_loss(self, images: Tensor, kept: Tensor | None, labels: Tensor) -> Tensor:
-        """The sum over the images. It has no side effect, so a run can compile it."""
-        logits = self(images) if kept is None else self(images, kept)
-        return _per_image(self.compute_loss(logits.float(), labels), images).sum()
+    def batch_loss(self, images: Tensor, keep_indices: Tensor | None, labels: Tensor) -> Tensor:
+        """Return the sum of the images' losses. This has no side effect, so that it can be compiled."""
+        logits = self(images) if keep_indices is None else self(images, keep_indices)
+        return per_image_loss(self.compute_loss(logits.float(), labels), images).sum()
+
+    def compile_step(self, compiler: StepCompiler) -> None:
+        """Compile the forward pass with its loss, and Muon's orthogonalisation."""
+        keep_counts = {self.patch_dropout.num_kept(self.model.grid_at(size)) for size in compiler.sizes}
+        self._compiled_batch_loss = compiler.compile_loss(self.batch_loss, num_patches_varies=len(keep_counts) > 1)
+        self._orthogonalize = compiler.compile_muon(orthogonalize_stacks)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch[:2]
-        if self._step_sizes is not None:
-            images = self._step_sizes.resized(images, self.global_step, self.steps)
-        kept = None
-        if self.patch_drop.applies:
-            kept = self.patch_drop.draw(len(images), self.model.grid_at(tuple(images.shape[2:])), images.device)
-        weight = 1 / len(images) if self.image_weight is None else self.image_weight
+        if self.size_schedule is not None:
+            size = self.size_schedule.size_at(self.global_step, self.total_steps)
+            if images.shape[2:] != size:
+                images = resize_batch(images, size, self.model.preprocessing.interpolation).to(images.dtype)
+        keep_indices = None
+        if self.patch_dropout.is_enabled:
+            grid = self.model.grid_at(tuple(images.shape[2:]))
+            keep_indices = self.patch_dropout.sample(len(images), grid, images.device)
+
+        # A planned step may have batches of unequal length, over its ranks and its accumulation.
+        loss_weight = batch.loss_weight if isinstance(batch, ScheduledBatch) else 1 / len(images)
+        batch_loss = self._compiled_batch_loss or self.batch_loss
         # Contiguous, because a graph is compiled for one layout.
-        loss = self.batch_loss(images.contiguous(), kept, labels) * weight
-        self.log("train_loss", loss, prog_bar=self.has_progress_bar, batch_size=len(images))
+        loss = batch_loss(images.contiguous(), keep_indices, labels) * loss_weight
+        self.log("train_loss", loss, prog_bar=self._has_progress_bar, batch_size=len(images))
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._score("val", batch, dataloader_idx)
+        self._eval_step("val", batch, dataloader_idx)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._score("test", batch, dataloader_idx)
+        self._eval_step("test", batch, dataloader_idx)
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """Logits, for images with or without labels."""
-        return self(batch if isinstance(batch, Tensor) else batch[0]).float()
+        """Return the logits, for images with or without labels."""
+        images = batch if isinstance(batch, Tensor) else batch[0]
+        return self(images).float()
 
-    def _score(self, stage: str, batch: Batch, loader: int) -> None:
+    def _eval_step(self, stage: str, batch: Batch, dataloader_idx: int) -> None:
         images, labels = batch[:2]
-        # A rank may be left with no image, and a blank tells it the number of classes.
-        logits = self(images if len(images) else images.new_zeros(1, *images.shape[1:])).float()[: len(images)]
-        loss = _per_image(self.compute_loss(logits, labels), images) if len(images) else logits.new_zeros(0)
-        if self.multi_label:
-            truth = labels > 0.5
+        if len(images):
+            logits = self(images).float()
+            losses = per_image_loss(self.compute_loss(logits, labels), images)
         else:
-            logits, truth = _for_ranking(logits, _as_indices(labels))
-        hits = {name: 100.0 * own for name, own in rank_scores(logits, truth).items()}
-        updates: dict[str, Any] = {name: (mean, values) for name, values in ({"loss": loss} | hits).items()}
-        if self.multi_label:
-            updates["map"] = (MeanAveragePrecision, logits, labels)
-        else:
-            updates["balanced_top1"] = (partial(BalancedAccuracy, logits.shape[1]), hits["top1"], truth)
-        suffix, shown = self.metrics.suffix(loader, images), "map" if self.multi_label else "top1"
-        for measure, update in updates.items():
-            name = f"{stage}_{measure}{suffix}"
-            options: dict[str, Any] = {"prog_bar": measure == shown, "add_dataloader_idx": False, "batch_size": 1}
-            self.log(name, self.metrics.add(name, *update), metric_attribute=f"metrics.{name}", **options)
+            # A rank may be left with no image. A blank one tells it the number of classes.
+            logits = self(images.new_zeros(1, *images.shape[1:])).float()[:0]
+            losses = logits.new_zeros(0)
+
+        suffix = self.metrics.loader_suffix(dataloader_idx, images)
+        headline = f"{stage}_{'map' if self.multi_label else 'top1'}{suffix}"
+        for name in self.metrics.update_all(stage, suffix, logits, labels, losses, self.multi_label):
+            metric: Any = self.metrics[name]
+            self.log(
+                name,
+                metric,
+                prog_bar=name == headline,
+                add_dataloader_idx=False,
+                batch_size=1,
+                metric_attribute=f"metrics.{name}",
+            )
+
+    # Optimization
+
+    def configure_optimizers(self) -> Any:
+        """Create the optimizer and its schedule. A parameter that a subclass adds has the head's learning rate."""
+        # Lightning's learning rate finder writes to the hyperparameters.
+        config = replace(self.optim_config, lr=self.hparams.get("lr") or self.optim_config.lr)
+        roles = self._parameter_roles()
+        if self._is_sharded:
+            if config.name == "muon" or self.ema is not None:
+                raise UserError(
+                    "muon and ema_decay need whole weights on each device. Use DDP, or adamw with no average."
+                )
+            roles |= self._unsharded_roles
+
+        parameters = []
+        for name, parameter in self.named_parameters():
+            # A callback may unfreeze weights later. `vitpe.train` never does, and stores no state for frozen ones.
+            stays_frozen = bool(self.run_metadata) or name.startswith("ema.")
+            if parameter.requires_grad or not stays_frozen:
+                parameters.append((parameter, roles.get(unwrapped_name(name), roles[name])))
+        optimizer = create_optimizer(
+            parameters,
+            config,
+            fused=can_fuse_optimizer(self),
+            orthogonalize=partial(self._orthogonalize, dtype=muon_dtype(self)),
+        )
+
+        # A value that a bar shows makes the host wait for the device.
+        self._has_progress_bar = self.trainer.progress_bar_callback is not None
+        steps = self.trainer.estimated_stepping_batches
+        self.total_steps = int(steps) if 0 <= steps < float("inf") else None
+        if self.total_steps is None:
+            if config.schedule != "constant":
+                message = "The run has no known length, so its learning rate is constant. Give the Trainer max_steps."
+                warnings.warn(message, stacklevel=2)
+            return optimizer
+        scheduler = create_scheduler(optimizer, config, self.total_steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        clip_gradients(self, optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.ema is not None:
+            self.ema.update(self.model, self.global_step)
+
+    def _parameter_roles(self) -> dict[str, Role]:
+        model_roles = parameter_roles(_uncompiled(self.model))
+        return parameter_roles(self) | {f"model.{name}": role for name, role in model_roles.items()}
+
+    # The start and the end of a fit
 
     def on_fit_start(self) -> None:
-        data, self.class_weights = getattr(self.trainer, "datamodule", None), None
+        self.class_weights = None
+        data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, ImageDataModule):
-            self.multi_label = self.hparams["multi_label"] = data.multi_label
-            if self.loss is None:
-                weights = data.class_weights
-                self.class_weights = None if weights is None else weights.to(self.trainer.strategy.root_device)
-            elif data.config.balance == "loss" and not data.class_weights_were_taken:
-                raise UserError(
-                    'balance="loss" cannot weigh a loss of your own. Give your loss the datamodule\'s class_weights, '
-                    'or use balance="sample".'
-                )
-            if self._is_vit and not self.is_sharded:
-                self._start_a_new_head(data)
-        super().on_fit_start()
+            self._follow_datamodule(data)
+        # Lightning leaves the mode as it finds it.
+        if not self.training:
+            self.train()
+        if self.ema is not None and not self._is_resuming:
+            self.ema.set(self.model)
+        self._is_resuming = False
 
-    def _start_a_new_head(self, data: ImageDataModule) -> None:
-        """As in `vitpe finetune`, a new head on trained weights starts from a linear probe."""
-        head = [weight for weight, role in parameters_with_roles(self.model) if role.in_head]
-        if self.model.provenance.trained and self.model.classes and not any(weight.any() for weight in head):
-            modes = {part: part.training for part in self.model.modules()}
-            fit_head(self.model.eval(), data.train_split, Hardware(self.device, torch.float32), data.config.workers)
-            for part, mode in modes.items():
-                part.training = mode
-            # The ranks' kernels may round differently, and DDP has compared the weights already.
-            for weight in head:
-                weight.data.copy_(self.trainer.strategy.broadcast(weight.detach().cpu()))
+    def _follow_datamodule(self, data: ImageDataModule) -> None:
+        """Take the kind of labels and the class weights from a datamodule, and fit a new head on its images."""
+        self.multi_label = data.multi_label
+        self.hparams["multi_label"] = data.multi_label
+        if self.loss is None:
+            weights = data.class_weights
+            if weights is not None:
+                self.class_weights = weights.to(self.trainer.strategy.root_device)
+        elif data.config.balance == "loss" and not data.class_weights_were_read:
+            raise UserError(
+                'balance="loss" cannot weigh a loss of your own. Give your loss the datamodule\'s class_weights, '
+                'or use balance="sample".'
+            )
+        if self._is_vit and not self._is_sharded:
+            fit_head_if_new(self.model, data, self.trainer.strategy)
 
     def on_train_start(self) -> None:
-        super().on_train_start()
+        if self._lacks_custom_loss:
+            raise UserError(
+                "The checkpoint was trained with a loss of your own, which it does not store. Pass it again as loss=, "
+                "or pass loss=torch.nn.CrossEntropyLoss() to change to that."
+            )
         loader = self.trainer.train_dataloader
         self._check_loaders(loader)
         if self._is_vit and not isinstance(loader, Loader) and self.model.provenance.knows_preprocessing is None:
@@ -222,50 +360,104 @@ class Classifier(CheckpointedModule):
         self._check_loaders(self.trainer.predict_dataloaders)
 
     def _check_loaders(self, loaders: Any) -> None:
-        for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+        if not isinstance(loaders, list | tuple):
+            loaders = [loaders]
+        for loader in loaders:
             if not isinstance(loader, Loader):
                 continue
-            self.multi_label = loader.batches.split.multi_label
+            self.multi_label = loader.split.multi_label
             if self._is_vit and not getattr(self.trainer, "datamodule", None):
-                self._match_loader(loader)
+                _match_loader(self.model, loader, self._is_fitting)
 
-    def _match_loader(self, loader: Loader) -> None:
-        """Check a loader that was taken out of a datamodule by hand. A new model takes on what it serves."""
-        model = self.model
-        if self.in_fit and model.classes == unnamed(len(loader.classes)):
-            model.classes = loader.classes
-        if self.in_fit and model.provenance.knows_preprocessing is None:
-            model.preprocessing = loader.preprocessing
-        has_other_classes = model.classes not in (loader.classes, unnamed(model.num_classes))
-        if has_other_classes or loader.preprocessing != model.preprocessing:
-            raise UserError(
-                f"The loader serves {loader.preprocessing}, of {first_few(loader.classes)}. The model expects "
-                f"{model.preprocessing}, of {first_few(model.classes)}. Give the Trainer the datamodule, or call its "
-                "follow(model) before you take the loaders."
+    def on_train_end(self) -> None:
+        """Give the model its moving average, and record how it was trained."""
+        if self.ema is not None:
+            _uncompiled(self.model).load_state_dict(self.ema.module.state_dict())
+        if self._is_vit:
+            recipe = self.run_metadata.get("recipe")
+            self.model.provenance = replace(
+                self.model.provenance,
+                # A fit of the user's own may have been a dry run, after which the weights are as random as before.
+                trained=self.model.provenance.trained or recipe is not None,
+                recipe=recipe,
+                weights="last" if self.ema is None else "ema",
+                history={},
             )
 
+    # Checkpoints
 
-def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Return each image's loss, for class indices or for `[N, classes]` soft labels."""
-    if labels.ndim != 2 or not labels.is_floating_point():
-        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-    # In torch 2.11, F.cross_entropy with soft labels would make the model compile again for each batch size.
-    targets = labels * (1 - smoothing) + smoothing / logits.shape[1]
-    return -(targets * logits.log_softmax(1)).sum(1)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Describe the model in the checkpoint, so that every command can open it."""
+        # A subclass's save_hyperparameters() also takes the model and the loss, which would be pickled as code.
+        hparams = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        for key in ("model", "loss"):
+            if callable(hparams.get(key)):
+                del hparams[key]
+        checkpoint["own_loss"] = self.loss is not None
+        checkpoint["averaged"] = self.ema is not None and self._is_fitting
+        if self._is_vit:
+            weights = "ema" if checkpoint["averaged"] else "last"
+            checkpoint[native.KEY] = native.describe(self.model, weights, self.run_metadata)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Adapt the stored weights to this module. Outside a fit, the moving average becomes the model."""
+        self._is_resuming = self._is_fitting
+        if self.model is _uncompiled(self.model):
+            checkpoint["state_dict"] = native.uncompiled(checkpoint["state_dict"])
+        state_dict = checkpoint["state_dict"]
+        self._lacks_custom_loss |= bool(checkpoint.get("own_loss")) and self.loss is None
+        uses_average = not self._is_fitting and checkpoint.get("averaged", True)
+        for key in list(state_dict):
+            if self._lacks_custom_loss and key.startswith("loss."):
+                del state_dict[key]
+            elif uses_average and key.startswith("ema.module."):
+                state_dict[key.replace("ema.module.", "model.", 1)] = state_dict[key]
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Load a module from its checkpoint alone, or a run's. Pass a model that is not vitpe's as `model=`."""
+        kwargs.setdefault("weights_only", True)
+        if isinstance(checkpoint_path, str | os.PathLike) and Path(checkpoint_path).is_file():
+            require_intact(Path(checkpoint_path))
+        checkpoint = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only=kwargs["weights_only"])
+        if "model" not in kwargs and native.KEY in checkpoint:
+            model = native.read_native(checkpoint, checkpoint_path).model
+            model.provenance = replace(model.provenance, name=str(checkpoint_path))
+            kwargs = migrations.upgrade_hyperparameters(checkpoint, checkpoint[native.KEY]) | kwargs | {"model": model}
+        try:
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        except TypeError as error:
+            if "multiple values for argument 'model'" not in str(error):
+                raise
+        # A subclass that makes its own model, and passes its other keywords on.
+        del kwargs["model"]
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
 
-def _as_indices(labels: Tensor) -> Tensor:
-    """Some data sets give a column of indices."""
-    return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+def _uncompiled(model: nn.Module) -> Any:
+    """Undo torch.compile. timm's `unwrap_model` would also enter a child of the user's that is named `module`."""
+    return getattr(model, "_orig_mod", model)
 
 
-def _for_ranking(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A score for each class, and one class for each image, without those that cross-entropy passes over."""
-    if logits.shape[1] == 1:  # One output, for yes.
-        logits, labels = softmax_logits(logits), labels.round()
-    truth = labels.argmax(1) if labels.ndim == 2 else labels.long()
-    return logits[truth >= 0], truth[truth >= 0]
+def _resolve_optim(model: nn.Module, **arguments: Any) -> OptimConfig:
+    """Build the optimizer's config from the arguments that are not None, over the defaults that suit the weights."""
+    defaults = {}
+    if isinstance(model, ViT) and model.provenance.trained:
+        defaults = finetune_optim(model.provenance.recipe)
+    overrides = {key: value for key, value in arguments.items() if value is not None}
+    return build_config(OptimConfig, defaults | overrides)
 
 
-def _per_image(loss: Tensor, images: Tensor) -> Tensor:
-    return loss if loss.ndim == 1 else loss.mean().expand(images.shape[0])
+def _match_loader(model: ViT, loader: Loader, is_fitting: bool) -> None:
+    """Check a loader that was taken out of a datamodule by hand. A new model takes on what it serves."""
+    if is_fitting and model.classes == unnamed(len(loader.classes)):
+        model.classes = loader.classes
+    if is_fitting and model.provenance.knows_preprocessing is None:
+        model.preprocessing = loader.preprocessing
+    has_other_classes = model.classes not in (loader.classes, unnamed(model.num_classes))
+    if has_other_classes or loader.preprocessing != model.preprocessing:
+        raise UserError(
+            f"The loader serves {loader.preprocessing}, of {first_few(loader.classes)}. The model expects "
+            f"{model.preprocessing}, of {first_few(model.classes)}. Give the Trainer the datamodule, or call its "
+            "follow(model) before you take the loaders."
+        )

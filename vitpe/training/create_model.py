@@ -1,4 +1,4 @@
-"""`vitpe.create_model`: the model that training starts from, new or moved from a SOURCE. Runs make theirs here too."""
+"""`vitpe.create_model`: the model that training starts from, new or from a SOURCE. Runs make theirs here too."""
 
 import logging
 import os
@@ -27,11 +27,13 @@ from vitpe.models.vit import ViT
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, SizeLike, format_grid, format_size, parse_size
 from vitpe.utils.hardware import Hardware
-from vitpe.utils.settings import build_config, deep_merge
+from vitpe.utils.settings import Settings, build_config, deep_merge
 
 logger = logging.getLogger(__name__)
 
+# The keywords of `create_model` that belong to a config's `model` section. All others go to timm.
 _MODEL_KEYS = {field.name for field in fields(ModelConfig)} - {"name", "args", "grid"}
+# Those of them that say how to read a SOURCE.
 _SOURCE_KEYS = ("weights", "base", "classes", "multi_label")
 
 
@@ -44,54 +46,67 @@ def create_model(
     method: str | None = None,
     **keys: Any,
 ) -> ViT:
-    """A model to train, on the CPU and in training mode.
+    """Create a model to train, on the CPU and in training mode.
 
     Args:
         name: A timm ViT's name. With `pretrained`, any SOURCE.
         pretrained: Start from the SOURCE's weights.
         size: 224, "224x320" or (224, 320). By default, the architecture's or the SOURCE's own.
         num_classes: Outputs of the head, or 0 for features. A SOURCE with another count gets a new head.
-        method: How a SOURCE's table is moved to `size`. By default, auto.
+        method: How a SOURCE's table is resized for `size`. By default, auto.
         keys: Keys of a config's `model` section, such as `position="learned_2d"`. Others go to timm.
     """
     name = os.fspath(name)
     require_range("num_classes", num_classes, 0)
-    reading = build_config(PreprocessingConfig, {"channels": keys.pop("in_chans", None)})
-    said = {key: value for key, value in keys.items() if key in _MODEL_KEYS}
-    said["args"] = {key: value for key, value in keys.items() if key not in _MODEL_KEYS}
-    if not pretrained:
-        if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
-            raise UserError(f"To start from the weights of {name}, add pretrained=True.")
-        config = build_config(ModelConfig, usual_scheme(name) | said | {"name": name})
-        check_architecture(name, config.args)
-        usual = get_pretrained_cfg(name)
-        spec = new_spec(config, parse_size(size or usual.input_size[1:]), reading.preprocessing(Preprocessing()))
-        model = new_model(
-            replace(spec, classes=unnamed(usual.num_classes if num_classes is None else num_classes)), config
-        )
-        model.provenance = replace(model.provenance, knows_preprocessing=None)
-        return model
+    channels = build_config(PreprocessingConfig, {"channels": keys.pop("in_chans", None)})
+    overrides = {key: value for key, value in keys.items() if key in _MODEL_KEYS}
+    overrides["args"] = {key: value for key, value in keys.items() if key not in _MODEL_KEYS}
+    if pretrained:
+        return _create_pretrained(name, size, num_classes, method, channels, overrides)
+    if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
+        raise UserError(f"To start from the weights of {name}, add pretrained=True.")
 
-    source = read_source(name, build_config(Architecture, {key: keys[key] for key in _SOURCE_KEYS if key in keys}))
-    old = source.model
-    keeps_head = num_classes is None or (num_classes == old.num_classes == old.spec.outputs > 0)
-    if keeps_head:
+    config = build_config(ModelConfig, usual_scheme(name) | overrides | {"name": name})
+    check_architecture(name, config.args)
+    timm_cfg = get_pretrained_cfg(name)
+    if num_classes is None:
+        num_classes = timm_cfg.num_classes
+    spec = new_spec(config, parse_size(size or timm_cfg.input_size[1:]), channels.preprocessing(Preprocessing()))
+    model = new_model(replace(spec, classes=unnamed(num_classes)), config)
+    model.provenance = replace(model.provenance, knows_preprocessing=None)
+    return model
+
+
+def _create_pretrained(
+    name: str,
+    size: SizeLike | None,
+    num_classes: int | None,
+    method: str | None,
+    channels: PreprocessingConfig,
+    overrides: Settings,
+) -> ViT:
+    architecture = build_config(Architecture, {key: overrides[key] for key in _SOURCE_KEYS if key in overrides})
+    source = read_source(name, architecture)
+    spec = source.model.spec
+    new_classes = None
+    if num_classes is None or num_classes == len(spec.classes) == spec.outputs > 0:
         source.require_own_answers()
     else:
-        old.spec = replace(old.spec, preprocessing=old.preprocessing.with_default_decoding())
-    config = build_config(ModelConfig, deep_merge(model_settings(source.model.spec), said))
-    new_size = check_move(source, config, size, method, reading.preprocessing(source.model.preprocessing))
-    hardware = Hardware(torch.device("cpu"), torch.float32)
-    model, _ = moved_model(
-        source, config, new_size, method, None if keeps_head else unnamed(num_classes or 0), hardware
-    )
-    if not keeps_head and (num_classes or old.spec.outputs):
+        new_classes = unnamed(num_classes)
+        source.model.spec = replace(spec, preprocessing=spec.preprocessing.with_default_decoding())
+
+    config = build_config(ModelConfig, deep_merge(model_settings(spec), overrides))
+    new_size = prepare_source(source, config, size, method, channels.preprocessing(source.model.preprocessing))
+    cpu = Hardware(torch.device("cpu"), torch.float32)
+    model, _ = model_from_source(source, config, new_size, method, new_classes, cpu)
+    if new_classes is not None and (num_classes or spec.outputs):
         source.reinitialised.append(f"the head ({num_classes} classes)")
     logger.info(source.report())
     return model.train()
 
 
 def new_spec(config: ModelConfig, size: Size, preprocessing: Preprocessing) -> ModelSpec:
+    """Return the spec of a model with random weights and no classes yet."""
     if config.weights is not None:
         raise UserError(
             "model.weights chooses among a SOURCE's weights. To start from one, use finetune or pretrained."
@@ -106,6 +121,7 @@ def new_spec(config: ModelConfig, size: Size, preprocessing: Preprocessing) -> M
 
 
 def new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
+    """Build a model with random weights, initialised as the config says."""
     model = ViT(
         spec, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
     )
@@ -114,27 +130,34 @@ def new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
     return model
 
 
-def check_move(
+def prepare_source(
     source: Source, config: ModelConfig, size: SizeLike | None, method: str | None, preprocessing: Preprocessing
 ) -> Size:
-    """Give the source its new preprocessing and patch, and find mistakes before any data is read. Gives the size."""
+    """Give a source's model its new channels and patch size, in place, and check the rest of the config against it.
+
+    Returns:
+        The size to fine-tune at.
+    """
     if preprocessing.channels != source.model.channels:
         source.resized.append(f"the first kernel ({source.model.channels} channels to {preprocessing.channels})")
-    model = source.model = with_preprocessing(source.model, preprocessing)
-    _check_same_architecture(config, model.spec)
+    model = with_preprocessing(source.model, preprocessing)
+    source.model = model
+    _require_same_architecture(config, model.spec)
     new_size = model.size if size is None else parse_size(size)
-    wanted: Any = config.args.get("patch_size")
+
     # A hybrid's patch_size counts its stem's cells, so the argument is compared as well as the patch.
-    if wanted not in (None, model.spec.args.get("patch_size")) and parse_size(wanted) != model.patch:
-        source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(parse_size(wanted))})")
-        change_patch(model, parse_size(wanted))
+    patch_size: Any = config.args.get("patch_size")
+    if patch_size not in (None, model.spec.args.get("patch_size")) and parse_size(patch_size) != model.patch:
+        patch = parse_size(patch_size)
+        source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(patch)})")
+        change_patch(model, patch)
     model.grid_at(new_size)
     if method in ("patch", "rescale"):
         raise UserError(f"A fine-tune cannot start by '{method}'. For a new patch, set model.args.patch_size.")
     return new_size
 
 
-def moved_model(
+def model_from_source(
     source: Source,
     config: ModelConfig,
     size: Size,
@@ -143,38 +166,58 @@ def moved_model(
     hardware: Hardware,
     calibration: Split | None = None,
 ) -> tuple[ViT, ResizeSpec]:
-    """A copy at `size`, with the config's dropout, and with timm's norm epsilon so that it exports exactly."""
-    old = source.model.to(hardware.device)
-    move = ResizePlanner(old, hardware, calibration).plan(size, method)
-    moved = resize_model(old, move)
-    if old.position and moved.position and old.position.grid != moved.position.grid:
-        source.resized.append(
-            f"the table ({format_grid(old.position.grid)} to {format_grid(moved.position.grid)}, {move})"
-        )
+    """Copy a source's model for fine-tuning, with timm's norm epsilon so that it exports exactly.
+
+    Args:
+        source: From `prepare_source`. What is resized is added to its report.
+        config: Its dropout rates are used.
+        size: The copy's native size.
+        method: How the table is resized. None is auto.
+        new_classes: The classes of a new head, which starts at zero. None keeps the source's head.
+        hardware: Where auto calibrates, and where the copy is.
+        calibration: The images on which auto calibrates.
+
+    Returns:
+        The copy, and how it was resized.
+    """
+    original = source.model.to(hardware.device)
+    resize = ResizePlanner(original, hardware, calibration).plan(size, method)
+    resized = resize_model(original, resize)
+    if original.position and resized.position and original.position.grid != resized.position.grid:
+        grids = f"{format_grid(original.position.grid)} to {format_grid(resized.position.grid)}"
+        source.resized.append(f"the table ({grids}, {resize})")
+
     dropout = {key: value for key, value in config.timm_args().items() if key in TRAINING_ARGS}
-    spec = replace(moved.spec, args=moved.spec.args | dropout, norm_eps=None)
+    spec = replace(resized.spec, args=resized.spec.args | dropout, norm_eps=None)
     if new_classes is not None:
         spec = spec.with_new_head(new_classes)
-    model, state = ViT(spec, weight_init="skip"), moved.state_dict()
+    model = ViT(spec, weight_init="skip")
+    state_dict = resized.state_dict()
     if new_classes is not None:
         # At zero, a new head sends the features no noise while it finds its first direction.
-        head = {id(parameter) for parameter, role in parameters_with_roles(model) if role.in_head}
-        zeros = {key: torch.zeros_like(value) for key, value in model.named_parameters() if id(value) in head}
-        state = {key: zeros[key] if key in zeros else state[key] for key in model.state_dict()}
-    model.load_state_dict(state)
-    model.provenance = old.provenance
-    return model.to(moved.device).eval(), move
+        head_ids = {id(parameter) for parameter, role in parameters_with_roles(model) if role.in_head}
+        for name, parameter in model.named_parameters():
+            if id(parameter) in head_ids:
+                state_dict[name] = torch.zeros_like(parameter)
+        state_dict = {name: state_dict[name] for name in model.state_dict()}
+    model.load_state_dict(state_dict)
+    model.provenance = original.provenance
+    return model.to(resized.device).eval(), resize
 
 
-def _check_same_architecture(config: ModelConfig, spec: ModelSpec) -> None:
-    asked: dict[str, Any] = {"name": (config.name or spec.name).partition(".")[0]}
-    asked |= {key: getattr(config, key) for key in SCHEME_KEYS}
-    asked |= {f"args.{key}": value for key, value in config.args.items() if key not in ("patch_size", *TRAINING_ARGS)}
-    own: dict[str, Any] = {"name": spec.name.partition(".")[0]} | {key: getattr(spec, key) for key in SCHEME_KEYS}
-    own |= {f"args.{key}": value for key, value in spec.args.items()}
-    for key, value in asked.items():
-        if value != own.get(key):
+def _require_same_architecture(config: ModelConfig, spec: ModelSpec) -> None:
+    """Refuse a `model` section that differs from the source in anything but the patch size and dropout."""
+    comparisons: list[tuple[str, Any, Any]] = [
+        ("name", (config.name or spec.name).partition(".")[0], spec.name.partition(".")[0])
+    ]
+    comparisons += [(key, getattr(config, key), getattr(spec, key)) for key in SCHEME_KEYS]
+    for key, value in config.args.items():
+        if key not in ("patch_size", *TRAINING_ARGS):
+            comparisons.append((f"args.{key}", value, spec.args.get(key)))
+    for key, requested, actual in comparisons:
+        if requested != actual:
             raise UserError(
-                f"model.{key} is {value}, but the source's is {own.get(key, 'the default')}. A fine-tune keeps the "
-                "source's architecture, apart from the patch size and dropout, so leave that key out."
+                f"model.{key} is {requested}, but the source's is {'the default' if actual is None else actual}. "
+                "A fine-tune keeps the source's architecture, apart from the patch size and dropout, so leave that "
+                "key out."
             )

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,45 +9,56 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from vitpe.utils import distributed
+from vitpe.utils.signals import handle_signals
 
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_CUBLAS_CONFIG = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @contextmanager
 def restore_global_state() -> Iterator[None]:
-    with ExitStack() as undo:
+    """Run a job with gradients on and Lightning quiet, and then restore generators, flags, loggers and handlers."""
+    with ExitStack() as stack:
         # Asking for a GPU's generator would start CUDA, so one that nobody has used has no state to keep.
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         # A notebook cell may have turned gradients off, and Lightning turns them on.
-        undo.enter_context(torch.enable_grad())
-        undo.callback(distributed.set_joined, distributed.world_size() > 1)
-        strict, lenient = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        undo.callback(_set_deterministic, strict, lenient)
-        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        if _CUBLAS in os.environ:
-            undo.callback(os.environ.update, {_CUBLAS: os.environ[_CUBLAS]})
-        else:
-            undo.callback(os.environ.pop, _CUBLAS, None)
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(_restore_determinism())
+        stack.callback(distributed.set_joined, distributed.world_size() > 1)
         # After Ctrl-C, Lightning ignores it for good.
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            if (handler := signal.getsignal(number)) is not None:
-                undo.callback(signal.signal, number, handler)
-
-        # Lightning's start-up lines repeat ours, and its tips are for loaders and loggers that are not used here.
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            lightning_logger = logging.getLogger(name)
-            undo.callback(lightning_logger.setLevel, lightning_logger.level)
-            lightning_logger.setLevel(max(logging.WARNING, lightning_logger.level))
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module=r"lightning\.")
+        stack.enter_context(handle_signals(None))
+        stack.enter_context(_quiet_lightning())
         yield
 
 
-def _set_deterministic(strict: bool, lenient: bool) -> None:
-    # Setting it imports the compiler, which takes a second.
-    if strict != torch.are_deterministic_algorithms_enabled() or lenient:
-        torch.use_deterministic_algorithms(strict, warn_only=lenient)
+@contextmanager
+def _restore_determinism() -> Iterator[None]:
+    """Restore what the Trainer's `deterministic` and `benchmark` arguments set."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    cublas_config = os.environ.get(_CUBLAS_CONFIG)
+    try:
+        yield
+    finally:
+        # Setting it imports the compiler, which takes a second.
+        if warn_only or deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
+        if cublas_config is None:
+            os.environ.pop(_CUBLAS_CONFIG, None)
+        else:
+            os.environ[_CUBLAS_CONFIG] = cublas_config
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's start-up lines, which repeat ours, and its tips on loaders and loggers that are not used."""
+    with ExitStack() as stack:
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            lightning_logger = logging.getLogger(name)
+            stack.callback(lightning_logger.setLevel, lightning_logger.level)
+            lightning_logger.setLevel(max(logging.WARNING, lightning_logger.level))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        yield

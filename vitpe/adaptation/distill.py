@@ -1,0 +1,215 @@
+"""Training the student, with the Trainer and the checkpointing of any other run, and choosing the best weights."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vitpe.adaptation import int8
+from vitpe.adaptation.budget import BudgetMonitor, default_batch_size, default_steps, plan_distillation
+from vitpe.adaptation.data import DistillationDataModule, should_crop
+from vitpe.adaptation.module import DistillationModule
+from vitpe.adaptation.state import SUBFOLDER, AdaptConfig, AdaptState, save_state
+from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merge_lora
+from vitpe.adaptation.targets import TargetStream, TeacherTargets
+from vitpe.adaptation.validation import ValidationSet, mean_percent
+from vitpe.checkpoints.files import read_weights_file
+from vitpe.config.schema import TrainerConfig
+from vitpe.data.config import DataConfig
+from vitpe.data.split import Split
+from vitpe.errors import UserError
+from vitpe.models.cost import relative_cost
+from vitpe.models.vit import ViT
+from vitpe.training.checkpointing import RunCheckpoint
+from vitpe.training.metrics_file import Curves, MetricsFile
+from vitpe.training.monitor import DivergenceError
+from vitpe.training.resume import ResumeAtStep
+from vitpe.training.trainer import fit
+from vitpe.utils import distributed
+from vitpe.utils.run_folder import BEST, LAST
+
+logger = logging.getLogger(__name__)
+
+_TRAINER_CONFIG = TrainerConfig(checkpoint_minutes=1)
+_NUM_QUANTIZATION_IMAGES = 8
+_NUM_STATISTICS_VIEWS = 64
+
+
+@dataclass
+class DistillationOutcome:
+    """What training the student gave.
+
+    Attributes:
+        model: The best plain model, or the untrained one itself if training did not beat it.
+        agreement: That of the best trained weights with the teacher, in percent.
+        used_int8: Whether frozen matrices were multiplied in int8.
+        interruption: The KeyboardInterrupt or SystemExit that ended training, if one did.
+    """
+
+    model: ViT
+    agreement: float
+    steps: int
+    trainable: TrainableWeights
+    used_int8: bool
+    curves: Curves
+    interruption: BaseException | None
+
+
+def distill(
+    start: ViT,
+    train: Split,
+    val_set: ValidationSet,
+    config: AdaptConfig,
+    data_config: DataConfig,
+    state: AdaptState,
+    out: Path,
+    deadline: float | None,
+) -> DistillationOutcome:
+    """Train a student, from the job's last checkpoint if it has one. If interrupted, return the best model so far.
+
+    Args:
+        start: The resized teacher, which is left as it was.
+        train: The training images.
+        val_set: The held-out images, with the teacher and the hardware.
+        config: The job's arguments.
+        data_config: Its seed, workers and memory limit.
+        state: A new job's gets its schedule and its budget here. It is saved before training.
+        out: The job's folder.
+        deadline: When training has to end, on `time.monotonic`'s clock.
+    """
+    hardware = val_set.hardware
+    folder = out / SUBFOLDER
+    trainable = choose_trainable(start, len(train))
+    teacher = _quantize_if_faster(val_set.teacher, val_set)
+    base = start if trainable.lora_rank is None else _quantize_if_faster(start, val_set)
+    student, param_groups = create_student(base, trainable, data_config.seed)
+    stream = TargetStream(teacher, start, train, data_config, hardware, val_set.dense, bool(config.flip))
+    metrics_file = MetricsFile(folder, ("val_agreement", "val_closeness"))
+
+    steps = 0
+    monitor = None
+    interruption = None
+    try:
+        save_state(out, config, state)
+        first_round = None
+        if state.schedule is None:
+            first_round = _plan(stream, start, val_set, config, state, deadline)
+            save_state(out, config, state)
+        assert state.schedule is not None and state.budget is not None
+
+        monitor = BudgetMonitor(_TRAINER_CONFIG, [metrics_file], state.budget)
+        last = _read_checkpoint(folder / LAST)
+        steps = last["global_step"] if last else 0
+        has_time = state.budget.seconds is None or state.budget.seconds > 0
+        if has_time and not (last and monitor.is_spent_in(last)):
+            data = DistillationDataModule(stream, start, state.schedule, first_round)
+            del first_round  # The datamodule frees it before it computes the next.
+            module = DistillationModule(
+                student,
+                param_groups,
+                val_set,
+                data.targets_at(steps).take(slice(_NUM_STATISTICS_VIEWS)),
+                progress=monitor.progress,
+                global_batch_size=state.schedule.batch_size * distributed.world_size(),
+                num_images=len(train),
+            )
+            logger.info(
+                f"Learning from {'crops of ' if state.schedule.cropped else ''}{sum(state.schedule.num_views):,} views "
+                f"at a time, in batches of {state.schedule.batch_size}: {trainable}."
+            )
+            checkpointer = RunCheckpoint(folder, _TRAINER_CONFIG.checkpoint_minutes, "val_closeness", state.similarity)
+            callbacks = [ResumeAtStep(state.schedule.epoch_of), monitor]
+            fit(module, data, _TRAINER_CONFIG, hardware, callbacks, checkpointer, max_steps=-1)
+    except (KeyboardInterrupt, SystemExit) as error:
+        interruption = error
+    except DivergenceError:
+        logger.warning("The loss became NaN or infinite, so training was ended. Under fp16, try --precision 32-true.")
+
+    # Lightning has moved the student to the CPU, and with it the weights that it shares with these two.
+    val_set.teacher.to(hardware.device)
+    start.to(hardware.device)
+    model, agreement = _choose_best(start, list(_saved_models(student, start, folder)), val_set, state)
+    return DistillationOutcome(
+        model=model,
+        agreement=agreement,
+        steps=max(steps, monitor.step if monitor else 0),
+        trainable=trainable,
+        used_int8=teacher is not val_set.teacher or base is not start,
+        curves=distributed.run_on_rank_zero(metrics_file.curves),
+        interruption=interruption,
+    )
+
+
+def _quantize_if_faster(model: ViT, val_set: ValidationSet) -> ViT:
+    if not int8.should_quantize(model, val_set.hardware):
+        return model
+    pixels = val_set.images(model.size)[:_NUM_QUANTIZATION_IMAGES]
+    return int8.quantize(model, model.preprocessing.normalize(pixels))
+
+
+def _plan(
+    stream: TargetStream,
+    start: ViT,
+    val_set: ValidationSet,
+    config: AdaptConfig,
+    state: AdaptState,
+    deadline: float | None,
+) -> TeacherTargets:
+    """Give a new job's state its schedule and its budget, and return the first round of targets."""
+    cropped = distributed.run_on_rank_zero(lambda: should_crop(val_set, state.similarity, stream.config.seed))
+    batch_size = config.batch_size or default_batch_size(start, val_set.hardware.device)
+    steps = config.steps
+    if config.steps is None and config.minutes is None:
+        steps = default_steps(stream, batch_size)
+    first_round, state.schedule, state.budget = plan_distillation(
+        stream,
+        student_cost=relative_cost(start, val_set.teacher),
+        batch_size=batch_size,
+        num_val_images=len(val_set),
+        steps=steps,
+        deadline=deadline,
+        cropped=cropped,
+    )
+    return first_round
+
+
+def _saved_models(student: ViT, start: ViT, folder: Path) -> Iterator[ViT]:
+    """Yield the best and the last checkpoint as plain models, without a repeat and without the untrained start."""
+    by_step = {}
+    for name in (BEST, LAST):
+        checkpoint = _read_checkpoint(folder / name)
+        if checkpoint and checkpoint["global_step"] > 0:
+            by_step[checkpoint["global_step"]] = checkpoint["state_dict"]
+    for state_dict in by_step.values():
+        weights = {key.removeprefix("student."): value for key, value in state_dict.items()}
+        student.load_state_dict(weights, strict=False)
+        yield merge_lora(student.to(start.device), start)
+
+
+def _choose_best(start: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState) -> tuple[ViT, float]:
+    """Return the model whose outputs are nearest the teacher's, and the agreement of the best trained one."""
+    if not trained:
+        return start, state.agreement["auto"]
+    metrics = [val_set.evaluate(model) for model in trained]
+    # The ranks' kernels may round differently, so the first decides for all.
+    similarities = distributed.run_on_rank_zero(lambda: [mean_percent(scores.similarity) for scores in metrics])
+    best = similarities.index(max(similarities))
+    model = trained[best] if similarities[best] > state.similarity else start
+    return model, mean_percent(metrics[best].agreement)
+
+
+def _read_checkpoint(path: Path) -> Any:
+    """Read a checkpoint for every rank, or return None. A damaged one is deleted, and the job goes on without it."""
+
+    def read() -> Any:
+        if not path.exists():
+            return None
+        try:
+            return read_weights_file(path)
+        except UserError:
+            logger.warning(f"{path} is damaged, so the job goes on without it.")
+            path.unlink()
+            return None
+
+    return distributed.run_on_rank_zero(read)

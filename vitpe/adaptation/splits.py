@@ -1,0 +1,125 @@
+"""Choosing and checking the images of an `adapt` job."""
+
+import itertools
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vitpe.choices import ADAPT_MIN_IMAGES
+from vitpe.config.resolve import resolve_data
+from vitpe.data.class_map import UnknownClassOrder, head_outputs
+from vitpe.data.config import DataConfig
+from vitpe.data.depth import require_decodable, require_unclipped
+from vitpe.data.holdout import choose_splits
+from vitpe.data.readers.dataset import read_images
+from vitpe.data.readers.named import are_known_to_allow_flips
+from vitpe.data.split import DatasetSplits, Split
+from vitpe.errors import UserError
+from vitpe.evaluation.seen_images import complete_record
+from vitpe.models.vit import ViT
+from vitpe.utils.image_record import NO_CONTENT
+from vitpe.utils.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Of a dataset with one split, what a search keeps for its final score.
+_TEST_SHARE = 0.2
+_MAX_UNREADABLE_LISTED = 10
+
+
+@dataclass(frozen=True)
+class AdaptSplits:
+    """The images of a job. Labels are never trained on.
+
+    Attributes:
+        config: The resolved data settings, with the dataset's full path.
+        train: The images to distill on, of which some will be held out for validation.
+        test: Unseen images for the final score, if it needs any.
+        class_outputs: The index of the model's output for each class of the data, or None if labels cannot be used.
+        allows_flip: Whether the dataset or the model's classes are known to allow flips.
+    """
+
+    config: DataConfig
+    train: Split
+    test: Split | None
+    class_outputs: list[int] | None
+    allows_flip: bool
+
+
+def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> AdaptSplits:
+    """List the images, keeping the teacher's holdout out of training. A search always gets a test split."""
+    config = resolve_data([teacher.provenance], data_settings)
+    splits = read_images(config)
+    require_unclipped(splits, config, teacher)
+    complete_record(teacher, splits, config)
+    record = teacher.provenance.images
+
+    stored = splits
+    if is_search or config.holdout or record.share or (splits.train and splits.val):
+        splits = choose_splits(stored, config, need_both=False, record=record)
+    if is_search and not splits.train:
+        splits = choose_splits(stored, replace(config, holdout=_TEST_SHARE), need_both=True)
+    train = splits.train or splits.val
+    assert train is not None
+
+    class_outputs = _class_outputs(splits, teacher, is_search)
+    test = splits.val if splits.train else None
+    if not is_search and not (test and test.labelled and class_outputs):
+        test = None
+    return AdaptSplits(
+        config=replace(config, dataset=stored.location),
+        train=train.balanced_subset(config.limit_train, config.seed),
+        test=test,
+        class_outputs=class_outputs,
+        allows_flip=stored.allows_flip or are_known_to_allow_flips(teacher.classes),
+    )
+
+
+def _class_outputs(splits: DatasetSplits, model: ViT, is_search: bool) -> list[int] | None:
+    """Match the data's classes to the model's outputs. Only a search, which must end in a score, says why it cannot."""
+    has_labels = any(split.labelled for split in (splits.train, splits.val) if split)
+    if not (model.classes and has_labels):
+        return None
+    try:
+        class_outputs, assumptions = head_outputs(splits, model.spec)
+    except UnknownClassOrder as error:
+        logger.info(f"The labels are not used. {error}")
+        return None
+    except UserError:
+        if is_search:
+            logger.info("The data's classes are not the model's, so its labels are not used.")
+        return None
+    for assumption in assumptions:
+        logger.info(assumption)
+    return class_outputs
+
+
+def shuffle_splits(splits: AdaptSplits) -> AdaptSplits:
+    """Shuffle both splits by the data's seed, so that their first images are a fair sample."""
+
+    def shuffle(split: Split) -> Split:
+        return split.take(np.random.default_rng(splits.config.seed).permutation(len(split)))
+
+    return replace(splits, train=shuffle(splits.train), test=shuffle(splits.test) if splits.test else None)
+
+
+def require_enough_images(splits: AdaptSplits, teacher: ViT, is_search: bool) -> None:
+    """Refuse a training split with too few readable images, or too many unreadable ones."""
+    train = splits.train
+    require_decodable(train, teacher.preprocessing)
+    unreadable: list[str] = []
+    readable = train.readable(np.arange(len(train)), unreadable, teacher.preprocessing.decoding)
+    num_readable = sum(1 for _ in itertools.islice(readable, ADAPT_MIN_IMAGES))
+    if num_readable < ADAPT_MIN_IMAGES:
+        beside_test = ", beside those kept for the final score" if is_search else ""
+        raise UserError(
+            f"'{train.name}' has {num_readable} readable images, and adapting needs {ADAPT_MIN_IMAGES} or more"
+            f"{beside_test}; a few hundred work well. With fewer, use: vitpe export SOURCE --size SIZE"
+        )
+    # The sample tells whether it is worth decoding the whole split to count them.
+    if len(unreadable) > splits.config.max_unreadable * ADAPT_MIN_IMAGES / 4:
+        for problem in unreadable[:_MAX_UNREADABLE_LISTED]:
+            logger.warning(f"Left out {problem}")
+        num_unreadable = int((train.pixel_hashes == NO_CONTENT).sum())
+        train.require_enough_readable(num_unreadable, splits.config.max_unreadable)

@@ -1,0 +1,256 @@
+"""Scoring a student against the teacher on images that it does not train on, with and without their labels."""
+
+import time
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches, read_view
+from vitpe.data.split import Split
+from vitpe.evaluation.auto import Calibration
+from vitpe.evaluation.inference import ModelOutput, images_per_pass, infer_with_patches
+from vitpe.evaluation.intervals import evidence, paired_difference
+from vitpe.evaluation.metrics import agreement, expected_loss, mean_average_precision, similarity, softmax_logits
+from vitpe.evaluation.patch_features import patch_agreement
+from vitpe.evaluation.recommend import RISK, Verdict
+from vitpe.evaluation.results import Difference
+from vitpe.models.vit import ViT
+from vitpe.sizes import Size
+from vitpe.utils import distributed
+from vitpe.utils.hardware import Hardware
+
+MIN_VAL_IMAGES = 16
+_MAX_CALIBRATION_IMAGES = 32
+_MAX_BATCH_SIZE = 64
+
+
+class ValidationMetrics(NamedTuple):
+    """How near a model's outputs come to the teacher's, for each image, from 0 to 1.
+
+    Attributes:
+        agreement: Whether the class is the same or, with no head, the cosine of the features.
+        similarity: A finer measure than `agreement`, which decides between two models.
+        expected_loss: The accuracy that the image is expected to cost.
+        outputs: The model's logits or features.
+    """
+
+    agreement: Tensor
+    similarity: Tensor
+    expected_loss: Tensor
+    outputs: Tensor
+
+
+def mean_percent(values: Tensor) -> float:
+    """Return the mean of values from 0 to 1, in percent."""
+    return 100 * values.cpu().double().mean().item()
+
+
+@dataclass
+class ValidationSet:
+    """Held-out images, with the teacher's outputs for them at its native size.
+
+    Attributes:
+        dense: Patch features are compared, and not logits or pooled features.
+        num_drawn: How many images were drawn for it, readable or not.
+        seconds_per_image: The teacher's pace, on the slowest rank.
+    """
+
+    teacher: ViT
+    split: Split
+    teacher_output: ModelOutput
+    hardware: Hardware
+    dense: bool
+    num_drawn: int
+    seconds_per_image: float
+
+    def __post_init__(self) -> None:
+        self._cached_images: dict[Size, Tensor] = {}
+
+    @classmethod
+    def compute(
+        cls,
+        teacher: ViT,
+        split: Split,
+        hardware: Hardware,
+        num_workers: int | None,
+        dense: bool,
+        max_seconds: float | None = None,
+    ) -> Self:
+        """Run the teacher on a split's first images, for up to `max_seconds`. Every rank reads the same ones."""
+        batch_size = min(images_per_pass(teacher, hardware), _MAX_BATCH_SIZE)
+        batches = ViewBatches(split, [EvalTransform(teacher.size, teacher.preprocessing)], batch_size)
+        start_time = time.monotonic()
+        indices: list[int] = []
+        outputs = []
+        num_drawn = len(split)
+        for batch in read_batches(batches, "Reading held-out images", num_workers, hardware.device):
+            indices += batch.indices.tolist()
+            outputs.append(infer_with_patches(teacher, batch.views[0], hardware, _feature_grid(teacher, dense)))
+            is_late = max_seconds is not None and time.monotonic() - start_time > max_seconds
+            if distributed.all_reduce_max(int(is_late and len(indices) >= MIN_VAL_IMAGES)):
+                num_drawn = indices[-1] + 1
+                break
+
+        teacher_output = ModelOutput(*map(torch.cat, zip(*outputs, strict=True)))
+        local_pace = max(time.monotonic() - start_time, 1e-6) / len(indices)
+        pace = max(distributed.all_gather(local_pace))
+        return cls(teacher, split.take(np.array(indices)), teacher_output, hardware, dense, num_drawn, pace)
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def images(self, size: Size) -> Tensor:
+        """Return the NCHW pixels at a size. The last size that was asked for is cached."""
+        if size not in self._cached_images:
+            self._cached_images = {size: read_view(self.split, EvalTransform(size, self.teacher.preprocessing))}
+        return self._cached_images[size]
+
+    def calibration(self) -> Calibration:
+        """Return `auto`'s calibration on the first images, with the teacher's outputs that are known already."""
+        count = min(len(self), _MAX_CALIBRATION_IMAGES)
+        teacher_output = ModelOutput(*(tensor[:count] for tensor in self.teacher_output))
+        return Calibration(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
+
+    def evaluate(self, model: ViT) -> ValidationMetrics:
+        """Run a model at its own size, and compare its outputs with the teacher's."""
+        grid = _feature_grid(self.teacher, self.dense)
+        output = infer_with_patches(model, self.images(model.size), self.hardware, grid)
+        if self.dense:
+            cosines = patch_agreement(output.patches, self.teacher_output.patches)
+            return ValidationMetrics(cosines, cosines, 1 - cosines, output.outputs)
+        targets = self.teacher_output.outputs
+        are_logits = bool(model.classes)
+        return ValidationMetrics(
+            agreement(output.outputs, targets, are_logits),
+            similarity(output.outputs, targets, are_logits),
+            expected_loss(output.outputs, targets, are_logits),
+            output.outputs,
+        )
+
+
+def _feature_grid(teacher: ViT, dense: bool) -> Size:
+    """Return the finest grid on which patch features are kept."""
+    return teacher.grid_at(teacher.size) if dense else (1, 1)
+
+
+@dataclass
+class LabelCheck:
+    """Top-1 in percent, on so many `images` of a `split`. `change` is what training gained over `auto`."""
+
+    split: str
+    images: int
+    native: float
+    auto: float
+    adapted: float
+    change: Difference
+
+
+def check_labels(val_set: ValidationSet, start: ViT, adapted: ViT, class_outputs: list[int]) -> tuple[LabelCheck, bool]:
+    """Compare the models by the labels. Coming closer to the teacher need not make one more accurate.
+
+    Args:
+        val_set: Labelled images.
+        start: The student before training.
+        adapted: The student after it.
+        class_outputs: The index of the model's output for each class of the data.
+
+    Returns:
+        The accuracies, and whether training lowered top-1 or, with several labels, the mean average precision.
+    """
+    split = val_set.split
+    start_logits = val_set.evaluate(start).outputs
+    adapted_logits = val_set.evaluate(adapted).outputs
+    native_hits = _top1_hits(val_set.teacher_output.outputs, split, class_outputs)
+    start_hits = _top1_hits(start_logits, split, class_outputs)
+    adapted_hits = _top1_hits(adapted_logits, split, class_outputs)
+    change = paired_difference(adapted_hits, start_hits, groups=split.group_numbers)
+
+    is_worse = change.points < 0
+    if split.multi_label and not is_worse:
+        start_map = mean_average_precision(start_logits[:, class_outputs].cpu().numpy(), split.labels)
+        adapted_map = mean_average_precision(adapted_logits[:, class_outputs].cpu().numpy(), split.labels)
+        is_worse = adapted_map < start_map
+    accuracies = (_accuracy(native_hits), _accuracy(start_hits), _accuracy(adapted_hits))
+    return LabelCheck(split.name, len(split), *accuracies, change), is_worse
+
+
+Measure = Literal["top-1", "estimated top-1", "feature cosine"]
+
+
+@dataclass
+class FinalScore:
+    """The score that ends a search, in percent, on images that neither the search nor the training used.
+
+    Attributes:
+        native: The native model's top-1, like the adapted model's `top1`. None without labels.
+        change: What the adapted model gains over the native one, by the `measure`.
+        verdict: Whether it stays within the points that were asked for, if any were.
+    """
+
+    split: str
+    images: int
+    measure: Measure
+    native: float | None
+    top1: float | None
+    agreement: float
+    change: Difference
+    verdict: Verdict | None
+
+
+def final_score(
+    test_set: ValidationSet, model: ViT, class_outputs: list[int] | None, within: float | None
+) -> FinalScore:
+    """Score the adapted model against the teacher.
+
+    Args:
+        test_set: Unseen images.
+        model: The adapted model.
+        class_outputs: The index of the model's output for each class of the data, or None to use no labels.
+        within: The points that it may lose.
+    """
+    split = test_set.split
+    metrics = test_set.evaluate(model)
+    measure: Measure
+    if class_outputs is None:
+        measure = "estimated top-1" if model.classes else "feature cosine"
+        top1 = None
+        native_top1 = None
+        losses = metrics.expected_loss.cpu().double().numpy()
+        # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
+        change = paired_difference(np.zeros(len(split)), losses, padded=bool(model.classes), groups=split.group_numbers)
+    else:
+        measure = "top-1"
+        hits = _top1_hits(metrics.outputs, split, class_outputs)
+        native_hits = _top1_hits(test_set.teacher_output.outputs, split, class_outputs)
+        top1 = _accuracy(hits)
+        native_top1 = _accuracy(native_hits)
+        change = paired_difference(hits, native_hits, groups=split.group_numbers)
+    verdict = None if within is None else _budget_verdict(change, len(split), within)
+    return FinalScore(
+        split.name, len(split), measure, native_top1, top1, mean_percent(metrics.agreement), change, verdict
+    )
+
+
+def _budget_verdict(change: Difference, num_images: int, within: float) -> Verdict:
+    """Test whether a change is significantly above or below a loss of `within` points."""
+    z_score = evidence(change, num_images, -within)
+    threshold = NormalDist().inv_cdf(1 - RISK / 2)
+    if z_score > threshold:
+        return "holds"
+    if z_score < -threshold:
+        return "loses"
+    return "unclear"
+
+
+def _top1_hits(logits: Tensor, split: Split, class_outputs: list[int]) -> np.ndarray:
+    if split.multi_label:
+        return split.labels[np.arange(len(split)), logits[:, class_outputs].argmax(1).cpu().numpy()]
+    return softmax_logits(logits).argmax(1).cpu().numpy() == np.array(class_outputs)[split.labels]
+
+
+def _accuracy(hits: np.ndarray) -> float:
+    return 100 * float(hits.mean())
