@@ -30,6 +30,7 @@ from vitpe.utils.hardware import choose_hardware
 from vitpe.utils.settings import Settings, build_config, deep_merge
 
 ROOT = Path(__file__).resolve().parents[1]
+GPU_TESTS = "tests/integration/test_gpu.py"
 RECIPE_EPOCHS = 15
 SLICE = "00:00:07:30"
 TOY: Settings = {
@@ -83,7 +84,7 @@ class Stages:
         say(f"Data: {gpu_bundle.describe_images(self.bundle)}.")
 
     def tests(self) -> None:
-        command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-v", "--tb=short", "-p", "no:cacheprovider"]
+        command = [sys.executable, "-m", "pytest", GPU_TESTS, "-v", "--tb=short", "-p", "no:cacheprovider"]
         command += ["--numprocesses", str(min(max((os.cpu_count() or 1) // 4, 1), 4))]
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"REHEARSE_GPU_TESTS": "1"} if self.rehearsing else {})
         with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:

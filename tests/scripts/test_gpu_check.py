@@ -89,6 +89,10 @@ def test_a_gpu_that_fails_its_probe_ends_the_check(check):
     assert status == 1 and "Failed: machine." in results and "## tests" not in results
 
 
+def test_the_gpu_tests_are_where_the_stage_looks_for_them():
+    assert "pytest.mark.gpu" in (gpu_stages.ROOT / gpu_stages.GPU_TESTS).read_text()
+
+
 def test_a_graph_too_many_fails_the_stage(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setitem(gpu_stages.counters["stats"], "unique_graphs", 4)
