@@ -1,15 +1,17 @@
+"""Parsing sizes, and fitting them to a patch size."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vitpe.errors import UserError
-from vitpe.sizes import format_size, parse_size, patch_grid, scaled_sizes
+from vitpe.sizes import format_size, parse_size, patch_grid, scaled_sizes, sort_by_area
 
-sides = st.integers(1, 500)
+SIDES = st.integers(1, 500)
 
 
-@given(st.tuples(sides, sides))
-def test_a_size_survives_being_written(size):
+@given(st.tuples(SIDES, SIDES))
+def test_a_formatted_size_parses_back(size):
     assert parse_size(format_size(size)) == parse_size(list(size)) == size
 
 
@@ -27,7 +29,7 @@ def test_any_text_is_a_size_or_a_clear_error(text):
 
 
 @pytest.mark.parametrize("value", [0, -4, "32x", "3.5", "32x32x3", "", [32, 0]])
-def test_what_is_no_size_is_refused(value):
+def test_an_invalid_size_is_refused(value):
     with pytest.raises(UserError):
         parse_size(value)
 
@@ -35,6 +37,15 @@ def test_what_is_no_size_is_refused(value):
 def test_the_nearest_multiples_are_suggested():
     with pytest.raises(UserError, match="28 or 32"):
         patch_grid((30, 30), (4, 4))
+
+
+def test_a_size_below_the_patch_size_gets_one_suggestion():
+    with pytest.raises(UserError, match=r"Use 4\.$"):
+        patch_grid((3, 3), (4, 4))
+
+
+def test_sizes_are_sorted_by_area_without_repeats():
+    assert sort_by_area([(8, 8), (16, 2), (2, 16), (8, 8)]) == [(2, 16), (16, 2), (8, 8)]
 
 
 def test_too_many_patches_are_refused():

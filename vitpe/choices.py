@@ -1,42 +1,38 @@
-"""The values that settings take. They stand apart from the code that uses them, so that --help needs no torch."""
+"""The values that settings can take. They are apart from the code that uses them, so that --help needs no torch."""
 
 from typing import Literal
 
 from vitpe.errors import UserError, did_you_mean
 
+# How a learned position table is initialised.
 TableInit = Literal["normal", "sincos"]
-Combine = Literal["concat", "sum"]
-Offsets = Literal["stretch", "extend"]
-Order = Literal["even", "random", "progressive"]
-
-METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
-# Some NaFlex models bring this one. It is taken by name, and left out of `all`.
-UNLISTED_METHODS = ("bilinear",)
-# These change more than the table, so commands take them and `vitpe.position` does not.
-MODEL_METHODS = ("auto", "patch", "rescale")
-ALL_METHODS = (*METHODS, *MODEL_METHODS)
-# With Python's start and the writing of the folder, the whole command stays under ten minutes.
-ADAPT_MINUTES = 9.4
-
-
-def check_methods(methods: list[str]) -> None:
-    for method in methods:
-        if method not in (*ALL_METHODS, *UNLISTED_METHODS):
-            known = ", ".join(ALL_METHODS)
-            raise UserError(f"Unknown method '{method}'.{did_you_mean(method, ALL_METHODS)} Methods: {known}.")
-
-
-# sorted: by code point, as torchvision does. natural: numbers by value and without case, as timm does. listed: by a
-# list that is not stored with the weights.
+# How a factorised table joins its row and column embeddings.
+CombineMode = Literal["concat", "sum"]
+# How a relative position scheme treats the offsets between patches on a grid other than its native one.
+OffsetMode = Literal["stretch", "extend"]
+# The order in which multi-size training visits its sizes.
+SizeOrder = Literal["even", "random", "progressive"]
+# The order of a head's classes.
+#   sorted: by code point, as torchvision sorts class folders.
+#   natural: numbers by value and ignoring case, as timm does.
+#   listed: by a list that is not stored with the weights.
 ClassOrder = Literal["sorted", "natural", "listed"]
 
-
+# The default time budget of `adapt`. With Python's start and the writing of the folder, it stays under ten minutes.
+ADAPT_MINUTES = 9.4
+# The fewest images that `adapt` accepts.
 ADAPT_MIN_IMAGES = 48
 
+# The methods that resize a position table.
+METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
+# Some NaFlex models use this one. It is accepted by name, and left out of `all`.
+UNLISTED_METHODS = ("bilinear",)
+# These change more than the table, so commands accept them and `vitpe.position` does not.
+MODEL_METHODS = ("auto", "patch", "rescale")
+ALL_METHODS = (*METHODS, *MODEL_METHODS)
 
+# What each method does, as the reports explain it.
 _STRETCHES = "Stretches the position table to the new grid of patches"
-
-
 METHOD_DESCRIPTIONS = {
     "timm": f"{_STRETCHES}, as the timm library does (bicubic, antialiased).",
     "bicubic": f"{_STRETCHES}, as transformers does (bicubic).",
@@ -53,3 +49,16 @@ METHOD_DESCRIPTIONS = {
     "rescale": "Resizes each image back to the native size, so it costs the native compute at every size. It shows "
     "what the pixels still hold.",
 }
+
+
+def check_methods(methods: list[str]) -> None:
+    """Raise a UserError if any of these names is not a resizing method."""
+    for method in methods:
+        if method not in ALL_METHODS and method not in UNLISTED_METHODS:
+            suggestion = did_you_mean(method, ALL_METHODS)
+            raise UserError(f"Unknown method '{method}'.{suggestion} Methods: {', '.join(ALL_METHODS)}.")
+
+
+Combine = CombineMode  # SHIM
+Offsets = OffsetMode  # SHIM
+Order = SizeOrder  # SHIM

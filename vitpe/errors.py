@@ -1,5 +1,6 @@
-"""The error for a user's mistake, and pieces of its message."""
+"""vitpe's exceptions, checks that raise them, and helpers for their messages."""
 
+import math
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
@@ -7,14 +8,21 @@ from typing import Any
 
 
 class UserError(ValueError):
-    """A mistake that the user can cure. The command line prints its message alone and exits with status 2."""
+    """A mistake that the user can fix. The command line prints its message alone and exits with status 2.
 
-    # In a job of several processes, only the first then reports it.
+    Attributes:
+        on_every_rank: Whether every process of a distributed job raises this error. If so, only rank 0 reports it.
+    """
+
     on_every_rank = False
 
 
 class RetryableError(UserError):
-    """The disk failed the job, which will work once that is mended. A caller that knows better may change `then`."""
+    """A failure of the disk, such as a full one. The job will work once that is fixed.
+
+    Attributes:
+        then: The message's last sentence, which says how to go on. A caller that knows a better way may replace it.
+    """
 
     then = "Then run the command again."
 
@@ -29,37 +37,66 @@ class Stopped(Exception):
         self.status = 128 + signal_number
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a leading space that offers the nearest choices, or nothing when none is near."""
-    near = get_close_matches(word, list(choices), n=3)
-    return f" Did you mean {' or '.join(near)}?" if near else ""
+def require_range(key: str, value: float | None, low: float, high: float = math.inf) -> None:
+    """Raise a UserError if a setting is outside `[low, high]`.
 
-
-def first_few(names: Sequence[str], count: int = 4) -> str:
-    rest = f" and {len(names) - count:,} more" if len(names) > count else ""
-    return ", ".join(names[:count]) + rest
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
-def require_range(key: str, value: float | None, low: float, high: float = float("inf")) -> None:
-    """Refuse a setting outside [low, high]. An unset one passes."""
-    if value is not None and not low <= value <= high:
-        allowed = f"{low:g} or more" if high == float("inf") else f"between {low:g} and {high:g}"
-        raise UserError(f"{key} is {value}, but must be {allowed}.")
+    Args:
+        key: The setting's name, for the message.
+        value: The value to check. None passes, and NaN does not.
+        low: The smallest value allowed.
+        high: The largest value allowed.
+    """
+    if value is None or low <= value <= high:
+        return
+    if high == math.inf:
+        raise UserError(f"{key} is {value}, but must be {low:g} or more.")
+    raise UserError(f"{key} is {value}, but must be between {low:g} and {high:g}.")
 
 
 def check_format(stored: object, newest: int, origin: object) -> None:
-    """Refuse stored content whose `format` is not from 1 to `newest`, which this release writes."""
-    found = stored.get("format") if isinstance(stored, dict) else None
-    if found not in range(1, newest + 1):
-        raise UserError(f"{origin} has format {found}, and this vitpe reads up to format {newest}. Upgrade vitpe.")
+    """Raise a UserError unless this release can read the format version of some stored content.
+
+    Args:
+        stored: The content, which should be a dictionary with a `format` key.
+        newest: The version that this release writes. It reads every version from 1 to this.
+        origin: Where the content came from, for the message.
+    """
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if version not in range(1, newest + 1):
+        raise UserError(f"{origin} has format {version}, and this vitpe reads up to format {newest}. Upgrade vitpe.")
 
 
 def import_extra(module: str, extra: str, task: str = "Reading this") -> Any:
+    """Import an optional dependency, or raise a UserError that says how to install it.
+
+    Args:
+        module: The module to import.
+        extra: The extra of vitpe that installs it.
+        task: What needs the module, as the subject of the message.
+    """
     try:
         return import_module(module)
     except ImportError as error:
         raise UserError(f"{task} needs {module}. Run: pip install 'vitpe[{extra}]'") from error
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean a or b?" for the choices closest to `word`, or "" if none is close."""
+    matches = get_close_matches(word, list(choices), n=3)
+    if not matches:
+        return ""
+    return f" Did you mean {' or '.join(matches)}?"
+
+
+def first_few(names: Sequence[str], count: int = 4) -> str:
+    """Join the first `count` names and count the rest, as in "a, b, c, d and 7 more"."""
+    joined = ", ".join(names[:count])
+    if len(names) <= count:
+        return joined
+    return f"{joined} and {len(names) - count:,} more"
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, or its class's name if it has no message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -16,32 +16,32 @@ from vitpe.utils.host import GB
 SRUN = {"SLURM_NTASKS": 8, "SLURM_CPUS_ON_NODE": 64}
 
 
-def write_cgroups(files):
+def write_cgroup_files(files):
     for name, content in files.items():
         Path("cgroup", name).parent.mkdir(parents=True, exist_ok=True)
         Path("cgroup", name).write_text(f"{content}\n")
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """Describes a host of 8 GPUs, and the job that this process is part of."""
+def fake_host(monkeypatch):
+    """Return a function that fakes a host of 8 GPUs, and the job that this process is part of."""
 
-    def describe(world_size=1, affinity=64, gigabytes=128, free=100, cgroups="", **environment):
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "LOCAL_"))]:
-            monkeypatch.delenv(name)
+    def install(world_size=1, affinity=64, total_gb=128, free_gb=100, cgroups="", **environment):
+        for name in list(os.environ):
+            if name.startswith(("SLURM_", "LOCAL_")):
+                monkeypatch.delenv(name)
         for name, value in environment.items():
             monkeypatch.setenv(name, str(value))
         monkeypatch.setattr(distributed, "torch_rank_and_world_size", lambda: (0, world_size))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(affinity), raising=False)
-        monkeypatch.setattr(
-            psutil, "virtual_memory", lambda: SimpleNamespace(total=gigabytes * GB, available=free * GB)
-        )
-        Path("own").write_text(cgroups)
-        monkeypatch.setattr(host, "_OWN_CGROUPS", Path("own"))
+        memory = SimpleNamespace(total=total_gb * GB, available=free_gb * GB)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        Path("proc_cgroup").write_text(cgroups)
+        monkeypatch.setattr(host, "_PROC_CGROUP_FILE", Path("proc_cgroup"))
         monkeypatch.setattr(host, "_CGROUP_ROOT", Path("cgroup"))
 
-    return describe
+    return install
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,13 @@ def machine(monkeypatch):
         ({"world_size": 8, "affinity": 2}, 0),
     ],
 )
-def test_the_cores_are_divided_once_among_the_processes_of_a_host(job, workers, machine):
-    machine(**job)
+def test_the_cores_are_divided_once_among_the_processes_of_a_host(job, workers, fake_host):
+    fake_host(**job)
     assert default_workers(torch.device("cuda"), num_batches=1000) == workers
 
 
 @pytest.mark.parametrize(
-    ("job", "files", "gigabytes"),
+    ("job", "files", "expected_gb"),
     [
         ({}, {}, 128),
         ({"world_size": 4}, {}, 32),
@@ -76,20 +76,20 @@ def test_the_cores_are_divided_once_among_the_processes_of_a_host(job, workers, 
         ({"world_size": 8, "SLURM_MEM_PER_CPU": 1_024, **SRUN}, {}, 8),
     ],
 )
-def test_the_memory_is_the_least_of_the_jobs_limits(job, files, gigabytes, machine):
-    machine(**job)
-    write_cgroups(files)
-    assert host.memory() == gigabytes * GB
+def test_the_memory_is_the_smallest_of_the_jobs_limits(job, files, expected_gb, fake_host):
+    fake_host(**job)
+    write_cgroup_files(files)
+    assert host.memory() == expected_gb * GB
 
 
-def test_a_containers_cpu_quota_limits_the_cores(machine):
-    machine(cgroups="0::/job")
-    write_cgroups({"cpu.max": "350000 100000", "job/cpu.max": "max 100000"})
+def test_a_containers_cpu_quota_limits_the_cores(fake_host):
+    fake_host(cgroups="0::/job")
+    write_cgroup_files({"cpu.max": "350000 100000", "job/cpu.max": "max 100000"})
     assert host.cores() == 4
 
 
 @pytest.mark.parametrize(
-    ("free", "stat", "is_short"),
+    ("free_gb", "stat", "is_short"),
     [
         (100, f"anon {GB}\nfile {9 * GB}\nshmem {GB}", False),
         (20, f"anon {GB}", True),
@@ -97,14 +97,15 @@ def test_a_containers_cpu_quota_limits_the_cores(machine):
         (100, f"shmem 0\ntotal_rss {2 * GB}\ntotal_shmem {7 * GB}", True),
     ],
 )
-def test_memory_is_short_when_the_host_or_the_container_is_nearly_full(free, stat, is_short, machine):
-    machine(free=free, cgroups="0::/")
-    write_cgroups({"memory.max": 10 * GB, "memory.stat": stat})
+def test_memory_is_short_when_the_host_or_the_container_is_nearly_full(free_gb, stat, is_short, fake_host):
+    fake_host(free_gb=free_gb, cgroups="0::/")
+    write_cgroup_files({"memory.max": 10 * GB, "memory.stat": stat})
     assert host.is_short_of_memory() == is_short
 
 
-@pytest.mark.parametrize(("gigabytes", "cache", "preload"), [(128, 84, 2), (32, 12, 2), (16, 2, 2), (4, 1, 2)])
-def test_images_get_more_memory_on_a_larger_host_unless_the_config_says_how_much(gigabytes, cache, preload, machine):
-    machine(gigabytes=gigabytes)
-    assert (cache_bytes(None), preload_bytes(None)) == (cache * GB, preload * GB)
+@pytest.mark.parametrize(("total_gb", "cache_gb", "preload_gb"), [(128, 84, 2), (32, 12, 2), (16, 2, 2), (4, 1, 2)])
+def test_images_get_more_memory_on_a_larger_host_unless_it_is_set(total_gb, cache_gb, preload_gb, fake_host):
+    fake_host(total_gb=total_gb)
+    assert cache_bytes(None) == cache_gb * GB
+    assert preload_bytes(None) == preload_gb * GB
     assert cache_bytes(3) == preload_bytes(3) == 3 * GB

@@ -8,9 +8,9 @@ import pytest
 
 import vitpe
 from tests.support.builders import TINY_FLAGS, create_tiny, own_trainer, read_csv
-from vitpe.utils.private_paths import PrivatePaths, remember, with_paths, with_tokens
+from vitpe.utils.private_paths import PathRedactor, paths_to_tokens, save_to_user_cache, tokens_to_paths
 
-BRIEF = ("--trainer.max_steps", 1, "--sweep.sizes", "[16]")
+ONE_STEP = ("--trainer.max_steps", 1, "--sweep.sizes", "[16]")
 
 
 @pytest.fixture
@@ -22,28 +22,50 @@ def home(stripes):
     return folder
 
 
-def test_no_shared_file_holds_a_path(cli, home):
-    data = ("--data.dataset", home / "photos", "--data.cache", home / "cache")
-    cli("train", *TINY_FLAGS, *data, *BRIEF, "--out", home / "out/run")
-    run = home / "out/run"
-    cli("finetune", run, *BRIEF, "--out", home / "out/tuned")
-    cli("eval", run, run / "last.ckpt", "--sizes", 8, 16, "--out", home / "out/report")
-    cli("adapt", run, "--size", 8, "--steps", 1, "--out", home / "out/small")
-    cli("export", home / "out/tuned", "--score_on", home / "photos", "--out", home / "out/exported")
-    cli("inspect", run, "--out", home / "out/table")
-    images = (home / "photos", Path(shutil.copytree(home / "photos/val/plain", "plain")).absolute())
-    cli.attempt("predict", run, *images, "--out", home / "out/a.csv", "--embeddings", home / "out/a.npz")
-    Path("study.yaml").write_text(f"seeds: [0]\nvariants: {{a: {{source: '{run}'}}}}")
-    cli("compare", "--config", "study.yaml", *BRIEF, "--out", home / "out/study")
-    (trainer := own_trainer()).fit(vitpe.Classifier(create_tiny()), vitpe.ImageDataModule(home / "photos"))
-    trainer.save_checkpoint(home / "out/own.ckpt")
+def assert_no_private_path(files):
+    # NumPy stores text as UTF-32.
+    for encoding in ("utf-8", "utf-32-le"):
+        assert [path for path in files if "dr who".encode(encoding) in path.read_bytes()] == []
 
-    shared = [path for path in (home / "out").rglob("*") if path.is_file() and path.suffix != ".yaml"]
-    spellings = (b"dr who", "dr who".encode("utf-32-le"))
-    assert len(shared) > 40
-    assert [path for path in shared if any(spelling in path.read_bytes() for spelling in spellings)] == []
-    for table in (run / "predictions.csv", home / "out/a.csv"):
-        assert all((home / row["file"]).is_file() or Path(row["file"]).is_file() for row in read_csv(table))
+
+def shared_files(folder):
+    """A run's config.yaml is the one file that keeps its paths."""
+    return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".yaml"]
+
+
+def test_no_shared_file_of_a_run_holds_a_path(train, home):
+    train("--data.dataset", home / "photos", "--data.cache", home / "cache", *ONE_STEP, out=home / "run")
+    files = shared_files(home / "run")
+    assert {"last.ckpt", "results.json", "report.html", "predictions.csv"} <= {path.name for path in files}
+    assert_no_private_path(files)
+
+
+@pytest.mark.slow
+def test_no_shared_file_of_any_command_holds_a_path(cli, home):
+    photos = home / "photos"
+    out = home / "out"
+    run = out / "run"
+    cli("train", *TINY_FLAGS, "--data.dataset", photos, "--data.cache", home / "cache", *ONE_STEP, "--out", run)
+    cli("finetune", run, *ONE_STEP, "--out", out / "tuned")
+    cli("eval", run, run / "last.ckpt", "--sizes", 8, 16, "--out", out / "report")
+    cli("adapt", run, "--size", 8, "--steps", 1, "--out", out / "small")
+    cli("export", out / "tuned", "--score_on", photos, "--out", out / "exported")
+    cli("inspect", run, "--out", out / "table")
+    more_photos = Path("plain").absolute()
+    shutil.copytree(photos / "val/plain", more_photos)
+    cli.attempt("predict", run, photos, more_photos, "--out", out / "a.csv", "--embeddings", out / "a.npz")
+    Path("study.yaml").write_text(f"seeds: [0]\nvariants: {{a: {{source: '{run}'}}}}")
+    cli("compare", "--config", "study.yaml", *ONE_STEP, "--out", out / "study")
+    trainer = own_trainer()
+    trainer.fit(vitpe.Classifier(create_tiny()), vitpe.ImageDataModule(photos))
+    trainer.save_checkpoint(out / "lightning.ckpt")
+
+    files = shared_files(out)
+    assert len(files) > 40
+    assert_no_private_path(files)
+    for predictions in (run / "predictions.csv", out / "a.csv"):
+        for row in read_csv(predictions):
+            assert (home / row["file"]).is_file() or Path(row["file"]).is_file()
 
 
 def test_a_run_folder_finds_its_data_through_its_config_alone(cli, train, home, monkeypatch):
@@ -58,14 +80,15 @@ def test_a_run_folder_finds_its_data_through_its_config_alone(cli, train, home, 
 
 def test_a_token_cannot_be_matched_to_a_guessed_path_and_one_of_format_1_still_opens():
     path = "/home/ann/photos"
-    tokens = with_tokens({"dataset": path})
+    tokens = paths_to_tokens({"dataset": path})
     assert hashlib.sha256(path.encode()).hexdigest()[:16] not in tokens["dataset"]
-    assert with_paths(tokens) == {"dataset": path}
-    assert with_paths({"dataset": f"private:{remember(path.encode())}:photos"}) == {"dataset": path}
+    assert tokens_to_paths(tokens) == {"dataset": path}
+    unsalted_digest = save_to_user_cache(path.encode())
+    assert tokens_to_paths({"dataset": f"private:{unsalted_digest}:photos"}) == {"dataset": path}
 
 
 @pytest.mark.parametrize(
-    ("private", "text", "shown"),
+    ("path", "text", "redacted"),
     [
         ("/home/ann/photos", "Read /home/ann/photos/a.csv and /home/ann/b.txt", "Read photos/a.csv and b.txt"),
         ("/data", "/data/cat/data/1.jpg", "data/cat/data/1.jpg"),
@@ -73,5 +96,5 @@ def test_a_token_cannot_be_matched_to_a_guessed_path_and_one_of_format_1_still_o
         ("photos", "photos/cat/1.jpg", "photos/cat/1.jpg"),
     ],
 )
-def test_only_the_end_of_a_path_is_kept(private, text, shown):
-    assert PrivatePaths([private]).hide(text) == shown
+def test_only_the_end_of_a_path_is_kept(path, text, redacted):
+    assert PathRedactor([path]).hide(text) == redacted

@@ -1,7 +1,9 @@
-"""Keeping the user's paths out of what they share: results, reports, predictions, checkpoints and exports.
+"""Keeping the user's paths out of the files that they share: results, reports, predictions, checkpoints and exports.
 
-Results keep only the end of a path. In a checkpoint or an export a path becomes a token, which a run's config.yaml or
-the user's cache turns back, so that on their machine the model still finds its data.
+Results keep only the end of a path: see `public_name` and `PathRedactor`.
+
+In a checkpoint or an export, a path becomes a token, `private:DIGEST:NAME`. A run's config.yaml or the user's cache
+turns it back, so that on their machine the model still finds its data: see `paths_to_tokens` and `tokens_to_paths`.
 """
 
 import hashlib
@@ -13,142 +15,216 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+# The default of `data.root`. It is the same for every user, so it needs no token.
 DEFAULT_ROOT = "~/.cache/vitpe"
+# The settings whose values may be paths.
 _PATH_KEYS = ("source", "out", "dataset", "root", "cache", "label_file", "classes", "base")
-_TOKEN = re.compile(r"private:([0-9a-f]{16}):(.*)", re.DOTALL)
+_TOKEN_PATTERN = re.compile(r"private:(?P<digest>[0-9a-f]{16}):(?P<name>.*)", re.DOTALL)
+# timm's prefix for a model in a local folder.
+_LOCAL_DIR_PREFIX = "local-dir:"
 
 
 def public_name(name: str) -> str:
-    """The last part of a path, with its run's folder if it is a checkpoint. An id on the Hub stays whole."""
-    if token := _TOKEN.fullmatch(name):
-        return token[2]
-    path = Path(os.path.expanduser(name.removeprefix("local-dir:")))  # noqa: PTH111 - it raises for no unknown user
-    if not (path.is_absolute() or name.startswith((".", "~")) or os.path.exists(path)):  # noqa: PTH110 - nor this
+    """Return the last part of a path or a token, with its run's folder if it is a checkpoint. A Hub id stays whole."""
+    token = _TOKEN_PATTERN.fullmatch(name)
+    if token is not None:
+        return token["name"]
+    # pathlib would raise for an unknown user or an overlong name, and `resolve` would follow links.
+    path = Path(os.path.expanduser(name.removeprefix(_LOCAL_DIR_PREFIX)))  # noqa: PTH111
+    is_path = path.is_absolute() or name.startswith((".", "~")) or os.path.exists(path)  # noqa: PTH110
+    if not is_path:
         return name
-    path = Path(os.path.abspath(path))  # noqa: PTH100 - links are not to be followed
-    return f"{path.parent.name}/{path.name}" if path.suffix == ".ckpt" else path.name
+    path = Path(os.path.abspath(path))  # noqa: PTH100
+    if path.suffix == ".ckpt":
+        return f"{path.parent.name}/{path.name}"
+    return path.name
 
 
 def shareable_name(name: str) -> str:
-    """Return a name as the user typed it, unless it is a path that leads out of the current folder."""
-    return public_name(name) if _leads_outside(name) else name
+    """Return a name as the user typed it, or its `public_name` if it is a path out of the current folder."""
+    return public_name(name) if _is_outside_cwd(name) else name
 
 
-def _leads_outside(name: str) -> bool:
-    name = name.removeprefix("local-dir:")
-    return Path(name).is_absolute() or name.startswith(("~", ".."))
+def common_folder(paths: Sequence[str]) -> list[str]:
+    """Return a list of the one deepest folder that holds all the absolute paths, or an empty list if there are none.
 
-
-def common_folder(places: Sequence[str]) -> list[str]:
-    """Return the deepest folder that holds all the absolute paths among these, as a list that may be empty."""
-    paths = [Path(place) for place in places if Path(place).is_absolute()]
-    folders = [path if path.is_dir() else path.parent for path in paths if path.exists() or path.parent.is_dir()]
+    Relative paths are ignored, and so are paths whose folder does not exist.
+    """
+    folders = []
+    for path in map(Path, paths):
+        if not path.is_absolute():
+            continue
+        if path.is_dir():
+            folders.append(path)
+        elif path.parent.is_dir():
+            folders.append(path.parent)
     return [os.path.commonpath(folders)] if folders else []
 
 
-class PrivatePaths:
-    """Cuts a job's absolute paths out of a text, so that /home/ann/photos/cat/1.jpg becomes photos/cat/1.jpg."""
+class PathRedactor:
+    """Shortens a job's paths wherever they occur in a text: /home/ann/photos/cat/1.jpg becomes photos/cat/1.jpg.
+
+    Args:
+        paths: The job's paths, such as /home/ann/photos. Those inside the current folder are left as they are.
+    """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
-        self._shorter: dict[str, str] = {}
-        for text in filter(_leads_outside, paths):
-            path = Path(text.removeprefix("local-dir:"))
-            path = path.parent if path.suffix == ".ckpt" else path
+        self._replacements: dict[str, str] = {}
+        for name in filter(_is_outside_cwd, paths):
+            path = Path(name.removeprefix(_LOCAL_DIR_PREFIX))
+            if path.suffix == ".ckpt":
+                path = path.parent
             if len(path.parts) > 2:
-                self._shorter[f"{path.parent}{os.sep}"] = ""
+                self._replacements[f"{path.parent}{os.sep}"] = ""
             elif path.name:
-                self._shorter[str(path)] = path.name
-        longest_first = sorted(self._shorter, key=len, reverse=True)
-        self._pattern = re.compile(rf"(?<![\w.{re.escape(os.sep)}-])(?:{'|'.join(map(re.escape, longest_first))})")
+                # The parent of a path such as /data starts every other path too, so only this one is replaced.
+                self._replacements[str(path)] = path.name
+
+        longest_first = sorted(self._replacements, key=len, reverse=True)
+        any_prefix = "|".join(re.escape(prefix) for prefix in longest_first)
+        not_inside_a_path = rf"(?<![\w.{re.escape(os.sep)}-])"
+        self._pattern = re.compile(f"{not_inside_a_path}(?:{any_prefix})")
 
     def hide(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._shorter[found[0]], text) if self._shorter else text
+        """Return the text with the private part of each path removed."""
+        if not self._replacements:
+            return text
+        return self._pattern.sub(lambda match: self._replacements[match[0]], text)
 
 
-def is_token(text: str) -> bool:
-    return bool(_TOKEN.fullmatch(text))
-
-
-def with_tokens(settings: Any) -> Any:
-    """Return nested settings with a token in place of each path."""
+def paths_to_tokens(settings: Any) -> Any:
+    """Return a copy of nested settings with a token in place of each path."""
     if not isinstance(settings, dict):
         return settings
-    return {key: _token(value) if _is_path(key, value) else with_tokens(value) for key, value in settings.items()}
+    converted = {}
+    for key, value in settings.items():
+        if _is_path_setting(key, value):
+            converted[key] = _path_to_token(value)
+        else:
+            converted[key] = paths_to_tokens(value)
+    return converted
 
 
-def with_paths(settings: Any, config: Any = None) -> Any:
-    """Return nested settings with each token turned back where it can be. `config` is a run's, in the same shape."""
+def tokens_to_paths(settings: Any, config: Any = None) -> Any:
+    """Return a copy of nested settings with each token turned back into its path, where that is known here.
+
+    Args:
+        settings: Settings from `paths_to_tokens`.
+        config: The content of the run's config.yaml, in the same shape. Its paths are tried before the user's cache.
+    """
     if not isinstance(settings, dict):
         return settings
-    config = config if isinstance(config, dict) else {}
-    return {
-        key: _path(key, value, config.get(key)) if _is_path(key, value) else with_paths(value, config.get(key))
-        for key, value in settings.items()
-    }
+    if not isinstance(config, dict):
+        config = {}
+    converted = {}
+    for key, value in settings.items():
+        if _is_path_setting(key, value):
+            converted[key] = _token_to_path(key, value, config.get(key))
+        else:
+            converted[key] = tokens_to_paths(value, config.get(key))
+    return converted
 
 
-def _is_path(key: str, value: Any) -> bool:
-    return key in _PATH_KEYS and isinstance(value, str)
+def is_path_token(text: str) -> bool:
+    """Return whether a text is a token that stands for a path."""
+    return _TOKEN_PATTERN.fullmatch(text) is not None
 
 
-def _token(text: str) -> str:
-    if is_token(text) or text == DEFAULT_ROOT or public_name(text) == text:
-        return text
-    # Without the salt, anyone could test a guess at the path against the token.
-    content = _salt() + b"\0" + os.fsencode(text)
-    return f"private:{remember(content)}:{public_name(text)}"
+def user_cache_dir() -> Path:
+    """Return vitpe's folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vitpe"
 
 
-def _path(key: str, text: str, in_config: Any) -> str:
-    token = _TOKEN.fullmatch(text)
-    if token is None:
-        return text
-    if isinstance(in_config, str) and Path(in_config).name == Path(token[2]).name:
-        return in_config
-    if content := recall(token[1]):
-        return os.fsdecode(content.rpartition(b"\0")[2])
-    return DEFAULT_ROOT if key == "root" else text
-
-
-def _salt() -> bytes:
-    path = _records() / "salt"
-    with suppress(OSError):
-        if salt := path.read_bytes():
-            return salt
-    salt = secrets.token_hex(16).encode()
-    _write(path, salt)
-    return salt
-
-
-def remember(content: bytes) -> str:
-    """Keep something in the user's cache, under the digest that this gives."""
-    digest = _digest(content)
-    if recall(digest) is None:
-        _write(_records() / digest, content)
+def save_to_user_cache(content: bytes) -> str:
+    """Store content in the user's cache, and return the digest by which `load_from_user_cache` finds it."""
+    digest = _compute_digest(content)
+    if load_from_user_cache(digest) is None:
+        _try_write(_cache_file(digest), content)
     return digest
 
 
-def recall(digest: str) -> bytes | None:
+def load_from_user_cache(digest: str) -> bytes | None:
+    """Return the content that is stored under a digest, or None if it is missing or damaged."""
+    # The digest may come from somebody else's checkpoint, and must not name a file outside the cache.
+    if not digest.isalnum():
+        return None
+    try:
+        content = _cache_file(digest).read_bytes()
+    except OSError:
+        return None
+    return content if _compute_digest(content) == digest else None
+
+
+def _is_outside_cwd(name: str) -> bool:
+    """Return whether a name is an absolute path, or a relative one that leads out of the current folder."""
+    name = name.removeprefix(_LOCAL_DIR_PREFIX)
+    return Path(name).is_absolute() or name.startswith(("~", ".."))
+
+
+def _is_path_setting(key: str, value: Any) -> bool:
+    return key in _PATH_KEYS and isinstance(value, str)
+
+
+def _path_to_token(path: str) -> str:
+    """Store a path in the user's cache and return its token. A value that reveals nothing is returned as it is."""
+    if is_path_token(path) or path == DEFAULT_ROOT:
+        return path
+    name = public_name(path)
+    if name == path:
+        return path
+    # Without the salt, anyone could test a guess at the path against the token.
+    digest = save_to_user_cache(_load_or_create_salt() + b"\0" + os.fsencode(path))
+    return f"private:{digest}:{name}"
+
+
+def _token_to_path(key: str, value: str, config_value: Any) -> str:
+    """Return the path that a token stands for. A value that is no token, or an unknown one, is returned as it is."""
+    token = _TOKEN_PATTERN.fullmatch(value)
+    if token is None:
+        return value
+    if isinstance(config_value, str) and Path(config_value).name == Path(token["name"]).name:
+        return config_value
+    content = load_from_user_cache(token["digest"])
+    if content:
+        # The content of a format 1 token is the path alone, with no salt before it.
+        _, _, path = content.rpartition(b"\0")
+        return os.fsdecode(path)
+    # Any folder will do for downloads.
+    if key == "root":
+        return DEFAULT_ROOT
+    return value
+
+
+def _load_or_create_salt() -> bytes:
+    path = _cache_file("salt")
     with suppress(OSError):
-        if digest.isalnum() and _digest(content := (_records() / digest).read_bytes()) == digest:
-            return content
-    return None
+        salt = path.read_bytes()
+        if salt:
+            return salt
+    salt = secrets.token_hex(16).encode()
+    _try_write(path, salt)
+    return salt
 
 
-def _write(path: Path, content: bytes) -> None:
-    # If it cannot be kept, the model does without, as it does on any other machine.
+def _try_write(path: Path, content: bytes) -> None:
+    """Write a file of the cache if possible. Without it, a model behaves as it does on any other machine."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
 
 
-def _digest(content: bytes) -> str:
+def _compute_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vitpe"
+def _cache_file(name: str) -> Path:
+    return user_cache_dir() / "paths" / name
 
 
-def _records() -> Path:
-    return user_cache() / "paths"
+PrivatePaths = PathRedactor  # SHIM
+with_tokens = paths_to_tokens  # SHIM
+with_paths = tokens_to_paths  # SHIM
+is_token = is_path_token  # SHIM
+user_cache = user_cache_dir  # SHIM
+remember = save_to_user_cache  # SHIM
+recall = load_from_user_cache  # SHIM
