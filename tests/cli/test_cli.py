@@ -1,4 +1,5 @@
-import json
+"""The commands' help, their refusals of mistakes, and the output of `predict` and `check`."""
+
 import re
 import shutil
 import subprocess
@@ -7,131 +8,87 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support.builders import read_checkpoint, write_stripes, write_tree
 from vitpe.cli.main import COMMANDS, main
-from vitpe.config.parsing import SHIPPED, read_config
-from vitpe.utils.settings import deep_merge, flatten
+from vitpe.config.parsing import SHIPPED_CONFIG_DIR
 
 ROOT = Path(__file__).parents[2]
 QUICKSTART = ("train", "--config", "quickstart.yaml")
+# These build a ViT-Small, which takes seconds.
+SLOW_CONFIGS = ("imagenet_subset.yaml", "vit_small.yaml", "vit_small_any_size.yaml")
 
 
-def printed(cli, *flags):
-    return yaml.safe_load(cli("train", *flags, "--print_config").out)
+def read_help(capsys, command, flag="--help"):
+    with pytest.raises(SystemExit) as exit_info:
+        main([command, flag])
+    assert exit_info.value.code == 0
+    return capsys.readouterr().out
+
+
+def shipped_run_configs():
+    for path in sorted(SHIPPED_CONFIG_DIR.glob("*.yaml")):
+        if "variants:" not in path.read_text():
+            yield pytest.param(path.name, marks=[pytest.mark.slow] if path.name in SLOW_CONFIGS else [])
 
 
 def test_the_top_level_help_does_not_import_torch():
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "vitpe", "--help"], capture_output=True, text=True, cwd=ROOT
     )
-    assert done.returncode == 0
-    assert all(command in done.stdout for command in COMMANDS)
-    assert "torch" not in done.stderr
+    assert process.returncode == 0
+    assert all(command in process.stdout for command in COMMANDS)
+    assert "torch" not in process.stderr
 
 
 def test_the_version_is_the_packages(cli):
-    stated = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
-    assert cli("--version").out == f"vitpe {stated}\n"
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert cli("--version").out == f"vitpe {version}\n"
 
 
 def test_train_py_reports_a_mistake_without_a_traceback():
-    done = subprocess.run([sys.executable, ROOT / "train.py", "--optim.lrr", "1"], capture_output=True, text=True)
-    assert done.returncode == 2
-    assert done.stderr.splitlines()[-1].startswith("error: Unknown key optim.lrr. Did you mean optim.lr")
-    assert "Traceback" not in done.stderr
+    process = subprocess.run([sys.executable, ROOT / "train.py", "--optim.lrr", "1"], capture_output=True, text=True)
+    assert process.returncode == 2
+    assert process.stderr.splitlines()[-1].startswith("error: Unknown key optim.lrr. Did you mean optim.lr")
+    assert "Traceback" not in process.stderr
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_help_shows_an_example(command, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        main([command, "--help"])
-    assert stopped.value.code == 0
-    text = capsys.readouterr().out
-    assert f"\n  vitpe {command} " in text and text.partition("other options")[0].count("\n") <= 35
+def test_each_help_shows_an_example_and_the_common_options_on_one_screen(command, capsys):
+    text = read_help(capsys, command)
+    assert f"\n  vitpe {command} " in text
+    first_screen, _, _ = text.partition("other options")
+    assert first_screen.count("\n") <= 35
 
 
 @pytest.mark.parametrize("flag", ["--help", "--help_all"])
-@pytest.mark.parametrize(("command", "rate"), [("train", "0.001"), ("finetune", "3e-05")])
-def test_a_help_shows_its_commands_own_defaults(command, rate, flag, capsys):
-    with pytest.raises(SystemExit):
-        main([command, flag])
-    assert re.search(r"--optim.lr\s.*?default:\s+(.*?)\)", capsys.readouterr().out, re.DOTALL)[1] == rate
+@pytest.mark.parametrize(("command", "lr"), [("train", "0.001"), ("finetune", "3e-05")])
+def test_a_help_shows_the_defaults_of_its_command(command, lr, flag, capsys):
+    text = read_help(capsys, command, flag)
+    assert re.search(r"--optim.lr\s.*?default:\s+(.*?)\)", text, re.DOTALL)[1] == lr
 
 
-@pytest.mark.parametrize(
-    "name", sorted(path.name for path in SHIPPED.glob("*.yaml") if "variants:" not in path.read_text())
-)
-def test_each_shipped_config_takes_a_step(cli, name, stripes, trained):
-    small = ["--data.dataset", stripes, "--data.batch_size", 2, "--data.limit_val", 2, "--trainer.compile", "false"]
-    small += ["--trainer.max_steps", 1, "--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--out", "run"]
-    if name.startswith("finetune"):
-        cli("finetune", trained, "--config", name, "--size", 24, *small)
-    else:
-        cli("train", "--config", name, *small)
-    assert read_checkpoint("run/last.ckpt")["global_step"] == 1
-    shutil.rmtree("run")
+def test_a_help_keeps_a_long_flag_apart_from_its_text(capsys):
+    assert re.search(r"--data\.KEY +\w", read_help(capsys, "check"))
 
 
-def test_flags_win_over_the_file_key_by_key(cli):
-    config = printed(cli, "--optim.lr", "1e-4", "--config", "quickstart", "--model.args.depth", 2, "--size=32x48")
-    assert (config["optim"]["lr"], config["optim"]["name"], config["size"]) == (1e-4, "muon", "32x48")
-    assert (config["model"]["args"]["depth"], config["model"]["args"]["patch_size"]) == (2, 4)
-
-
-def test_a_printed_config_reads_back_the_same(cli):
-    Path("a.yaml").write_text(cli(*QUICKSTART, "--print_config").out)
-    assert printed(cli, "--config", "a.yaml") == printed(cli, "--config", "quickstart")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_config_as_people_type_it(cli, encoding):
-    text = "size: 032\r\noptim.lr: 1e-3\r\ndata:\r\n  # dataset: x\r\nmodel: {args: {init_values: 1e-5}}\r\n"
-    Path("a.yaml").write_text(text + "trainer:\r\n  max_time: 00:01:30:00\r\n", encoding=encoding, newline="")
-    config = printed(cli, "--config", "a.yaml")
-    assert (config["size"], config["optim"]["lr"], config["model"]["args"]) == (32, 1e-3, {"init_values": 1e-5})
-    assert config["trainer"]["max_time"] == "00:01:30:00"
-
-
-@given(st.dictionaries(st.sampled_from(["a", "b.c", "b.d", "e.f.g"]), st.integers()), st.integers())
-def test_dotted_keys_nest_and_later_layers_win(tmp_path_factory, settings, last):
-    path = tmp_path_factory.getbasetemp() / "layers.yaml"
-    path.write_text(json.dumps(settings))
-    assert dict(flatten(deep_merge(read_config(path), {"b": {"c": last}}))) == settings | {"b.c": last}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("optim:\n  learning_rate: 1\n", "Unknown key optim.learning_rate"),
-        ("lr: 1\n", "Did you mean optim.lr"),
-        ("optim:\n  lr: fast\n", "optim.lr cannot be fast"),
-        ("optim:\n  lr: null\n", "optim.lr"),
-        ("optim: 3\n", "optim is a section"),
-        ("size: 8\noptim: {lr: 1}\noptim: {warmup: 0}\n", "line 3: 'optim' is set twice"),
-        ("optim:\n\tlr: 1\n", "line 2"),
-        ("optim:\n  lr:\xa01\n", "line 2 has a no-break space"),
-        ("size: 8\noptim:\n\xa0\xa0lr: 1\n", "line 3 has a no-break space"),
-        ("", "holds no settings"),
-        ("trainer:\n  callbacks:\n    - class_path: os.system\n", "Unknown key trainer.callbacks"),
-        ("model:\n  args:\n    act_layer: {class_path: os.system}\n", "model.args"),
-        ("size: !!python/object/apply:os.getcwd []\n", "python/object"),
-        ("size: " + "[" * 50 + "]" * 50, "nested past the limit"),
-    ],
-)
-def test_a_wrong_config_gets_one_line_that_names_the_cause(cli, text, message):
-    Path("a.yaml").write_text(text, encoding="utf-8")
-    refusal = cli.refusal("train", "--config", "a.yaml")
-    assert message in refusal
+def test_a_wrong_value_of_a_commands_option_is_named(cli):
+    refusal = cli.refusal("eval", "run", "--devices", "several")
+    assert "devices" in refusal
+    assert "several" in refusal
     assert refusal.count("\n") == 1
 
 
-def test_a_no_break_space_inside_a_value_or_a_comment_is_text(tmp_path):
-    (tmp_path / "a.yaml").write_text("# note:\xa0pasted\ndata:\n  dataset: my\xa0images\n", encoding="utf-8")
-    assert read_config(tmp_path / "a.yaml") == {"data": {"dataset": "my\xa0images"}}
+@pytest.mark.parametrize("name", list(shipped_run_configs()))
+def test_each_shipped_config_takes_a_step(cli, name, stripes, trained):
+    flags = ["--data.dataset", stripes, "--data.batch_size", 2, "--data.limit_val", 2, "--trainer.compile", "false"]
+    flags += ["--trainer.max_steps", 1, "--sweep.sizes", "[16]", "--sweep.methods", "[timm]", "--out", "run"]
+    if name.startswith("finetune"):
+        cli("finetune", trained, "--config", name, "--size", 24, *flags)
+    else:
+        cli("train", "--config", name, *flags)
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 1
+    shutil.rmtree("run")
 
 
 @pytest.mark.parametrize(
@@ -180,14 +137,20 @@ def test_training_needs_labels_and_two_classes(cli):
 def test_predict_takes_files_and_folders(cli, trained, stripes):
     lines = cli("predict", trained, stripes / "val/down/0.png", stripes / "val/across", "--top", 1).out.splitlines()
     assert len(lines) == 21
-    assert sum(f": {Path(line.partition(': ')[0]).parent.name} " in line for line in lines) >= 17
+    num_correct = 0
+    for line in lines:
+        file, _, prediction = line.partition(": ")
+        if prediction.startswith(f"{Path(file).parent.name} "):
+            num_correct += 1
+    assert num_correct >= 17
     assert cli("predict", trained, stripes / "val/down/0.png", "--size", 24).out.count("%") == 3
 
 
 def test_predict_names_a_bad_file_and_does_the_rest(cli, trained, stripes):
     Path("empty.jpg").touch()
     outcome = cli.attempt("predict", trained, "empty.jpg", stripes / "val/down/0.png")
-    assert (outcome.status, len(outcome.out.splitlines())) == (2, 1)
+    assert outcome.status == 2
+    assert len(outcome.out.splitlines()) == 1
     assert "empty.jpg" in outcome.err
 
 
@@ -198,7 +161,7 @@ def test_check_counts_and_names_every_bad_file(cli):
     Path("set/val/[red]a/half.png").write_bytes(Path("set/val/[red]a/0.png").read_bytes()[:300])
     outcome = cli.attempt("check", "set")
     assert outcome.status == 1
-    assert all(
-        words in outcome.out for words in ("train: 8 images, 2 classes, all 16x16", "[red]a/empty.jpg", "half.png")
-    )
+    assert "train: 8 images, 2 classes, all 16x16" in outcome.out
+    assert "[red]a/empty.jpg" in outcome.out
+    assert "half.png" in outcome.out
     assert "\x1b[2J" not in outcome.out

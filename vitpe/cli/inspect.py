@@ -11,12 +11,14 @@ from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
+    """Run `vitpe inspect`."""
     parser = CommandParser("inspect", "SOURCE", __doc__)
     parser.add("source", SOURCE_HELP)
     parser.add("--out", "The folder for table.json and report.html. By default, a new one under reports/.")
     parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
     parser.add_section(Architecture, "model")
     options = parser.parse(arguments)
+
     from vitpe.analysis.inspect import inspect
     from vitpe.analysis.table_words import print_profile
 

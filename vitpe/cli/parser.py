@@ -1,145 +1,221 @@
-"""What the commands' parsers share."""
+"""The argument parser that every command uses, and the help texts that they share."""
 
 import json
-import re
 import shutil
 import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import reduce
-from textwrap import fill
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
 
-from vitpe.errors import UserError, first_line
+from vitpe.errors import UserError
 from vitpe.models.config import Architecture
-from vitpe.utils.settings import Settings, explain, field_docs, flatten, known_keys, unknown_key
+from vitpe.utils.settings import Settings, config_keys, field_docs, flatten, format_parser_error, unknown_key_error
 
 SOURCE_HELP = "A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder."
 SIZE_HELP = "The image size, as 224 or HEIGHTxWIDTH."
 METHOD_HELP = "timm, bicubic, dino, torchvision, big_vision, bilinear_aa, nearest, crop, auto, patch or rescale."
-NATIVE_SIZE_HELP = "The size at which the model is taken to be at home. By default, the source's own."
-CALIBRATION_HELP = "A data set or a folder of images, labelled or not, on which auto chooses its settings."
+NATIVE_SIZE_HELP = "The resolution that the model was trained at. By default, the one that the source states."
+CALIBRATION_HELP = "A dataset or a folder of images, labelled or not, on which auto chooses its settings."
 
-
-class _Formatter(DefaultHelpFormatter):
-    def _fill_text(self, text: str, width: int, indent: str) -> str:
-        return "".join(indent + line for line in text.splitlines(keepends=True))
+_MIN_HELP_WIDTH = 50
+_MAX_HELP_WIDTH = 120
+_CLASSES_FLAG = "--model.classes"
 
 
 class CommandParser:
-    """Gives only what the user said, as nested settings, and turns every mistake into one message."""
+    """A jsonargparse parser that returns only the options that were given, and raises a UserError for a mistake.
+
+    `--help` prints one screen, which explains the *common* options and names the rest. `--help_all` explains them all.
+
+    Args:
+        command: The command's name, such as "eval".
+        usage: What follows the name in the usage line, such as "SOURCE".
+        description: The help's opening text. Its line breaks are kept.
+    """
 
     def __init__(self, command: str, usage: str, description: str) -> None:
         self._parser = ArgumentParser(
             prog=f"vitpe {command}",
             usage=f"vitpe {command} {usage} [options]",
             description=description,
-            formatter_class=_Formatter,
+            formatter_class=_RawDescriptionFormatter,
             exit_on_error=False,
             allow_abbrev=False,
             print_config=None,
         )
+        self._description = description
+        # The dotted name of every option, without its dashes.
         self._keys: list[str] = []
-        self._sections: dict[str, Any] = {}
-        self._common: dict[str, str] = {}
-        self._defaults: Settings = {}
+        # The help text of each common option, under its flag or its positional name.
+        self._common_help: dict[str, str] = {}
+        # The command's own defaults, by dotted key. They are only shown, and never returned.
+        self._shown_defaults: Settings = {}
 
     def add(self, name: str, help: str, common: bool = True, **options: Any) -> None:
-        """What is `common` is on the first screen of the help."""
+        """Add an option or a positional argument.
+
+        Args:
+            name: A flag such as "--native_size", which is also accepted with hyphens, or a positional's name.
+            help: The help text.
+            common: Whether `--help` explains the option. It always explains a positional argument.
+            **options: Passed to `add_argument`.
+        """
         if not name.startswith("--"):
-            self._common[name.upper().removesuffix("S")] = help
-            self._parser.add_argument(name, metavar=name.upper().removesuffix("S"), help=help, **options)
+            metavar = name.upper().removesuffix("S")
+            self._common_help[metavar] = help
+            self._parser.add_argument(name, metavar=metavar, help=help, **options)
             return
-        self._keys.append(name[2:])
-        self._common |= {name: help} if common else {}
-        spellings = dict.fromkeys([name, name.replace("_", "-")])
-        self._parser.add_argument(*spellings, help=help, default=SUPPRESS, **options)
+        self._keys.append(name.removeprefix("--"))
+        if common:
+            self._common_help[name] = help
+        flags = [name]
+        if "_" in name:
+            flags.append(name.replace("_", "-"))
+        self._parser.add_argument(*flags, help=help, default=SUPPRESS, **options)
 
     def add_section(
         self,
-        kind: Any,
+        config_class: Any,
         key: str | None = None,
         skip: Sequence[str] = (),
         common: Sequence[str] = (),
         defaults: Settings | None = None,
     ) -> None:
-        """`defaults` are this command's, where they are not the dataclass's."""
-        self._parser.add_class_arguments(kind, key, skip=set(skip), sub_configs=False)
+        """Add an option for each field of a config dataclass.
+
+        Args:
+            config_class: The dataclass. Its docstring gives the help texts.
+            key: The options' prefix, such as "data" for `--data.dataset`.
+            skip: The fields to leave out.
+            common: The fields that `--help` explains, dotted if they are in a nested section.
+            defaults: The defaults to show, where this command's differ from the dataclass's.
+        """
+        self._parser.add_class_arguments(config_class, key, skip=set(skip), sub_configs=False)
         prefix = f"{key}." if key else ""
-        self._keys += [name for name in known_keys(kind, prefix) if name.removeprefix(prefix) not in skip]
-        self._sections[prefix] = kind
-        self._defaults |= dict(flatten(defaults or {}, prefix))
+        self._keys += [prefix + name for name in config_keys(config_class) if name not in skip]
+        self._shown_defaults.update(flatten(defaults or {}, prefix))
         for name in common:
-            *path, last = name.split(".")
-            section = reduce(getattr, path, kind())
-            default = self._defaults.get(prefix + name, getattr(section, last))
-            shown = "" if default is None else f" (default: {default})"
-            self._common[f"--{prefix}{name}"] = field_docs(type(section))[last] + shown
+            help_text, class_default = _field_help_and_default(config_class, name)
+            default = self._shown_defaults.get(prefix + name, class_default)
+            if default is not None:
+                help_text += f" (default: {default})"
+            self._common_help[f"--{prefix}{name}"] = help_text
 
     def add_model_options(self) -> None:
+        """Add the options of a command that loads and runs a model: `--device`, `--precision` and `--model.*`."""
         self.add("--device", "auto, cpu, cuda, cuda:N or mps. auto takes the GPU when there is one.")
         self.add(
             "--precision", "auto, bf16-mixed, 16-mixed or 32-true. auto is mixed where that is faster.", common=False
         )
         self.add_section(Architecture, "model")
 
-    def _show_help(self, in_full: bool) -> NoReturn:
-        if in_full:
-            self._parser.set_defaults(self._defaults)
+    def parse(self, arguments: Sequence[str]) -> Settings:
+        """Parse a command line into nested settings, or print the help and exit if it asks for that."""
+        if "--help_all" in arguments or "--help-all" in arguments:
+            self._parser.set_defaults(self._shown_defaults)
             self._parser.print_help()
             sys.exit(0)
-        width, indent = min(shutil.get_terminal_size((120, 24)).columns, 120), max(map(len, self._common)) + 4
+        if "--help" in arguments or "-h" in arguments:
+            self._print_short_help()
+            sys.exit(0)
 
-        def entry(name: str, text: str) -> str:
-            first, rest = f"  {name}".ljust(indent), " " * indent
-            return fill(
-                text, max(width, indent + 20), initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
-            )
-
-        others: dict[str, list[str]] = {}
-        for key in (key for key in self._keys if f"--{key}" not in self._common):
-            section, _, name = key.rpartition(".")
-            others.setdefault(f"--{section}.KEY" if section else "--KEY", []).append(name)
-        lines = [f"usage: {self._parser.usage}", "", self._parser.description or "", "common options:"]
-        lines += [entry(name, text) for name, text in self._common.items()]
-        lines += ["", "other options, which --help_all explains:"]
-        print(*lines, *(entry(name, ", ".join(keys)) for name, keys in others.items()), sep="\n")
-        sys.exit(0)
-
-    def parse(self, arguments: Sequence[str]) -> Settings:
-        if asked := {"-h", "--help", "--help_all", "--help-all"} & set(arguments):
-            self._show_help(in_full=any(word.endswith("all") for word in asked))
-        for word in arguments:
-            key = word[2:].partition("=")[0]
-            known = key in self._keys or (key.replace("-", "_") in self._keys and "." not in key)
-            if word.startswith("--") and key and not known and not key.startswith("model.args."):
-                raise unknown_key(key, self._keys)
+        self._check_flags(arguments)
         try:
-            return _said(self._parser.parse_args(_with_names_as_text(arguments), defaults=False).as_dict())
+            parsed = self._parser.parse_args(_quote_class_names(arguments), defaults=False)
         except ArgumentError as error:
-            for prefix, kind in self._sections.items():
-                if f'Parser key "{prefix}' in str(error):
-                    raise UserError(explain(error, kind, prefix)) from error
-            flag = re.match(r'Parser key "(\w+)"', str(error))
-            problem = f"--{flag[1]} cannot be that" if flag else first_line(error).rstrip(".")
+            problem = format_parser_error(error).rstrip(".")
             raise UserError(f"{problem}. {self._parser.prog} --help shows an example.") from error
+        # jsonargparse keeps its own metadata under keys such as `__path__`.
+        return {key: value for key, value in parsed.as_dict().items() if not key.startswith("__")}
+
+    def _check_flags(self, arguments: Sequence[str]) -> None:
+        """Refuse an unknown flag with a suggestion, which jsonargparse would not give."""
+        for argument in arguments:
+            if not argument.startswith("--"):
+                continue
+            key = argument.removeprefix("--").partition("=")[0]
+            if key and not self._is_known_key(key):
+                raise unknown_key_error(key, self._keys)
+
+    def _is_known_key(self, key: str) -> bool:
+        # These go to timm, and are checked when the model is built.
+        if key.startswith("model.args."):
+            return True
+        # Only an option outside a section may be spelled with hyphens.
+        if "." not in key:
+            key = key.replace("-", "_")
+        return key in self._keys
+
+    def _print_short_help(self) -> None:
+        """Print the usage, the description, the common options, and the names of the rest by section."""
+        other_names: dict[str, list[str]] = {}
+        for key in self._keys:
+            if f"--{key}" not in self._common_help:
+                section, _, name = key.rpartition(".")
+                flag = f"--{section}.KEY" if section else "--KEY"
+                other_names.setdefault(flag, []).append(name)
+
+        print(f"usage: {self._parser.usage}\n\n{self._description.rstrip()}")
+        _print_options("common options:", self._common_help)
+        _print_options(
+            "other options, which --help_all explains:",
+            {flag: ", ".join(names) for flag, names in other_names.items()},
+        )
 
 
-def _with_names_as_text(arguments: Sequence[str]) -> list[str]:
-    """Quote the names in a list for --model.classes, where YAML would take no for false and 010 for 8."""
+class _RawDescriptionFormatter(DefaultHelpFormatter):
+    """jsonargparse's help formatter, which here keeps the line breaks of a description and its examples."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "".join(indent + line for line in text.splitlines(keepends=True))
+
+
+def _field_help_and_default(config_class: Any, dotted_name: str) -> tuple[str, Any]:
+    """Return the description and the default of a field such as "optim.lr"."""
+    *section_names, field_name = dotted_name.split(".")
+    section = config_class()
+    for name in section_names:
+        section = getattr(section, name)
+    return field_docs(type(section))[field_name], getattr(section, field_name)
+
+
+def _print_options(heading: str, help_texts: dict[str, str]) -> None:
+    """Print a heading, and under it each flag beside its wrapped help text."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for flag, help_text in help_texts.items():
+        grid.add_row(flag, help_text)
+    terminal_width = shutil.get_terminal_size(fallback=(_MAX_HELP_WIDTH, 24)).columns
+    width = max(_MIN_HELP_WIDTH, min(terminal_width, _MAX_HELP_WIDTH))
+    console = Console(width=width, markup=False, emoji=False, highlight=False)
+    console.print(f"\n{heading}")
+    console.print(Padding.indent(grid, 2))
+
+
+def _quote_class_names(arguments: Sequence[str]) -> list[str]:
+    """Quote the names in a list for `--model.classes`, where YAML would read `no` as false and `010` as 8."""
     words = []
-    for word in arguments:
-        words += word.split("=", 1) if word.startswith("--model.classes=") else [word]
-    for index, word in enumerate(words[1:], start=1):
-        if words[index - 1] == "--model.classes" and word.startswith("["):
-            with suppress(yaml.YAMLError):
-                words[index] = json.dumps(yaml.load(word, yaml.BaseLoader))
+    for argument in arguments:
+        if argument.startswith(f"{_CLASSES_FLAG}="):
+            words += argument.split("=", 1)
+        else:
+            words.append(argument)
+    for index in range(1, len(words)):
+        if words[index - 1] == _CLASSES_FLAG and words[index].startswith("["):
+            words[index] = _quote_list_items(words[index])
     return words
 
 
-def _said(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if not key.startswith("__")}
+def _quote_list_items(yaml_list: str) -> str:
+    """Rewrite a YAML list with every item as a string. Invalid YAML is left for the parser to report."""
+    try:
+        return json.dumps(yaml.load(yaml_list, yaml.BaseLoader))
+    except yaml.YAMLError:
+        return yaml_list

@@ -1,4 +1,4 @@
-"""Reading a YAML config, the user's or a shipped one."""
+"""Reading YAML config files, the user's or the shipped ones, into nested settings."""
 
 import os
 import re
@@ -11,83 +11,140 @@ import yaml
 from vitpe.errors import UserError, first_line
 from vitpe.utils.settings import Settings, deep_merge, to_jsonable, unflatten
 
+ConfigFiles = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]] | None
+
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CONFIG_DEPTH = 8
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the configs inside the package, and a checkout beside it.
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+_PACKAGE_DIR = Path(__file__).parents[1]
+# A wheel has the configs inside the package, and a checkout has them beside it.
+SHIPPED_CONFIG_DIR = _PACKAGE_DIR / "configs"
+if not SHIPPED_CONFIG_DIR.is_dir():
+    SHIPPED_CONFIG_DIR = _PACKAGE_DIR.parent / "configs"
 
-ConfigFiles = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]] | None
+# A no-break space in a line's indentation or after a key's colon, and so not inside a value or a comment.
+_MISPLACED_NO_BREAK_SPACE = re.compile(r"""^( *|[^#"'\n]*:)\xa0""", re.MULTILINE)
+_DECIMAL_INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 
 
 def read_settings(files: ConfigFiles, overrides: Mapping[str, Any] | None = None) -> Settings:
-    """What the user said: each config in turn, and then the overrides, whose keys may be dotted."""
-    listed = [files] if isinstance(files, str | os.PathLike | Mapping) else files or ()
-    layers = (unflatten(each) if isinstance(each, Mapping) else read_config(Path(each)) for each in listed)
-    return to_jsonable(deep_merge(*layers, unflatten(overrides or {})))
+    """Read configs and merge them in order, with the overrides last. No defaults are filled in.
+
+    Args:
+        files: A path or a shipped config's name, a list of those, a mapping of settings, or None.
+        overrides: Settings that win over the files. Their keys may be dotted.
+    """
+    configs = [files] if isinstance(files, str | os.PathLike | Mapping) else files
+    layers = []
+    for config in configs or ():
+        if isinstance(config, Mapping):
+            layers.append(unflatten(config))
+        else:
+            layers.append(read_config(Path(config)))
+    layers.append(unflatten(overrides or {}))
+    return to_jsonable(deep_merge(*layers))
 
 
 def read_config(name: str | Path) -> Settings:
-    """From a path, else from the shipped config of that name."""
-    candidates = (Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml", SHIPPED.parent / name)
-    path = next((candidate for candidate in candidates if candidate.is_file()), None)
-    if path is None:
-        shipped = sorted(path.name for path in SHIPPED.glob("*.yaml"))
-        raise UserError(f"There is no config '{name}'. Give a file's path, or one of: {', '.join(shipped)}.")
+    """Read one config, by its path or else by a shipped config's name, and expand its dotted keys."""
+    path = _find_config(name)
+    content = _load_yaml(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no settings. A config has lines such as 'size: 32'.")
+    variants = content.get("variants")
+    if not isinstance(variants, dict):
+        return unflatten(content)
+
+    # The name of a variant for `compare` is no config key, so a dot in it must not be expanded.
+    settings = unflatten(content | {"variants": {}})
+    settings["variants"] = {
+        str(variant): unflatten(overrides) if isinstance(overrides, dict) else overrides
+        for variant, overrides in variants.items()
+    }
+    return settings
+
+
+def _find_config(name: str | Path) -> Path:
+    candidates = (
+        Path(name).expanduser(),
+        SHIPPED_CONFIG_DIR / name,
+        SHIPPED_CONFIG_DIR / f"{name}.yaml",
+        SHIPPED_CONFIG_DIR.parent / name,  # For "configs/quickstart.yaml" from any folder.
+    )
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    shipped_names = sorted(path.name for path in SHIPPED_CONFIG_DIR.glob("*.yaml"))
+    raise UserError(f"There is no config '{name}'. Give a file's path, or one of: {', '.join(shipped_names)}.")
+
+
+def _load_yaml(path: Path) -> Any:
+    """Parse a YAML file, or raise a one-line UserError that has the line number where there is one."""
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is larger than a config may be, {MAX_CONFIG_BYTES:,} bytes. Give a YAML config.")
     try:
-        content = yaml.load(path.read_bytes(), _ConfigLoader)
+        return yaml.load(path.read_bytes(), _ConfigLoader)
     except (yaml.YAMLError, OSError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        where, problem = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", None)
-        raise UserError(f"Cannot read {path}{where}: {problem or first_line(error)}. Correct the YAML.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no settings. A config has lines such as 'size: 32'.")
-    if isinstance(variants := content.get("variants"), dict):
-        # A variant's name is no key, and may hold a dot.
-        named = {str(name): unflatten(own) if isinstance(own, dict) else own for name, own in variants.items()}
-        return unflatten(content | {"variants": {}}) | {"variants": named}
-    return unflatten(content)
+        location = f"{path}, line {mark.line + 1}" if mark else str(path)
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"Cannot read {location}: {problem}. Correct the YAML.") from error
 
 
 class _ConfigLoader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would silently let replace the first, and limits nesting."""
+    """A safe YAML loader that refuses likely mistakes and unbounded input, and reads numbers as people mean them."""
 
     depth = 0
 
     def check_printable(self, data: str) -> None:
+        """Also refuse a no-break space where a plain one belongs, as in text that was pasted from a web page."""
         super().check_printable(data)
-        # Text pasted from a web page: YAML takes this character for a letter, and then blames something else.
-        if pasted := re.search(r"""^( *|[^#"'\n]*:)\xa0""", data, re.MULTILINE):
-            line = data.count("\n", 0, pasted.start()) + 1
+        # YAML would take it for a letter, and then blame something else.
+        match = _MISPLACED_NO_BREAK_SPACE.search(data)
+        if match is not None:
+            line = data.count("\n", 0, match.start()) + 1
             raise ValueError(f"line {line} has a no-break space (U+00A0) where a plain space belongs")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Compose the next node, refusing deep nesting, an alias of a collection and a repeated key."""
         event: Any = self.peek_event()
-        mark = event.start_mark
         if self.depth > MAX_CONFIG_DEPTH:
-            raise yaml.MarkedYAMLError(None, None, f"nested past the limit, {MAX_CONFIG_DEPTH}", mark)
+            raise _yaml_error(f"nested past the limit, {MAX_CONFIG_DEPTH}", event.start_mark)
         self.depth += 1
-        node: Any = super().compose_node(parent, index)
+        node = super().compose_node(parent, index)
         self.depth -= 1
         # Aliases of aliases can stand for billions of values.
         if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
-            raise yaml.MarkedYAMLError(None, None, "an alias may stand only for a single value", mark)
-        seen = set()
-        pairs: Any = node.value if isinstance(node, yaml.MappingNode) else ()
-        for key, _ in pairs:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
-            seen.add(str(key.value))
+            raise _yaml_error("an alias may stand only for a single value", event.start_mark)
+        if isinstance(node, yaml.MappingNode):
+            _check_unique_keys(node)
         return node
 
+    def construct_decimal_int(self, node: Any) -> int | str:
+        """Read 032 as 32, and leave 0x48 and 1:30:00 as text. YAML 1.1 reads them in base 8, 16 and 60."""
+        return int(node.value) if _DECIMAL_INTEGER.fullmatch(node.value) else node.value
 
-def _integer(loader: yaml.SafeLoader, node: Any) -> int | str:
-    # YAML 1.1 reads 032 as octal, 0x48 as hexadecimal and 1:30:00 in base 60.
-    return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value
+    def construct_date_as_text(self, node: Any) -> str:
+        """Leave a value that looks like a date as text."""
+        return node.value
 
 
-_ConfigLoader.add_constructor("tag:yaml.org,2002:int", _integer)
-_ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:int", _ConfigLoader.construct_decimal_int)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", _ConfigLoader.construct_date_as_text)
+
+
+def _check_unique_keys(mapping: yaml.MappingNode) -> None:
+    """Refuse a repeated key, whose second value YAML would silently let replace the first."""
+    seen = set()
+    for key_node, _ in mapping.value:
+        key = str(key_node.value)
+        if key in seen:
+            raise _yaml_error(f"'{key}' is set twice", key_node.start_mark)
+        seen.add(key)
+
+
+def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+SHIPPED = SHIPPED_CONFIG_DIR  # SHIM
