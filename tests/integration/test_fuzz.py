@@ -1,4 +1,4 @@
-"""Whatever is in a file that vitpe parses itself, the outcome is a value or a UserError."""
+"""Whatever is in a file that vitpe parses itself, the outcome is a usable value or a UserError."""
 
 import copy
 import io
@@ -7,7 +7,6 @@ import os
 import shutil
 import tarfile
 import tempfile
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -27,161 +26,207 @@ from vitpe.data.readers.dataset import read_training_dataset
 from vitpe.errors import UserError
 from vitpe.training.metrics_file import MetricsFile
 
-fuzzing = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)), phases=[Phase.generate])
+NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 40))
 SCALARS = st.sampled_from([None, True, 0, -1, 3, 10**30, 0.5, float("nan"), float("inf"), "", "a", "16x", "~x/y", "\0"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.sampled_from(["a", "data"]), SCALARS, max_size=1)
-PIECES = st.binary(max_size=4) | st.sampled_from([*(bytes([byte]) for byte in b',;\t"\n\r :[{&*-#\0'), b"\xef\xbb\xbf"])
+PUNCTUATION = [bytes([byte]) for byte in b',;\t"\n\r :[{&*-#\0']
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+INSERTIONS = st.binary(max_size=4) | st.sampled_from([*PUNCTUATION, BYTE_ORDER_MARK])
+
+NUM_IMAGES = 4
+LABELS = {f"{index}.png": "ab"[index % 2] for index in range(NUM_IMAGES)}
+LABEL_FILES = {
+    "labels.csv": "file,label\n" + "".join(f"{file},{label}\n" for file, label in LABELS.items()),
+    "images.txt": "".join(f"{file} {'ab'.index(label)}\n" for file, label in LABELS.items()),
+    "metadata.jsonl": "".join(json.dumps({"file_name": file, "label": label}) + "\n" for file, label in LABELS.items()),
+}
+
+
+def fuzz(read, check, intact, damaged):
+    """Require that intact content is read, and that damaged content is either read or refused with a UserError.
+
+    Args:
+        read: Takes an empty folder and the content, writes the content there, and returns what vitpe reads from it.
+        check: Asserts that such a value is usable. No error is allowed here, not even a UserError.
+        intact: Undamaged content, so that a reader that refuses everything fails.
+        damaged: A strategy for damaged content.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        check(read(Path(folder), intact))
+
+    @settings(max_examples=NUM_EXAMPLES, phases=[Phase.generate])
+    @given(damaged)
+    def read_or_refuse(content):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                value = read(Path(folder), content)
+            except UserError:
+                return
+            check(value)
+
+    read_or_refuse()
 
 
 @st.composite
-def mangled(draw, content):
-    """With a few stretches replaced."""
+def damaged_bytes(draw, content):
+    """Replace a few stretches of the bytes."""
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(content)))
-        content = content[:start] + draw(PIECES) + content[start + draw(st.sampled_from([0, 1, 5, len(content)])) :]
+        insertion = draw(INSERTIONS)
+        num_removed = draw(st.sampled_from([0, 1, 5, len(content)]))
+        content = content[:start] + insertion + content[start + num_removed :]
     return content
 
 
 @st.composite
-def miswritten(draw, tree):
-    """With one value, at any depth, replaced or left out."""
-
-    def places(node):
-        for key, value in node.items():
-            yield node, key
-            yield from places(value) if isinstance(value, dict) else ()
-
-    found = list(places(tree := copy.deepcopy(tree)))
-    node, key = found[draw(st.integers(0, 10**6)) % len(found)]
-    node[key] = draw(VALUES)
+def damaged_dict(draw, content):
+    """Replace or remove one value of nested dictionaries, at any depth."""
+    content = copy.deepcopy(content)
+    entries = list(walk_entries(content))
+    parent, key = entries[draw(st.integers(0, 10**6)) % len(entries)]
+    parent[key] = draw(VALUES)
     if draw(st.integers(0, 7)) == 0:
-        del node[key]
-    return tree
+        del parent[key]
+    return content
 
 
-@contextmanager
-def value_or_refusal():
-    with tempfile.TemporaryDirectory() as folder, suppress(UserError):
-        yield Path(folder)
+def walk_entries(parent):
+    for key, value in parent.items():
+        yield parent, key
+        if isinstance(value, dict):
+            yield from walk_entries(value)
 
 
-def assert_runs(model):
+def assert_model_runs(model):
     assert model(torch.zeros(1, model.channels, *model.size)).isfinite().all()
     assert model.preprocessing.normalize(torch.zeros(1, model.channels, 1, 1)).isfinite().all()
 
 
-@fuzzing
-@given(data=st.data())
-def test_configs(trained, data):
-    text = (trained / "config.yaml").read_bytes()
-    content = data.draw(mangled(text) | miswritten(yaml.safe_load(text)).map(lambda tree: yaml.dump(tree).encode()))
-    with value_or_refusal() as folder:
-        (folder / "a.yaml").write_bytes(content)
-        config, _ = resolve_run(read_settings(folder / "a.yaml"), will_run=False)
-        (folder / "b.yaml").write_text(config.to_yaml())
-        assert resolve_run(read_settings(folder / "b.yaml"), will_run=False)[0].to_yaml() == config.to_yaml()
+def assert_labels_are_valid(splits):
+    for split in (splits.train, splits.val):
+        if split is not None:
+            assert len(split.images) == len(split.labels)
+            assert split.labels.min() >= 0
+            assert split.labels.max() < len(splits.classes)
 
 
-@fuzzing
-@given(data=st.data())
-def test_the_description_in_a_checkpoint(trained, data):
+def test_a_config(trained, tmp_path):
+    def read(folder, content):
+        (folder / "config.yaml").write_bytes(content)
+        config, _ = resolve_run(read_settings(folder / "config.yaml"), will_run=False)
+        return config
+
+    def assert_reads_back(config):
+        text = config.to_yaml()
+        assert read(tmp_path, text.encode()).to_yaml() == text
+
+    intact = (trained / "config.yaml").read_bytes()
+    damaged_settings = damaged_dict(yaml.safe_load(intact)).map(lambda content: yaml.dump(content).encode())
+    fuzz(read, assert_reads_back, intact, damaged_bytes(intact) | damaged_settings)
+
+
+def test_the_metadata_of_a_checkpoint(trained):
     checkpoint = read_checkpoint(trained / "best.ckpt")
-    description = checkpoint["vitpe"]
-    part = data.draw(st.sampled_from([list(description), ["model"], ["images"]]))
-    changed = data.draw(miswritten({key: description[key] for key in part}))
-    with value_or_refusal() as folder:
-        rest = {key: value for key, value in description.items() if key not in part}
-        torch.save(checkpoint | {"vitpe": rest | changed}, folder / "a.ckpt")
-        assert_runs(vitpe.load(folder / "a.ckpt"))
+    intact = checkpoint["vitpe"]
+
+    def read(folder, metadata):
+        torch.save(checkpoint | {"vitpe": metadata}, folder / "a.ckpt")
+        return vitpe.load(folder / "a.ckpt")
+
+    def damaged_under(key):
+        other_entries = {name: value for name, value in intact.items() if name != key}
+        return damaged_dict({key: intact[key]}).map(lambda entry: other_entries | entry)
+
+    # The recipe has most of the values, so these two would seldom be damaged otherwise.
+    fuzz(read, assert_model_runs, intact, damaged_dict(intact) | damaged_under("model") | damaged_under("images"))
 
 
-@pytest.fixture(scope="module", params=["timm", "transformers"])
-def exported(request, trained, tmp_path_factory):
-    return vitpe.export(trained, tmp_path_factory.mktemp("fuzz") / "a", request.param).path
+@pytest.mark.parametrize(
+    ("export_format", "file_name"),
+    [("timm", "config.json"), ("transformers", "config.json"), ("transformers", "preprocessor_config.json")],
+)
+def test_the_config_of_an_export(trained, export_format, file_name):
+    exported = vitpe.export(trained, "exported", export_format).path
+    intact = json.loads((exported / file_name).read_text())
+    if "vitpe" in intact:
+        intact["vitpe"]["recipe"] = None
 
-
-@fuzzing
-@given(data=st.data())
-def test_the_description_of_an_export(exported, data):
-    file = data.draw(st.sampled_from(sorted(exported.glob("*.json"))))
-    tree = json.loads(file.read_text())
-    tree.get("vitpe", {}).update(recipe=None)
-    changed = data.draw(miswritten(tree))
-    with value_or_refusal() as folder:
+    def read(folder, content):
         shutil.copytree(exported, folder / "a")
-        (folder / "a" / file.name).write_text(json.dumps(changed))
-        assert_runs(vitpe.load(folder / "a"))
+        (folder / "a" / file_name).write_text(json.dumps(content))
+        return vitpe.load(folder / "a")
+
+    fuzz(read, assert_model_runs, intact, damaged_dict(intact))
 
 
-TABLES = {
-    "labels.csv": "file,label\n" + "".join(f"{at}.png,{'ab'[at % 2]}\n" for at in range(4)),
-    "images.txt": "".join(f"{at}.png {at % 2}\n" for at in range(4)),
-    "metadata.jsonl": "".join(json.dumps({"file_name": f"{at}.png", "label": "ab"[at % 2]}) + "\n" for at in range(4)),
-}
+@pytest.mark.parametrize("file_name", LABEL_FILES)
+def test_a_label_file(file_name):
+    def read(folder, content):
+        write_tree(folder / "images", *LABELS)
+        (folder / file_name).write_bytes(content)
+        return read_training_dataset(DataConfig(dataset=str(folder / "images"), label_file=str(folder / file_name)))
+
+    intact = LABEL_FILES[file_name].encode()
+    fuzz(read, assert_labels_are_valid, intact, damaged_bytes(intact))
 
 
-def assert_coherent(splits):
-    for split in filter(None, (splits.train, splits.val)):
-        assert len(split.images) == len(split.labels) and 0 <= split.labels.min() <= split.labels.max() < len(
-            splits.classes
-        )
-
-
-@fuzzing
-@given(name=st.sampled_from(sorted(TABLES)), data=st.data())
-def test_label_tables(name, data):
-    content = data.draw(mangled(TABLES[name].encode()))
-    with value_or_refusal() as folder:
-        write_tree(folder / "images", *(f"{at}.png" for at in range(4)))
-        (folder / name).write_bytes(content)
-        assert_coherent(
-            read_training_dataset(DataConfig(dataset=str(folder / "images"), label_file=str(folder / name)))
-        )
-
-
-@fuzzing
-@given(data=st.data())
-def test_shards(stripes, data):
-    image, buffer = (stripes / "val/down/0.png").read_bytes(), io.BytesIO()
-    ending, label = data.draw(st.sampled_from([("cls", b"%d"), ("json", b'{"label": %d}')]))
-    members = {f"{at}.{end}": own for at in range(4) for end, own in (("png", image), (ending, label % (at % 2)))}
-    if whole := data.draw(st.booleans()):
-        members[f"1.{ending}"] = data.draw(mangled(members[f"1.{ending}"]))
-    with tarfile.open(fileobj=buffer, mode="w") as shard:
+def tar_bytes(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name, content in members.items():
-            (member := tarfile.TarInfo(name)).size = len(content)
-            shard.addfile(member, io.BytesIO(content))
-    content = buffer.getvalue() if whole else data.draw(mangled(buffer.getvalue()))
-    with value_or_refusal() as folder:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(("suffix", "label_template"), [("cls", b"%d"), ("json", b'{"label": %d}')])
+def test_a_tar_shard(stripes, suffix, label_template):
+    members = {}
+    for index in range(NUM_IMAGES):
+        members[f"{index}.png"] = (stripes / "val/down/0.png").read_bytes()
+        members[f"{index}.{suffix}"] = label_template % (index % 2)
+
+    def read(folder, content):
         (folder / "train.tar").write_bytes(content)
-        assert_coherent(read_training_dataset(DataConfig(dataset=str(folder / "train.tar"))))
+        return read_training_dataset(DataConfig(dataset=str(folder / "train.tar")))
+
+    intact = tar_bytes(members)
+    label_name = f"1.{suffix}"
+    damaged_label = damaged_bytes(members[label_name]).map(lambda label: tar_bytes(members | {label_name: label}))
+    fuzz(read, assert_labels_are_valid, intact, damaged_label | damaged_bytes(intact))
 
 
-@fuzzing
-@given(data=st.data())
-def test_metrics(trained, data):
-    content = data.draw(mangled((trained / "metrics.csv").read_bytes()))
-    with value_or_refusal() as folder:
+def test_a_metrics_file(trained):
+    last_step = 12
+
+    def rewind(folder, content):
         (folder / "metrics.csv").write_bytes(content)
-        MetricsFile(folder).rewind(12)
-        assert all(max(steps) <= 12 for steps, _ in MetricsFile(folder).curves().values())
+        MetricsFile(folder).rewind(last_step)
+        return folder
+
+    def assert_rewound(folder):
+        for steps, _ in MetricsFile(folder).curves().values():
+            assert max(steps) <= last_step
+
+    intact = (trained / "metrics.csv").read_bytes()
+    fuzz(rewind, assert_rewound, intact, damaged_bytes(intact))
 
 
-@pytest.fixture(scope="module")
-def plan(cli, trained, tmp_path_factory):
-    out = tmp_path_factory.mktemp("fuzz") / "a"
+def test_the_state_of_an_interrupted_adaptation(cli, trained):
     with pytest.MonkeyPatch.context() as patch:
         interrupt_at(patch, 1)
-        cli.attempt("adapt", trained, "--size", 8, "--steps", 4, "--out", out)
-    return json.loads((out / "adaptation/plan.json").read_text())
+        cli.attempt("adapt", trained, "--size", 8, "--steps", 4, "--out", "adapted")
+    intact = json.loads(Path("adapted/adaptation/plan.json").read_text())
 
-
-@fuzzing
-@given(data=st.data())
-def test_the_plan_of_an_adaptation(plan, data):
-    changed = data.draw(miswritten(plan))
-    with value_or_refusal() as folder:
+    def read(folder, content):
         (folder / "adaptation").mkdir()
-        (folder / "adaptation/plan.json").write_text(json.dumps(changed))
-        request, read = read_job(folder)
-        assert isinstance(request.data, dict) and len(read.move.size) == 2
+        (folder / "adaptation/plan.json").write_text(json.dumps(content))
+        return read_job(folder)
+
+    def assert_well_typed(job):
+        request, plan = job
+        assert isinstance(request.data, dict)
+        assert len(plan.move.size) == 2
+
+    fuzz(read, assert_well_typed, intact, damaged_dict(intact))
