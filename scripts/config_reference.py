@@ -8,31 +8,44 @@ from typing import Any, Literal, get_args, get_origin
 from vitpe.config.schema import RunConfig
 from vitpe.utils.settings import field_docs
 
-HEAD = """# Config reference
+INTRODUCTION = """# Config reference
 
 Every key is also a flag, such as `--optim.lr 1e-3`. [Training](training.md#configs) says how files and flags combine.
 A fine-tune has [defaults of its own](training.md#fine-tuning). `scripts/config_reference.py` writes this page.
 """
 
 
-def section(title: str, kind: Any) -> str:
-    said = field_docs(kind)
-    lines, defaults = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"], kind()
-    for field in fields(kind):
-        if not is_dataclass(field.type):
-            default = json.dumps(getattr(defaults, field.name)).strip('"')
-            lines.append(f"| `{field.name}` | `{default}` | {said[field.name]}{choices(field.type)} |")
+def page() -> str:
+    """Return the whole page as Markdown."""
+    sections = [format_section("Top level", RunConfig)]
+    for field in fields(RunConfig):
+        if is_dataclass(field.type):
+            sections.append(format_section(field.name, field.type))
+    return "\n".join([INTRODUCTION, *sections])
+
+
+def format_section(title: str, config_class: Any) -> str:
+    """Format a dataclass's keys, with their defaults and meanings. Its nested sections are left out."""
+    descriptions = field_docs(config_class)
+    defaults = config_class()
+    lines = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+    for field in fields(config_class):
+        if is_dataclass(field.type):
+            continue
+        default = json.dumps(getattr(defaults, field.name)).strip('"')
+        lines.append(f"| `{field.name}` | `{default}` | {descriptions[field.name]}{format_choices(field.type)} |")
     return "\n".join(lines) + "\n"
 
 
-def choices(kind: Any) -> str:
-    words = [word for each in (kind, *get_args(kind)) if get_origin(each) is Literal for word in get_args(each)]
-    return f" One of {', '.join(f'`{word}`' for word in words)}." if len(words) > 1 else ""
-
-
-def page() -> str:
-    sections = [section(field.name, field.type) for field in fields(RunConfig) if is_dataclass(field.type)]
-    return "\n".join([HEAD, section("Top level", RunConfig), *sections])
+def format_choices(field_type: Any) -> str:
+    """Return " One of `a`, `b`." for a Literal of several values, alone or in a union, and otherwise ""."""
+    choices = []
+    for member_type in (field_type, *get_args(field_type)):
+        if get_origin(member_type) is Literal:
+            choices += [f"`{value}`" for value in get_args(member_type)]
+    if len(choices) <= 1:
+        return ""
+    return f" One of {', '.join(choices)}."
 
 
 if __name__ == "__main__":

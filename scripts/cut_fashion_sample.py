@@ -12,25 +12,36 @@ from typing import Any
 import numpy as np
 from torchvision.datasets import FashionMNIST
 
-TARGET = Path(__file__).parents[1] / "vitpe/data/fashion_sample/images.npz"
-
-
-def read_idx(path: Path, header_bytes: int) -> np.ndarray:
-    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+SAMPLE_FILE = Path(__file__).parents[1] / "vitpe/data/fashion_sample/images.npz"
+IMAGE_SIZE = 28
 
 
 def main() -> None:
+    """Write the sample into the package."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds the four *-ubyte.gz files")
     folder = parser.parse_args().folder
+
     arrays: dict[str, Any] = {"classes": np.array(FashionMNIST.classes)}
-    for split, stem, per_class in (("train", "train", 500), ("test", "t10k", 100)):
-        images = read_idx(folder / f"{stem}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-        labels = read_idx(folder / f"{stem}-labels-idx1-ubyte.gz", 8)
-        kept = np.sort(np.concatenate([np.flatnonzero(labels == label)[:per_class] for label in range(10)]))
-        arrays |= {f"{split}_images": images[kept], f"{split}_labels": labels[kept]}
-    np.savez_compressed(TARGET, **arrays)
-    print(f"Wrote {TARGET}: {TARGET.stat().st_size:,} bytes")
+    arrays["train_images"], arrays["train_labels"] = read_first_images(folder, prefix="train", per_class=500)
+    arrays["test_images"], arrays["test_labels"] = read_first_images(folder, prefix="t10k", per_class=100)
+    np.savez_compressed(SAMPLE_FILE, **arrays)
+    print(f"Wrote {SAMPLE_FILE}: {SAMPLE_FILE.stat().st_size:,} bytes")
+
+
+def read_first_images(folder: Path, prefix: str, per_class: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first images of each class, and their labels, in the order of the split whose files have `prefix`."""
+    pixels = read_idx(folder / f"{prefix}-images-idx3-ubyte.gz", header_bytes=16)
+    images = pixels.reshape(-1, IMAGE_SIZE, IMAGE_SIZE)
+    labels = read_idx(folder / f"{prefix}-labels-idx1-ubyte.gz", header_bytes=8)
+    indices_by_class = [np.flatnonzero(labels == label)[:per_class] for label in range(len(FashionMNIST.classes))]
+    indices = np.sort(np.concatenate(indices_by_class))
+    return images[indices], labels[indices]
+
+
+def read_idx(path: Path, header_bytes: int) -> np.ndarray:
+    """Read the values of a gzipped IDX file as a flat uint8 array."""
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
 
 if __name__ == "__main__":

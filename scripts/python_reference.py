@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from docstring_parser import parse
+import docstring_parser
 
 import vitpe
 from vitpe.evaluation.report.results import Results
@@ -13,41 +13,72 @@ from vitpe.exporters.export import Export
 from vitpe.models.vit import ViT
 from vitpe.training.run import Run
 
-HEAD = """# Python reference
+INTRODUCTION = """# Python reference
 
 These names, and those of [`vitpe.position`](position.md#python), keep working in every later release. The rest of the
 package is internal. [The guide](python.md) shows them in use. A wrong argument raises a `ValueError`.
 `scripts/python_reference.py` writes this page.
 """
-RETURNED = (ViT, Results, Row, Run, Export)
-MEMBERS = {
-    "ViT": "size preprocessing classes pretrained_cfg forward_features forward_head set_grad_checkpointing",
-    "Results": "save",
-    "Classifier": "forward compute_loss predict_step load_from_checkpoint",
-    "ImageDataModule": "classes multi_label class_weights follow test_dataloader",
+# The classes that public functions return, and that users do not construct.
+RETURNED_CLASSES = (ViT, Results, Row, Run, Export)
+# The methods and properties that the page lists for each class.
+PUBLIC_MEMBERS = {
+    "ViT": (
+        "size",
+        "preprocessing",
+        "classes",
+        "pretrained_cfg",
+        "forward_features",
+        "forward_head",
+        "set_grad_checkpointing",
+    ),
+    "Results": ("save",),
+    "Classifier": ("forward", "compute_loss", "predict_step", "load_from_checkpoint"),
+    "ImageDataModule": ("classes", "multi_label", "class_weights", "follow", "test_dataloader"),
 }
 
 
-def call(name: str, thing: Any) -> str:
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
-    return f"{name}{inspect.Signature([each for each in parameters if each.name != 'self'])}"
-
-
-def entry(thing: Any, public: bool) -> str:
-    name, described = thing.__name__, parse(inspect.getdoc(thing) or "")
-    signature = f"```\n{call(f'vitpe.{name}', thing)}\n```" if public else None
-    lines = [f"- `{each.arg_name}`: {' '.join((each.description or '').split())}" for each in described.params]
-    for member in MEMBERS.get(name, "").split():
-        found = getattr(thing, member)
-        shown = member if isinstance(found, property) else call(member, found)
-        lines.append(f"- `.{shown}`: {' '.join((inspect.getdoc(found) or '').split())}")
-    parts = (f"### {name}", signature, described.short_description, described.long_description, "\n".join(lines))
-    return "\n\n".join(part for part in parts if part) + "\n"
-
-
 def page() -> str:
-    public = [entry(getattr(vitpe, name), True) for name in vitpe.__all__]
-    return "\n".join([HEAD, "## Names\n", *public, "## What they return\n", *(entry(kind, False) for kind in RETURNED)])
+    """Return the whole page as Markdown."""
+    public = [format_entry(getattr(vitpe, name), with_signature=True) for name in vitpe.__all__]
+    returned = [format_entry(cls, with_signature=False) for cls in RETURNED_CLASSES]
+    return "\n".join([INTRODUCTION, "## Names\n", *public, "## What they return\n", *returned])
+
+
+def format_entry(function_or_class: Any, with_signature: bool) -> str:
+    """Format a heading, the signature, the description, and a list of the parameters and public members."""
+    name = function_or_class.__name__
+    docstring = docstring_parser.parse(inspect.getdoc(function_or_class) or "")
+    bullets = [f"- `{parameter.arg_name}`: {on_one_line(parameter.description)}" for parameter in docstring.params]
+    bullets += [format_member(function_or_class, member_name) for member_name in PUBLIC_MEMBERS.get(name, ())]
+
+    paragraphs: list[str | None] = [f"### {name}"]
+    if with_signature:
+        paragraphs.append(f"```\nvitpe.{name}{format_parameters(function_or_class)}\n```")
+    paragraphs += [docstring.short_description, docstring.long_description, "\n".join(bullets)]
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
+
+
+def format_member(cls: type, name: str) -> str:
+    """Format a method or a property as a bullet, with its docstring."""
+    member = getattr(cls, name)
+    parameters = "" if isinstance(member, property) else format_parameters(member)
+    return f"- `.{name}{parameters}`: {on_one_line(inspect.getdoc(member))}"
+
+
+def format_parameters(function: Any) -> str:
+    """Format a callable's parameters and defaults in brackets, without annotations or `self`."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def on_one_line(text: str | None) -> str:
+    """Replace each run of whitespace by a space."""
+    return " ".join((text or "").split())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Token merging (Bolya et al., 2023), written from the paper's description, as a baseline for the benchmarks.
 
-Between each block's attention and its MLP, tokens are dealt alternately into two sets. Each token of the first finds
-its most similar in the second, by the cosine of their keys, and the `count` closest pairs are averaged. A token
-remembers how many patches it stands for, which weighs both that average and the attention that it gets.
+Between each block's attention and its MLP, tokens are split alternately into sources and targets. Each source finds
+its most similar target, by the cosine similarity of their keys, and the `num_merges` closest pairs are averaged. A
+token keeps count of the patches that it stands for, which weights both that average and the attention that it gets.
 """
 
 from typing import Any
@@ -13,39 +13,65 @@ from torch import Tensor, nn
 
 
 class TokenMerging(nn.Module):
-    """A stock timm VisionTransformer with a class token, which loses `count` tokens in each block."""
+    """A wrapper that runs a timm ViT with token merging.
 
-    def __init__(self, model: Any, count: int) -> None:
+    Args:
+        model: A stock timm `VisionTransformer` with a class token.
+        num_merges: The number of tokens that each block removes.
+    """
+
+    def __init__(self, model: Any, num_merges: int) -> None:
         super().__init__()
-        self.model, self.count = model, count
+        self.model = model
+        self.num_merges = num_merges
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits for a batch of normalised images."""
         model = self.model
         tokens = model.norm_pre(model._pos_embed(model.patch_embed(images)))
-        patches = tokens.new_ones(tokens.shape[:2])
+        patch_counts = tokens.new_ones(tokens.shape[:2])
         for block in model.blocks:
             attn = block.attn
-            projected = attn.qkv(block.norm1(tokens)).unflatten(-1, (3, attn.num_heads, -1))
-            queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+            qkv = attn.qkv(block.norm1(tokens)).unflatten(-1, (3, attn.num_heads, -1))
+            queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
+            queries = attn.q_norm(queries)
             keys = attn.k_norm(keys)
-            mixed = F.scaled_dot_product_attention(attn.q_norm(queries), keys, values, patches.log()[:, None, None])
-            tokens = tokens + block.ls1(attn.proj(mixed.transpose(1, 2).flatten(2)))
-            tokens, patches = merge(tokens, patches, keys.mean(1), self.count)
+            attn_bias = patch_counts.log()[:, None, None]
+            attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=attn_bias)
+            tokens = tokens + block.ls1(attn.proj(attended.transpose(1, 2).flatten(2)))
+            tokens, patch_counts = merge_tokens(tokens, patch_counts, keys.mean(1), self.num_merges)
             tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
         return model.forward_head(model.norm(tokens))
 
 
-def merge(tokens: Tensor, patches: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The class token, which is first, stays first and is never merged."""
-    count = min(count, (tokens.shape[1] - 1) // 2)
-    if not count:
-        return tokens, patches
-    # With the count of patches as one more channel, a single sum merges both.
-    sums = torch.cat([tokens * patches[..., None], patches[..., None]], dim=2)
-    givers, takers, keys = sums[:, 2::2], sums[:, 1::2], F.normalize(keys, dim=2)
-    closeness, partners = (keys[:, 2::2] @ keys[:, 1::2].mT).max(2)
-    order, images = closeness.argsort(1, descending=True), torch.arange(len(tokens), device=tokens.device)[:, None]
-    merged, spared = order[:, :count], order[:, count:]
-    takers = takers.index_put((images, partners[images, merged]), givers[images, merged], accumulate=True)
-    sums = torch.cat([sums[:, :1], givers[images, spared], takers], dim=1)
-    return sums[..., :-1] / sums[..., -1:], sums[..., -1]
+def merge_tokens(tokens: Tensor, patch_counts: Tensor, keys: Tensor, num_merges: int) -> tuple[Tensor, Tensor]:
+    """Merge the most similar pairs of tokens. The class token, which is first, stays first and is never merged.
+
+    Args:
+        tokens: `[batch, num_tokens, embed_dim]`.
+        patch_counts: `[batch, num_tokens]`, the number of patches that each token stands for.
+        keys: `[batch, num_tokens, head_dim]`, by which tokens are compared.
+        num_merges: The number of tokens to remove. At most half of the patch tokens are.
+
+    Returns:
+        The remaining tokens, and their patch counts.
+    """
+    num_merges = min(num_merges, (tokens.shape[1] - 1) // 2)
+    if num_merges == 0:
+        return tokens, patch_counts
+    # With the patch count as one more channel, a single sum merges both.
+    weighted = torch.cat([tokens * patch_counts[..., None], patch_counts[..., None]], dim=2)
+    sources = weighted[:, 2::2]
+    targets = weighted[:, 1::2]
+
+    keys = F.normalize(keys, dim=2)
+    similarity, best_target = (keys[:, 2::2] @ keys[:, 1::2].mT).max(2)
+    ranking = similarity.argsort(1, descending=True)
+    merge_indices = ranking[:, :num_merges]
+    keep_indices = ranking[:, num_merges:]
+
+    batch_indices = torch.arange(len(tokens), device=tokens.device)[:, None]
+    target_indices = best_target[batch_indices, merge_indices]
+    targets = targets.index_put((batch_indices, target_indices), sources[batch_indices, merge_indices], accumulate=True)
+    weighted = torch.cat([weighted[:, :1], sources[batch_indices, keep_indices], targets], dim=1)
+    return weighted[..., :-1] / weighted[..., -1:], weighted[..., -1]

@@ -3,6 +3,7 @@
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import gpu_bundle
 import gpu_check
@@ -17,103 +18,161 @@ from vitpe.config.parsing import read_config
 from vitpe.config.schema import RunConfig
 from vitpe.utils.settings import build_config, deep_merge
 
-STAGES = """
-import sys, time
+FAILING_STAGES = """
+import sys
 name = sys.argv[1]
 print(f"a figure of {name}")
-if name == "recipe" and "--warm_up" not in sys.argv:
-    time.sleep(600)
 if name == "vitpe_compiled":
     print("Not compiling the model: a reason", file=sys.stderr)
 if name == "tests":
     raise RuntimeError("the cause")
 """
-
-
-@pytest.mark.parametrize("room", [30_000, 45_000])
-def test_the_images_fill_their_room_and_come_back_under_their_own_classes(room):
-    rng = np.random.default_rng(0)
-    coarse = {"train/cat": rng.integers(256, size=(53, 4, 4, 3)), "test/dog": rng.integers(256, size=(7, 4, 4, 3))}
-    groups = {
-        name: np.stack([Image.fromarray(each.astype(np.uint8)).resize((32, 32)) for each in images])
-        for name, images in coarse.items()
-    }
-    gpu_bundle.pack_images(groups, Path("bundle"), room)
-    assert 0.85 * room < sum(path.stat().st_size for path in Path("bundle").rglob("*.jpg")) <= room
-    gpu_bundle.unpack_images(Path("bundle"), Path("images"))
-    assert len(list(Path("images").rglob("*.png"))) == 60
-    for name, images in groups.items():
-        for number, pixels in enumerate(images):
-            assert np.abs(np.asarray(Image.open(f"images/{name}/{number}.png"), float) - pixels).mean() < 8
-
-
-def test_only_missing_packages_are_supplied():
-    Path("bundle/wheels").mkdir(parents=True)
-    for name in ("timm", "absent_here"):
-        with zipfile.ZipFile(f"bundle/wheels/{name}-1.0-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(f"{name}/__init__.py", "")
-    assert gpu_check.supply_wheels(Path("bundle"), Path("site")) == ["absent-here"]
-    assert [path.name for path in Path("site").iterdir()] == ["absent_here"]
-
-
-def test_the_limits_fit_their_time():
-    assert sum(gpu_check.STAGES.values()) <= gpu_check.SECONDS < 9 * 60
-    assert sum(gpu_check.WHOLE.values()) < 10 * 60
+HANGING_RECIPE = """
+import time
+if name == "recipe" and "--warm_up" not in sys.argv:
+    time.sleep(600)
+"""
+HANGING_START = """
+import sys, time
+if sys.argv[1] == "machine":
+    time.sleep(600)
+"""
 
 
 @pytest.fixture
-def check(monkeypatch, tmp_path):
-    """Runs gpu_check with that source as its stages, and gives its status and its results."""
+def run_check(monkeypatch, tmp_path):
+    """Return a function that runs gpu_check with some source code as its stages, and returns its status and results."""
 
-    def run(stages):
-        for name, text in (("scripts/gpu_stages.py", stages), ("gpu_bundle/cifar10.json", "{}")):
-            Path(name).parent.mkdir()
-            Path(name).write_text(text)
+    def run(stages_source, *flags):
+        Path("scripts").mkdir()
+        Path("scripts/gpu_stages.py").write_text(stages_source)
+        Path("gpu_bundle").mkdir()
+        Path("gpu_bundle/cifar10.json").write_text("{}")
         monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
-        monkeypatch.setattr(gpu_check, "supply_wheels", lambda bundle, site: [])
-        monkeypatch.setattr(gpu_check, "STAGES", dict.fromkeys(gpu_check.STAGES, 3))
-        monkeypatch.setattr(gpu_check, "SECONDS", 20)
-        monkeypatch.setattr(sys, "argv", ["gpu_check", "out"])
-        return gpu_check.main(), Path("out/results.md").read_text()
+        monkeypatch.setattr(gpu_check, "unpack_missing_wheels", lambda bundle, site: [])
+        monkeypatch.setattr(sys, "argv", ["gpu_check", "out", *flags])
+        status = gpu_check.main()
+        return status, Path("out/results.md").read_text()
 
     return run
 
 
-def test_a_slow_start_does_not_end_the_check(check):
-    status, results = check("import sys, time\nif sys.argv[1] == 'machine':\n    time.sleep(600)")
-    assert status == 0 and "machine: TIMED OUT" in results and "commands: passed" in results
+@pytest.fixture
+def short_limits(monkeypatch):
+    monkeypatch.setattr(gpu_check, "STAGE_SECONDS", dict.fromkeys(gpu_check.STAGE_SECONDS, 3))
+    monkeypatch.setattr(gpu_check, "TOTAL_SECONDS", 20)
 
 
-def test_a_gpu_that_fails_its_probe_ends_the_check(check):
-    status, results = check("raise RuntimeError('no kernel image')")
-    assert status == 1 and "Failed: machine." in results and "## tests" not in results
+def smooth_images(rng, count):
+    coarse = rng.integers(256, size=(count, 4, 4, 3)).astype(np.uint8)
+    return np.stack([Image.fromarray(pixels).resize((32, 32)) for pixels in coarse])
+
+
+@pytest.mark.parametrize("max_bytes", [30_000, 45_000])
+def test_the_images_fill_their_budget_and_are_unpacked_into_their_classes(max_bytes):
+    rng = np.random.default_rng(0)
+    images_by_folder = {"train/cat": smooth_images(rng, 53), "test/dog": smooth_images(rng, 7)}
+    gpu_bundle.pack_images(images_by_folder, Path("bundle"), max_bytes)
+    packed_bytes = sum(path.stat().st_size for path in Path("bundle").rglob("*.jpg"))
+    assert 0.85 * max_bytes < packed_bytes <= max_bytes
+
+    gpu_bundle.unpack_images(Path("bundle"), Path("images"))
+    assert len(list(Path("images").rglob("*.png"))) == 60
+    for folder, images in images_by_folder.items():
+        for number, pixels in enumerate(images):
+            unpacked = np.asarray(Image.open(f"images/{folder}/{number}.png"), float)
+            assert np.abs(unpacked - pixels).mean() < 8
+
+
+def test_only_missing_packages_are_unpacked():
+    Path("bundle/wheels").mkdir(parents=True)
+    for name in ("timm", "absent_here"):
+        with zipfile.ZipFile(f"bundle/wheels/{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__init__.py", "")
+    assert gpu_check.unpack_missing_wheels(Path("bundle"), Path("site")) == ["absent-here"]
+    assert [path.name for path in Path("site").iterdir()] == ["absent_here"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reserved_seconds", "max_minutes"),
+    [((), gpu_check.STAGE_SECONDS, 9), (("--whole",), gpu_check.WHOLE_RUN_SECONDS, 10)],
+)
+def test_if_every_stage_hangs_each_gets_its_seconds_and_the_check_ends_in_time(
+    flags, reserved_seconds, max_minutes, run_check, monkeypatch
+):
+    limits = {}
+
+    def hang(name, limit, options, warm_ups):
+        limits[name] = limit
+        return gpu_check.Outcome.TIMED_OUT
+
+    def elapsed_seconds():
+        return sum(limits.values())
+
+    monkeypatch.setattr(gpu_check, "run_stage", hang)
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=elapsed_seconds))
+    status, _ = run_check("", *flags)
+    assert status == 1
+    assert elapsed_seconds() < max_minutes * 60
+    assert list(limits) == list(reserved_seconds)
+    for name, seconds in reserved_seconds.items():
+        assert limits[name] >= seconds
+
+
+def test_a_gpu_that_fails_its_probe_ends_the_check(run_check):
+    status, results = run_check("raise RuntimeError('no kernel image')")
+    assert status == 1
+    assert "Failed: machine." in results
+    assert "## tests" not in results
+
+
+def test_a_stage_that_fails_or_falls_back_from_compiling_hides_no_other(run_check):
+    status, results = run_check(FAILING_STAGES)
+    assert status == 1
+    assert "tests: FAILED" in results
+    assert "RuntimeError: the cause" in results
+    assert "- Not compiling the model: a reason" in results
+    assert "commands: passed" in results
+    assert "cuda_graphs: passed" in results
+    assert "Failed: tests, vitpe_compiled." in results
+
+
+@pytest.mark.slow
+def test_a_stage_that_hangs_hides_no_other(run_check, short_limits):
+    status, results = run_check(FAILING_STAGES + HANGING_RECIPE)
+    assert status == 1
+    assert "recipe: TIMED OUT" in results
+    assert "- a figure of recipe" in results
+    assert "commands: passed" in results
+    assert "cuda_graphs: not run" in results
+    assert "Failed: tests, recipe, vitpe_compiled." in results
+
+
+@pytest.mark.slow
+def test_a_slow_start_does_not_end_the_check(run_check, short_limits):
+    status, results = run_check(HANGING_START)
+    assert status == 0
+    assert "machine: TIMED OUT" in results
+    assert "commands: passed" in results
 
 
 def test_the_gpu_tests_are_where_the_stage_looks_for_them():
     assert "pytest.mark.gpu" in (gpu_stages.ROOT / gpu_stages.GPU_TESTS).read_text()
 
 
-def test_a_graph_too_many_fails_the_stage(monkeypatch):
+def test_one_graph_too_many_fails_the_stage(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setitem(gpu_stages.counters["stats"], "unique_graphs", 4)
-    gpu_stages.require_no_extra_graphs()
+    gpu_stages.require_no_extra_graphs(sys.stdout)
     gpu_stages.counters["stats"]["unique_graphs"] += 1
     with pytest.raises(SystemExit, match="5 graphs were compiled"):
-        gpu_stages.require_no_extra_graphs()
-
-
-def test_a_stage_that_fails_or_hangs_hides_no_other(check):
-    status, results = check(STAGES)
-    assert status == 1
-    assert "tests: FAILED" in results and "RuntimeError: the cause" in results
-    assert "recipe: TIMED OUT" in results and "- a figure of recipe" in results
-    assert "cuda_graphs: not run" in results
-    assert "commands: passed" in results and "Failed: tests, recipe, vitpe_compiled." in results
-    assert "- Not compiling the model: a reason" in results
+        gpu_stages.require_no_extra_graphs(sys.stdout)
 
 
 def test_few_operators_stay_outside_the_compiled_graphs(stripes):
     small = {"model": {"args": {"embed_dim": 32, "num_heads": 2}}, "data": {"dataset": str(stripes), "batch_size": 4}}
-    counts = count_operators(build_config(RunConfig, deep_merge(read_config("vit_small.yaml"), small)))
+    config = build_config(RunConfig, deep_merge(read_config("vit_small.yaml"), small))
+    # The counts are by part of the step, and by whether the operator is inside a graph.
+    counts = count_operators(config)
     assert all(counts[part, True] > 50 for part in PARTS[:3])
     assert sum(counts[part, False] for part in PARTS) <= 50
