@@ -19,13 +19,13 @@ MASK = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
 SMALL = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def copy_of(embedding, offset=0):
+def table_from_embedding(embedding, offset=0):
     table = SequenceTable(len(embedding.weight) - offset, embedding.weight.shape[1], offset=offset)
     table.load_state_dict(embedding.state_dict())
     return table
 
 
-def first_hidden(model, *args, **kwargs):
+def first_block_input(model, *args, **kwargs):
     return model(*args, output_hidden_states=True, **kwargs).hidden_states[0]
 
 
@@ -53,7 +53,7 @@ def test_a_position_past_the_end_gives_both_numbers_before_any_lookup():
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "message"),
     [
         (lambda table: table(TOKENS), "rows method"),
         (lambda table: table(torch.zeros(2, 6, 4), torch.zeros(2, 1).long()), "one id per token"),
@@ -63,37 +63,42 @@ def test_a_position_past_the_end_gives_both_numbers_before_any_lookup():
         (lambda table: sliding_windows(20, 8, stride=9), "stride"),
     ],
 )
-def test_mistakes_are_named(call, words):
-    with pytest.raises(ValueError, match=words):
+def test_wrong_arguments_are_refused_with_their_cause(call, message):
+    with pytest.raises(ValueError, match=message):
         call(SequenceTable(8, 4))
 
 
 def test_gpt2_with_and_without_a_cache(gpt2):
-    table = copy_of(gpt2.wpe)
-    assert_close(table(gpt2.wte(TOKENS)), first_hidden(gpt2, TOKENS))
+    table = table_from_embedding(gpt2.wpe)
+    assert_close(table(gpt2.wte(TOKENS)), first_block_input(gpt2, TOKENS))
     cache = gpt2(TOKENS[:, :4]).past_key_values
-    assert_close(table(gpt2.wte(TOKENS[:, 4:]), past=4), first_hidden(gpt2, TOKENS[:, 4:], past_key_values=cache))
+    assert_close(table(gpt2.wte(TOKENS[:, 4:]), past=4), first_block_input(gpt2, TOKENS[:, 4:], past_key_values=cache))
 
 
 def test_left_padding_and_packing_give_what_each_text_gives_alone(gpt2):
     alone = gpt2(TOKENS[1:, 2:]).last_hidden_state
     assert_close(gpt2(TOKENS, attention_mask=MASK, position_ids=position_ids(MASK)).last_hidden_state[1:, 2:], alone)
-    packed = copy_of(gpt2.wpe)(gpt2.wte(TOKENS[1:]), packed_position_ids(torch.tensor([[4, 4, 9, 9, 9, 9]])))
-    assert_close(packed[:, 2:], first_hidden(gpt2, TOKENS[1:, 2:]))
+    packed = table_from_embedding(gpt2.wpe)(
+        gpt2.wte(TOKENS[1:]), packed_position_ids(torch.tensor([[4, 4, 9, 9, 9, 9]]))
+    )
+    assert_close(packed[:, 2:], first_block_input(gpt2, TOKENS[1:, 2:]))
 
 
 def test_bert_with_its_segments_and_norm():
     bert = hf.BertModel(hf.BertConfig(**SMALL, intermediate_size=8, max_position_embeddings=8)).eval().embeddings
-    summed = copy_of(bert.position_embeddings)(bert.word_embeddings(TOKENS) + bert.token_type_embeddings(MASK))
+    summed = table_from_embedding(bert.position_embeddings)(
+        bert.word_embeddings(TOKENS) + bert.token_type_embeddings(MASK)
+    )
     assert_close(bert.LayerNorm(summed), bert(TOKENS, token_type_ids=MASK))
 
 
 @pytest.mark.parametrize("past", [0, 4])
 def test_opt_with_its_offset_padding_and_cache(past):
     opt = hf.OPTModel(hf.OPTConfig(**SMALL, ffn_dim=8, max_position_embeddings=8)).decoder
-    table, real = copy_of(opt.embed_positions, offset=2), MASK[:, past:].bool()
+    table = table_from_embedding(opt.embed_positions, offset=2)
+    is_real = MASK[:, past:].bool()
     assert table.max_len == 8
-    assert_close(table.rows(position_ids(MASK, past=past))[real], opt.embed_positions(MASK, past)[real])
+    assert_close(table.rows(position_ids(MASK, past=past))[is_real], opt.embed_positions(MASK, past)[is_real])
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=6))
@@ -126,7 +131,8 @@ def test_interpolation_keeps_the_offset_rows():
 def test_the_sinusoidal_table_is_distilberts_and_has_no_end():
     from transformers.models.distilbert.modeling_distilbert import create_sinusoidal_embeddings
 
-    theirs, table = torch.empty(50, 7), SinusoidalTable(7)
+    theirs = torch.empty(50, 7)
+    table = SinusoidalTable(7)
     create_sinusoidal_embeddings(50, 7, theirs)
     assert_close(table(torch.zeros(50, 7)), theirs)
     assert table.rows(torch.tensor([10**8]))[0, 0].item() == pytest.approx(0.9316390, abs=1e-6)

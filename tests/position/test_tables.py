@@ -1,18 +1,21 @@
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import vitpe
+from tests.support.builders import assert_same_outputs
 from vitpe.position import METHODS, LearnedTable1D, LearnedTable2D
 
 grids = st.tuples(st.integers(1, 9), st.integers(1, 9))
 
 
-@pytest.mark.parametrize("kind", [LearnedTable1D, LearnedTable2D])
+@pytest.mark.parametrize("table_class", [LearnedTable1D, LearnedTable2D])
 @pytest.mark.parametrize(("scale", "expected"), [(None, 0.02), (0.3, 0.3)])
-def test_normal_initialisation_has_the_scale_asked_for(kind, scale, expected):
-    rows = kind((14, 14), 256, prefix=1, scale=scale)()
+def test_normal_initialization_has_the_scale_asked_for(table_class, scale, expected):
+    rows = table_class((14, 14), 256, prefix=1, scale=scale)()
     assert rows.shape == (1, 197, 256)
     assert rows.std().item() == pytest.approx(expected, rel=0.05)
 
@@ -43,8 +46,18 @@ def test_every_kind_starts_from_the_same_sines(combine):
 
 @given(old=grids, new=grids, method=st.sampled_from(METHODS), kind=st.sampled_from(["1d", "concat", "sum"]))
 def test_regridding_stores_what_forward_computes(old, new, method, kind):
-    new = (min(old[0], new[0]), min(old[1], new[1])) if method == "crop" else new
+    if method == "crop":
+        new = (min(old[0], new[0]), min(old[1], new[1]))
     table = LearnedTable1D(old, 6, prefix=1) if kind == "1d" else LearnedTable2D(old, 6, prefix=1, combine=kind)
     expected = table(new, method)
     assert_close(table.regrid(new, method)(), expected)
     assert table.grid == new
+
+
+def test_sincos_stays_fixed_and_exports_as_a_table(cli, train):
+    train("--model.position", "sincos")
+    model = vitpe.load("run")
+    assert_close(model.position(), LearnedTable1D((4, 4), 32, prefix=1, init="sincos")().detach())
+    cli("export", "run", "--size", "16x24", "--out", "exported")
+    images = torch.randn(2, 3, 16, 24)
+    assert_same_outputs(timm.create_model("local-dir:exported", pretrained=True).eval()(images), model(images))

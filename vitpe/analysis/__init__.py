@@ -1,1 +1,7 @@
-"""Numbers about a position table. `cells` is always the table without its prefix rows, as `[*grid, D]`."""
+"""`vitpe inspect`: statistics, plots and a verdict on what a position table has learned.
+
+Start with `inspect` in `inspect.py`, which reads a source's tables. `profile.py` measures each with the functions of
+`statistics.py`, and `summary.py` and `plots.py` present the result.
+
+Throughout, `cells` is a table without its prefix rows, shaped `[*grid, D]`. A sequence's grid has one axis.
+"""

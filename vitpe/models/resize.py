@@ -1,4 +1,7 @@
-"""The ways to run a model at another size without training it."""
+"""Changing a model's resolution, patch size or input channels without training it.
+
+`plan_resize` turns a size and a method into a `ResizeSpec`, and `resize_model` applies it.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,17 +12,21 @@ from timm.models import adapt_input_conv
 from vitpe.choices import check_methods
 from vitpe.errors import UserError, require_range
 from vitpe.models.vit import ViT
+from vitpe.position.resample import can_crop
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, check_pixels, format_grid, format_size
 
+# The limit on a resized patch projection and the matrix that resamples it, together: 2 GB of float32.
+_MAX_PATCH_RESIZE_VALUES = 2**29
 
-class NotApplicable(UserError):
-    """This method cannot reach this size. A sweep leaves the cell empty."""
+
+class MethodNotApplicable(UserError):
+    """A resizing method cannot reach the size that was asked for. A sweep leaves that cell empty."""
 
 
 @dataclass(frozen=True)
 class ResizeSpec:
-    """What is done to a model to run it on images of `size`. Equal moves give equal outputs.
+    """The changes that make a model run on images of `size`. Equal specs give equal outputs.
 
     Attributes:
         size: The size that the model sees.
@@ -35,116 +42,172 @@ class ResizeSpec:
     temperature: float = 1.0
     patch: Size | None = None
 
-    def settings(self, moved: ViT) -> dict[str, Any]:
-        """What results record, and `vitpe export` takes back."""
-        sampling = {"span": list(self.span or moved.grid_at(self.size)), "temperature": self.temperature}
-        settings = {} if self._changes_only_the_patch else sampling | {"method": self.kernel}
-        return settings if self.patch is None else settings | {"patch": list(self.patch)}
+    def settings(self, resized_model: ViT) -> dict[str, Any]:
+        """Return the settings that results record, and that `vitpe export` takes to repeat this resize."""
+        span = self.span or resized_model.grid_at(self.size)
+        settings: dict[str, Any] = {}
+        if not self._changes_only_patch:
+            settings = {"span": list(span), "temperature": self.temperature, "method": self.kernel}
+        if self.patch is not None:
+            settings["patch"] = list(self.patch)
+        return settings
 
     def __str__(self) -> str:
-        words = [] if self.patch is None else [f"patch {format_size(self.patch)}"]
-        if not self._changes_only_the_patch:
-            words.append(f"span {format_grid(self.span)}" if self.span else f"'{self.kernel}' interpolation")
-        return ", ".join(words + [f"temperature {self.temperature:g}"] * (self.temperature != 1))
+        parts = []
+        if self.patch is not None:
+            parts.append(f"patch {format_size(self.patch)}")
+        if self.span:
+            parts.append(f"span {format_grid(self.span)}")
+        elif not self._changes_only_patch:
+            parts.append(f"'{self.kernel}' interpolation")
+        if self.temperature != 1:
+            parts.append(f"temperature {self.temperature:g}")
+        return ", ".join(parts)
 
     @property
-    def _changes_only_the_patch(self) -> bool:
+    def _changes_only_patch(self) -> bool:
         return self.patch is not None and self.span is None and self.temperature == 1
 
 
+def resize_model(model: ViT, resize: ResizeSpec) -> ViT:
+    """Return a copy of `model` whose native size is `resize.size`. The two share the weights that do not change."""
+    resized = model.shallow_copy()
+    if resize.patch is not None:
+        set_patch_size(resized, resize.patch)
+    grid = resized.grid_at(resize.size)
+    table = resized.position
+    if table is not None and (grid != table.grid or resize.span):
+        span = resized.adapter.table_grid(resize.span or grid)
+        grid = resized.adapter.table_grid(grid)
+        table.regrid(span, resize.kernel)
+        table.regrid(grid, "crop")
+    if resize.temperature != 1:
+        # The temperature is folded into the weights, so that stock timm needs nothing new.
+        resized.adapter.scale_attention(resize.temperature)
+    resized.spec = replace(resized.spec, size=resize.size, grid=grid)
+    return resized
+
+
 def plan_resize(model: ViT, size: Size, method: str) -> ResizeSpec:
-    """The move for any method but `auto`, which has to choose."""
+    """Return the resize by which `method` runs a model at `size`.
+
+    Args:
+        model: The model, at its native size.
+        size: The size of the images.
+        method: Any method but "auto", which needs a search.
+
+    Raises:
+        MethodNotApplicable: "patch" or "crop" cannot reach that size.
+    """
     check_methods([method])
-    spec = model.spec
     if method == "rescale":
-        return ResizeSpec(spec.size, spec.method)
+        # The images are resized back, so the model stays as it is.
+        return ResizeSpec(model.size, model.spec.method)
     if method == "patch":
-        rows, columns = model.grid_at(spec.size)
-        if size[0] % rows or size[1] % columns or not model.adapter.has_plain_patches:
-            raise NotApplicable(
-                f"'patch' keeps the {rows}x{columns} grid, so it needs a plain patch layer and a size that is a "
-                f"multiple of that grid, which {format_size(size)} is not."
-            )
-        patch = (size[0] // rows, size[1] // columns)
-        return ResizeSpec(size, spec.method, patch=None if patch == model.patch else patch)
+        return _plan_patch_resize(model, size)
+
     grid = model.grid_at(size)
-    if model.position is None or grid == model.position.grid:
-        return ResizeSpec(size, spec.method)
+    table = model.position
+    if table is None or grid == table.grid:
+        return ResizeSpec(size, model.spec.method)
     if method != "crop":
         return ResizeSpec(size, method)
-    if grid[0] > model.position.grid[0] or grid[1] > model.position.grid[1]:
-        raise NotApplicable(
+    if not can_crop(table.grid, grid):
+        raise MethodNotApplicable(
             f"'crop' only makes a grid smaller, and size {format_size(size)} needs {format_grid(grid)}, where the "
-            f"table has {format_grid(model.position.grid)}. Use another method, such as auto."
+            f"table has {format_grid(table.grid)}. Use another method, such as auto."
         )
-    return sampled_resize(model, size, model.position.grid, 1.0)
+    return plan_span_resize(model, size, span=table.grid, temperature=1.0)
 
 
-def sampled_resize(model: ViT, size: Size, span: Size, temperature: float, kernel: str | None = None) -> ResizeSpec:
-    """A move of the family that `auto` chooses from."""
+def _plan_patch_resize(model: ViT, size: Size) -> ResizeSpec:
+    """Return the resize that keeps the model's grid and changes its patch size."""
+    rows, columns = model.grid_at(model.size)
+    if size[0] % rows or size[1] % columns or not model.adapter.has_plain_patches:
+        raise MethodNotApplicable(
+            f"'patch' keeps the {rows}x{columns} grid, so it needs a plain patch layer and a size that is a "
+            f"multiple of that grid, which {format_size(size)} is not."
+        )
+    patch = (size[0] // rows, size[1] // columns)
+    return ResizeSpec(size, model.spec.method, patch=None if patch == model.patch else patch)
+
+
+def plan_span_resize(
+    model: ViT, size: Size, span: Size, temperature: float, interpolation: str | None = None
+) -> ResizeSpec:
+    """Return the resize with a given span and temperature, which are the two settings that "auto" searches over.
+
+    Args:
+        model: The model, at its native size.
+        size: The size of the images.
+        span: The grid that the table is resampled to before its centre is cropped. It must hold the grid of `size`.
+        temperature: Multiplies the attention logits.
+        interpolation: The resampling convention. By default, the model's.
+    """
     grid = model.grid_at(size)
     require_range("temperature", temperature, 0.01, 100)
-    if span[0] < grid[0] or span[1] < grid[1]:
+    if not can_crop(span, grid):
         raise UserError(f"The span, {format_grid(span)}, must be no smaller than the grid, {format_grid(grid)}.")
+    crops_table = model.position is not None and span != grid
     return ResizeSpec(
-        size, kernel or model.spec.method, None if span == grid or model.position is None else span, temperature
+        size, interpolation or model.spec.method, span=span if crops_table else None, temperature=temperature
     )
 
 
-def with_patch(move: ResizeSpec, model: ViT, patch: Size) -> ResizeSpec:
-    """The move to the same grid, cut from an image of as many more or fewer pixels as that patch has."""
+def with_patch_size(resize: ResizeSpec, model: ViT, patch: Size) -> ResizeSpec:
+    """Return a resize that reaches the same grid with another patch size, and so on a larger or smaller image.
+
+    Args:
+        resize: A resize that keeps the model's patch size.
+        model: The model that it is for.
+        patch: The new patch size.
+    """
     if patch == model.patch:
-        return move
-    rows, columns = model.grid_at(move.size)
-    return replace(move, size=(rows * patch[0], columns * patch[1]), patch=patch)
+        return resize
+    rows, columns = model.grid_at(resize.size)
+    return replace(resize, size=(rows * patch[0], columns * patch[1]), patch=patch)
 
 
-def resize_model(model: ViT, move: ResizeSpec) -> ViT:
-    """A model whose own size is the move's. It shares the unchanged weights with `model`, which is left as it was."""
-    moved = model.shallow_copy()
-    if move.patch is not None:
-        change_patch(moved, move.patch)
-    grid = moved.grid_at(move.size)
-    if moved.position is not None and (grid != moved.position.grid or move.span):
-        span, grid = moved.adapter.table_grid(move.span or grid), moved.adapter.table_grid(grid)
-        moved.position.regrid(span, move.kernel).regrid(grid, "crop")
-    if move.temperature != 1:
-        # Folded into the weights, so that stock timm needs nothing new.
-        moved.adapter.scale_attention(move.temperature)
-    moved.spec = replace(moved.spec, size=move.size, grid=grid)
-    return moved
-
-
-# In the new kernel and the matrix that resizes it: 2 GB of float32.
-_MOST_VALUES = 2**29
+def set_patch_size(model: ViT, patch: Size) -> None:
+    """Resample the model's patch projection, in place. The grid stays, so the native size follows the patch size."""
+    if not model.adapter.has_plain_patches:
+        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
+    rows, columns = model.grid_at(model.size)
+    size = (rows * patch[0], columns * patch[1])
+    check_pixels(size)
+    values_per_pixel = math.prod(model.patch) + model.channels * model.embed_dim
+    max_pixels = _MAX_PATCH_RESIZE_VALUES // values_per_pixel
+    if math.prod(patch) > max_pixels:
+        raise UserError(
+            f"A patch of {format_size(patch)} is past this model's limit of {max_pixels:,} pixels. Use a smaller one."
+        )
+    model.adapter.resize_patch_embed(patch)
+    args = model.spec.args | {"patch_size": as_timm_arg(patch)}
+    model.spec = replace(model.spec, size=size, args=args)
 
 
 def with_preprocessing(model: ViT, preprocessing: Preprocessing) -> ViT:
-    """The model itself or, for other channels, a new one whose first kernel is summed or repeated as timm does it."""
+    """Set the model's preprocessing and return it or, if the number of channels changes, return a new model.
+
+    The new model's first convolution is summed or repeated over the channels, as timm does it.
+    """
     if preprocessing.channels == model.channels:
         model.preprocessing = preprocessing
         return model
-    changed, state = ViT(replace(model.spec, preprocessing=preprocessing), weight_init="skip"), model.state_dict()
-    for key in (key for key, value in changed.state_dict().items() if value.shape != state[key].shape):
-        if model.channels != 3 or state[key].ndim != 4:
+    new_model = ViT(replace(model.spec, preprocessing=preprocessing), weight_init="skip")
+    state_dict = model.state_dict()
+    for key, tensor in new_model.state_dict().items():
+        if tensor.shape == state_dict[key].shape:
+            continue
+        if model.channels != 3 or state_dict[key].ndim != 4:
             raise UserError(f"Only a convolution over 3 channels can be changed to take {preprocessing.channels}.")
-        state[key] = adapt_input_conv(preprocessing.channels, state[key])
-    changed.load_state_dict(state)
-    changed.provenance = model.provenance
-    return changed.eval()
+        state_dict[key] = adapt_input_conv(preprocessing.channels, state_dict[key])
+    new_model.load_state_dict(state_dict)
+    new_model.provenance = model.provenance
+    return new_model.eval()
 
 
-def change_patch(model: ViT, patch: Size) -> None:
-    """Resize the kernel in place. The grid stays, so the model's own size follows the patch."""
-    if not model.adapter.has_plain_patches:
-        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
-    rows, columns = model.grid_at(model.spec.size)
-    size = (rows * patch[0], columns * patch[1])
-    check_pixels(size)
-    if math.prod(patch) > (most := _MOST_VALUES // (math.prod(model.patch) + model.channels * model.embed_dim)):
-        raise UserError(
-            f"A patch of {format_size(patch)} is past this model's limit of {most:,} pixels. Use a smaller one."
-        )
-    model.adapter.resize_patches(patch)
-    args = model.spec.args | {"patch_size": as_timm_arg(patch)}
-    model.spec = replace(model.spec, size=size, args=args)
+NotApplicable = MethodNotApplicable  # SHIM
+change_patch = set_patch_size  # SHIM
+sampled_resize = plan_span_resize  # SHIM
+with_patch = with_patch_size  # SHIM

@@ -1,15 +1,14 @@
-"""Everything about a model except its weights."""
+"""Everything about a model except its weights: how to rebuild it, and where its weights came from."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from vitpe.choices import ClassOrder
+from vitpe.choices import ClassOrder, Combine, Offsets
 from vitpe.errors import UserError
-from vitpe.models.config import Plain, Position, Relative, RopeKind
-from vitpe.position.relative import Offsets
-from vitpe.position.tables import Combine
+from vitpe.models.config import PlainValue, PositionKind, RelativeKind, RopeKind
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, parse_size
+from vitpe.utils.image_record import ImageRecord
 
 # The format number of whatever stores a spec. `vitpe.config.migrations` reads the earlier formats.
 FORMAT = 2
@@ -17,29 +16,34 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Enough to rebuild a model, feed it and read its output.
+    """All that is needed to rebuild a model, feed it and read its output. Checkpoints and exports store these fields.
+
+    `position`, `combine`, `relative`, `rope` and `offsets` mean what they do in `ModelConfig`.
 
     Attributes:
+        name: The timm architecture.
         size: The native size, at which the model runs unless told otherwise.
+        args: Arguments for timm.
         grid: The stored table's grid. None means the grid of `size`; DINOv2 stores 37x37 and runs at 224.
         relative_grid: The grid that the relative scheme was made for. It stays when the size changes.
-        method: The resampling convention.
+        method: The table's resampling convention.
+        preprocessing: How an image becomes the model's input.
         classes: One name per output. Empty for a model with no head.
         projection: The width of a last layer that gives features and not classes, as in CLIP.
-        descriptions: Words for classes whose names are ids.
+        descriptions: Readable names for classes whose names are ids.
         norm_eps: The layer norms' epsilon, where it is not timm's.
-        multi_label: Each output is a yes or no of its own, and not one of a softmax.
-        class_order: How the data's class names were put in order, for a head whose own names are not known.
-        concat_mean_patch: The head reads the class token and the mean patch side by side, as DINOv2's classifiers do.
+        multi_label: Whether each output has a sigmoid, in place of one softmax over all of them.
+        class_order: How the dataset's class names were sorted, for a head whose class names are not known.
+        concat_mean_patch: Whether the head reads the class token and the mean patch token, as DINOv2's classifiers do.
     """
 
     name: str
     size: Size
-    args: dict[str, Plain] = field(default_factory=dict)
-    position: Position = "learned_1d"
+    args: dict[str, PlainValue] = field(default_factory=dict)
+    position: PositionKind = "learned_1d"
     combine: Combine = "concat"
     grid: Size | None = None
-    relative: Relative = "none"
+    relative: RelativeKind = "none"
     rope: RopeKind = "axial"
     offsets: Offsets = "stretch"
     relative_grid: Size | None = None
@@ -59,11 +63,12 @@ class ModelSpec:
 
     @property
     def outputs(self) -> int:
+        """The number of outputs of the head or the projection, or 0 if the model has neither."""
         return len(self.classes) or self.projection
 
     @property
     def uses_sigmoid(self) -> bool:
-        """Whether a probability is its logit's sigmoid, and not a share of a softmax."""
+        """Whether probabilities are the logits' sigmoids, and not their softmax."""
         return self.multi_label or len(self.classes) == 1
 
     def with_new_head(self, classes: tuple[str, ...]) -> Self:
@@ -79,15 +84,68 @@ class ModelSpec:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the spec as plain values, to be stored."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        typed: dict[str, Any] = {
+        """Rebuild a spec from what `to_dict` gave, in which JSON may have turned tuples into lists."""
+        grid = stored["grid"]
+        relative_grid = stored.get("relative_grid")
+        parsed: dict[str, Any] = {
             "size": parse_size(stored["size"]),
-            "grid": stored["grid"] and parse_size(stored["grid"]),
-            "relative_grid": stored.get("relative_grid") and parse_size(stored["relative_grid"]),
+            "grid": parse_size(grid) if grid else None,
+            "relative_grid": parse_size(relative_grid) if relative_grid else None,
             "preprocessing": Preprocessing(**stored["preprocessing"]),
             "classes": tuple(stored["classes"]),
         }
-        return cls(**stored | typed)
+        return cls(**(stored | parsed))
+
+
+@dataclass(frozen=True)
+class RecordedScore:
+    """A score that was measured earlier, kept for an export's model card.
+
+    Attributes:
+        of: The checksum of the model that was scored, before it was resized.
+        size: The size that it was scored at.
+        method: The method that resized it.
+        words: The score as a phrase, such as "91.2% top-1 accuracy ... on 10,000 images".
+    """
+
+    of: int
+    size: Size
+    method: str
+    words: str
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a model's weights came from.
+
+    It is an attribute of the model, so that a function that is given a model knows what a command knows of a SOURCE.
+
+    Attributes:
+        name: The model's name in results.
+        trained: False for random weights.
+        recipe: The config of the run that trained it, if vitpe did.
+        data: The `data` settings that it was last trained with, so that it is not scored on those images.
+        weights: Which of that run's weights it holds, "last" or "ema".
+        history: What was done to it since, which an export records.
+        scores: Its known scores, for an export's model card.
+        images: The images that it was trained on, and those that were held out.
+        selected: Whether its weights were chosen, among a run's checkpoints, by their score on the validation images.
+        knows_preprocessing: Whether the spec's preprocessing is what it was trained with. None for a new model, whose
+            preprocessing is only the default. False once such a model has been trained on a user's own loader.
+    """
+
+    name: str = "model"
+    trained: bool = False
+    recipe: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    weights: str | None = None
+    history: dict[str, Any] = field(default_factory=dict)
+    scores: tuple[RecordedScore, ...] = ()
+    images: ImageRecord = field(default_factory=ImageRecord, repr=False, compare=False)
+    selected: bool = False
+    knows_preprocessing: bool | None = True

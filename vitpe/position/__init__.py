@@ -1,9 +1,18 @@
-"""Position tables and their resampling on an explicit grid, for vitpe's models and for your own."""
+"""Position embeddings and their resampling, for vitpe's models and for your own. Nothing here depends on timm.
 
-from vitpe.position.ids import packed_position_ids, position_ids
-from vitpe.position.overflow import sliding_windows, truncate
+Start with `resize_table` in `resample.py`. `tables.py` has the tables on a grid of patches, `sequence.py` has those
+along a sequence of tokens, and `relative.py` has the schemes that act inside attention.
+"""
+
 from vitpe.position.resample import METHODS, resize_table
-from vitpe.position.sequence import SequenceTable, SinusoidalTable
+from vitpe.position.sequence import (
+    SequenceTable,
+    SinusoidalTable,
+    packed_position_ids,
+    position_ids,
+    sliding_windows,
+    truncate,
+)
 from vitpe.position.tables import LearnedTable1D, LearnedTable2D, PositionTable
 
 __all__ = [
