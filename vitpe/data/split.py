@@ -175,7 +175,7 @@ class Split:
     def take(self, indices: np.ndarray, name: str | None = None) -> Self:
         groups = None if self.groups is None else self.groups[indices]
         part = type(self)(name or self.name, self.images.take(indices), self.labels[indices], groups)
-        for cached in ("signatures", "pixel_hashes"):
+        for cached in ("content_hashes", "pixel_hashes"):
             if cached in vars(self):
                 vars(part)[cached] = vars(self)[cached][indices]
         return part
