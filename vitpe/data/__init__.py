@@ -1,1 +1,14 @@
-"""Data sets, class maps, decoding, batched augmentation and the DataModule."""
+"""From a dataset on disk to batches of tensors. This package imports no model.
+
+Start at `datamodule.ImageDataModule`, which puts these steps together:
+
+1. `readers` lists a dataset's images and labels as the splits of `split`. `storage` holds each split's images.
+2. `holdout` chooses what is trained on and what is scored, and `leakage` keeps the two apart. Both identify images by
+   the hashes of `hashing`. `classes` matches the dataset's classes to a model's outputs.
+3. `decode` turns a file into pixels, with `high_bit_depth` for TIFFs and 16-bit PNGs. `value_range` checks that the
+   pixels will come out right, and `cache` keeps them in memory or on disk.
+4. Training batches go through `augment` and `resize`, and the batches that are scored through `eval_batches`. Both are
+   made in the processes of `workers`.
+
+`summary` is `vitpe check`.
+"""

@@ -1,9 +1,8 @@
-"""Images with their labels, and seeded ways to take part of them."""
+"""A dataset as the readers return it: `DatasetSplits`, each of which is a `Split` of images with their labels."""
 
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -12,32 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe.data.images.arrays import ImageArray
-from vitpe.data.images.bands import Picture
-from vitpe.data.images.decode import UnreadableImage
-from vitpe.data.images.files import ImageFiles
-from vitpe.data.images.source import ImageSource
-from vitpe.data.loading.pixel_hashes import hash_images
+from vitpe.data.decode import AnyImage, UnreadableImage
+from vitpe.data.hashing import compute_content_hashes, compute_pixel_hashes
+from vitpe.data.storage import ImageArray, ImageFiles, ImageSource
 from vitpe.errors import RetryableError, UserError
 from vitpe.preprocessing import Decoding
-from vitpe.utils.console import progress_bar
-from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
+from vitpe.utils.image_record import NO_HASH
 
-UNLABELLED = -1
-_ROWS_AT_ONCE = 256
-# Threads hide the wait for a cold or remote disk. On files that are cached, they only get in each other's way.
-_IMAGES_PER_THREAD, _MOST_THREADS, _SIGNED_AT_ONCE = 100_000, 16, 1_024
+NO_LABEL = -1
+_CHECKSUM_CHUNK_SIZE = 256
 
 
 @dataclass(frozen=True)
 class Split:
-    """One split.
+    """Images with their labels, such as a dataset's training split.
 
     Attributes:
-        name: What results call it.
-        labels: Indices into the data set's classes, or `UNLABELLED`. Where an image may have several, `[N, classes]`
-            booleans.
-        groups: A hash of each image's patient, subject or other group, if the data has any. 0 is no group.
+        name: What results call the split.
+        images: Where the images are stored.
+        labels: `[N]` indices into the dataset's classes, or `NO_LABEL`. For multi-label data, `[N, classes]` booleans.
+        groups: A hash of each image's patient, subject or other group, if the data has any. `NO_HASH` is no group.
     """
 
     name: str
@@ -47,175 +40,211 @@ class Split:
 
     @classmethod
     def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
-        numbers = np.array([UNLABELLED] * len(paths) if labels is None else labels, np.int64)
-        return cls(name, ImageFiles.under(folder, paths), numbers)
+        """Create a split of image files.
+
+        Args:
+            name: What results call the split.
+            folder: What the paths are relative to.
+            paths: The files.
+            labels: Each file's class index. By default, the images have no labels.
+        """
+        if labels is None:
+            labels = [NO_LABEL] * len(paths)
+        return cls(name, ImageFiles.under(folder, paths), np.array(labels, np.int64))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def stack(self) -> ImageArray | None:
-        """The images, if they are decoded and of one shape, so that a batch of them is one slice."""
-        return self.images if isinstance(self.images, ImageArray) and self.images.pixels.ndim == 4 else None
+    # Labels
 
     @cached_property
     def labelled(self) -> bool:
-        return self.multi_label or bool((self.labels != UNLABELLED).all())
+        """Whether the split has labels for all its images."""
+        return self.multi_label or bool((self.labels != NO_LABEL).all())
 
     @property
     def multi_label(self) -> bool:
+        """Whether an image may have any number of labels."""
         return self.labels.ndim == 2
 
     @cached_property
     def group_numbers(self) -> np.ndarray | None:
-        """The groups, numbered from 0. An image that is in none gets a number of its own."""
+        """Each image's group, numbered from 0. An image that is in no group counts as a group of one."""
         if self.groups is None:
             return None
-        numbers = np.unique(self.groups, return_inverse=True)[1]
-        alone = self.groups == 0
-        numbers[alone] = len(self) + np.arange(alone.sum())
-        return np.unique(numbers, return_inverse=True)[1]
-
-    def class_counts(self, classes: int) -> np.ndarray:
-        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=classes)
-
-    def strata(self) -> np.ndarray:
-        """One class for each image, by which subsets are balanced. Of several labels, it is the rarest."""
-        if not self.multi_label:
-            return self.labels
-        classes = self.labels.shape[1]
-        images, labels = np.nonzero(self.labels)
-        rarest_first = np.append(np.argsort(np.bincount(labels, minlength=classes), kind="stable"), classes)
-        ranks = np.full(len(self), classes)
-        np.minimum.at(ranks, images, np.argsort(rarest_first)[labels])
-        return rarest_first[ranks]
+        _, group_indices = np.unique(self.groups, return_inverse=True)
+        has_no_group = self.groups == NO_HASH
+        group_indices[has_no_group] = len(self) + np.arange(has_no_group.sum())
+        return np.unique(group_indices, return_inverse=True)[1]
 
     def targets(self, indices: Any) -> Tensor:
-        """As a loss takes them."""
-        return torch.from_numpy(self.labels[indices].astype(np.float32 if self.multi_label else np.int64))
+        """Return the labels of some images as a loss takes them: int64 indices, or float32 for multi-label data."""
+        dtype = np.float32 if self.multi_label else np.int64
+        return torch.from_numpy(self.labels[indices].astype(dtype))
 
-    def relabelled(self, new_index: Sequence[int], classes: int) -> Self:
-        """Move class `i` to `new_index[i]`. A negative index drops the class, and the images that had only it."""
-        if not self.labelled or (self.multi_label and list(new_index) == list(range(classes))):
-            return self
-        lookup = np.array(new_index, np.int64)
+    def class_counts(self, num_classes: int) -> np.ndarray:
+        """Return the number of images in each class."""
         if self.multi_label:
-            labels = np.zeros((len(self), classes), bool)
+            return self.labels.sum(0)
+        return np.bincount(self.labels, minlength=num_classes)
+
+    def strata(self) -> np.ndarray:
+        """Return one class for each image, by which subsets are balanced.
+
+        For multi-label data, it is the rarest of the image's classes, or the number of classes if the image has none.
+        """
+        if not self.multi_label:
+            return self.labels
+        num_classes = self.labels.shape[1]
+        image_indices, class_indices = np.nonzero(self.labels)
+        counts = np.bincount(class_indices, minlength=num_classes)
+        rarest_first = np.append(np.argsort(counts, kind="stable"), num_classes)
+        class_ranks = np.argsort(rarest_first)
+        image_ranks = np.full(len(self), num_classes)
+        np.minimum.at(image_ranks, image_indices, class_ranks[class_indices])
+        return rarest_first[image_ranks]
+
+    def relabelled(self, new_indices: Sequence[int], num_classes: int) -> Self:
+        """Return the split with its classes renumbered.
+
+        Args:
+            new_indices: Each class's new index. A negative one drops the class, and the images that had only it.
+            num_classes: How many classes the new labels choose from.
+        """
+        if not self.labelled:
+            return self
+        lookup = np.array(new_indices, np.int64)
+        if self.multi_label:
+            if list(new_indices) == list(range(num_classes)):
+                return self
+            labels = np.zeros((len(self), num_classes), bool)
             labels[:, lookup[lookup >= 0]] = self.labels[:, lookup >= 0]
-            kept = labels.any(1) | ~self.labels.any(1)
+            keep = labels.any(1) | ~self.labels.any(1)
         else:
             labels = lookup[self.labels]
-            kept = labels >= 0
-        moved = replace(self, labels=labels)
-        return moved if kept.all() else moved.take(np.flatnonzero(kept))
+            keep = labels >= 0
+        split = replace(self, labels=labels)
+        return split if keep.all() else split.take(np.flatnonzero(keep))
+
+    def checksum(self) -> int:
+        """Return a CRC-32 of the labels, by which a job that resumes notices that they have changed."""
+        checksum = 0
+        for start in range(0, len(self), _CHECKSUM_CHUNK_SIZE):
+            chunk = self.labels[start : start + _CHECKSUM_CHUNK_SIZE]
+            checksum = zlib.crc32(chunk.astype("<i8").tobytes(), checksum)
+        return checksum
+
+    # Hashes
 
     @cached_property
     def content_hashes(self) -> np.ndarray:
-        """One for each image. It opens every file."""
-
-        def sign(index: int) -> int:
-            try:
-                return self.images.signature(index)
-            except OSError:  # It is named when it is decoded.
-                return NO_CONTENT
-
-        def sign_from(first: int) -> np.ndarray:
-            return np.fromiter(map(sign, range(first, min(first + _SIGNED_AT_ONCE, len(self)))), SIGNATURE)
-
-        threads, parts = min(1 + len(self) // _IMAGES_PER_THREAD, _MOST_THREADS), [np.empty(0, SIGNATURE)]
-        with progress_bar() as bar, ThreadPoolExecutor(threads) as pool:
-            task = bar.add_task(f"Identifying {self.name}", total=len(self), detail="images")
-            for part in pool.map(sign_from, range(0, len(self), _SIGNED_AT_ONCE)):
-                parts.append(part)
-                bar.advance(task, len(part))
-        return np.concatenate(parts)
+        """Each image's content hash. The first use opens every file."""
+        return compute_content_hashes(self.images, f"Identifying {self.name}")
 
     @cached_property
     def pixel_hashes(self) -> np.ndarray:
-        """One for each image, which its copies in other formats share. It decodes every file."""
-        return hash_images(self.images, f"Comparing {self.name}")
+        """Each image's pixel hash, which its copies in other formats share. The first use decodes every file."""
+        return compute_pixel_hashes(self.images, f"Comparing {self.name}")
 
     def remember_pixel_hashes(self, hashes: np.ndarray) -> None:
-        """Take the hashes from a pass that has decoded every image anyway, which saves `pixel_hashes` its own."""
+        """Store the hashes from a pass that has decoded every image anyway, so that `pixel_hashes` need not."""
         vars(self).setdefault("pixel_hashes", hashes)
 
     def hashes(self) -> np.ndarray:
-        """Return every hash by which one of the images is known: the signatures, and those of the pixels."""
+        """Return the content hashes and the pixel hashes of all the images, in one array."""
         return np.concatenate([self.content_hashes, self.pixel_hashes])
 
-    def checksum(self) -> int:
-        checksum = 0
-        for first in range(0, len(self), _ROWS_AT_ONCE):
-            checksum = zlib.crc32(self.labels[first : first + _ROWS_AT_ONCE].astype("<i8").tobytes(), checksum)
-        return checksum
+    # Reading images
+
+    @property
+    def stack(self) -> ImageArray | None:
+        """The images, if they are decoded and of one shape, so that a batch of them is one slice."""
+        if isinstance(self.images, ImageArray) and self.images.pixels.ndim == 4:
+            return self.images
+        return None
 
     def readable(
         self, indices: np.ndarray, unreadable: list[str], decoding: Decoding = Decoding()
-    ) -> Iterator[tuple[int, Picture]]:
-        """Each image that can be read, with its index. What is wrong with the others is added to `unreadable`."""
+    ) -> Iterator[tuple[int, AnyImage]]:
+        """Yield the index and the decoded image for each of some images that can be read.
+
+        Args:
+            indices: The images to try.
+            unreadable: The error message of each image that cannot be read is appended to this.
+            decoding: How to decode them.
+        """
         for index in indices.tolist():
             try:
                 yield index, self.images.open(index, decoding)
             except UnreadableImage as error:
                 unreadable.append(str(error))
 
-    def nothing_readable(self) -> UserError:
-        return RetryableError(f"No image of '{self.name}' can be read. They are named above. Put them back.")
-
-    def require_enough_readable(self, unreadable: int, share: float) -> None:
-        """`share` is `data.max_unreadable`."""
-        if unreadable >= len(self):
+    def require_enough_readable(self, num_unreadable: int, max_fraction: float) -> None:
+        """Refuse a split in which more than `max_fraction` (`data.max_unreadable`) of the images cannot be read."""
+        if num_unreadable >= len(self):
             raise self.nothing_readable()
-        if unreadable > math.ceil(share * len(self)):
+        if num_unreadable > math.ceil(max_fraction * len(self)):
             raise RetryableError(
-                f"{unreadable:,} or more of the {len(self):,} images of '{self.name}' cannot be read, and "
-                f"data.max_unreadable allows {share:.0%}. They are named above. Put them back, or raise that share."
+                f"{num_unreadable:,} or more of the {len(self):,} images of '{self.name}' cannot be read, and "
+                f"data.max_unreadable allows {max_fraction:.0%}. They are named above. "
+                "Put them back, or raise that share."
             )
 
+    def nothing_readable(self) -> UserError:
+        """Return the error to raise when none of the images can be read."""
+        return RetryableError(f"No image of '{self.name}' can be read. They are named above. Put them back.")
+
+    # Subsets
+
     def take(self, indices: np.ndarray, name: str | None = None) -> Self:
+        """Return the images at these indices as a split, with any hashes that have been computed already."""
         groups = None if self.groups is None else self.groups[indices]
-        part = type(self)(name or self.name, self.images.take(indices), self.labels[indices], groups)
-        for cached in ("content_hashes", "pixel_hashes"):
-            if cached in vars(self):
-                vars(part)[cached] = vars(self)[cached][indices]
-        return part
+        subset = type(self)(name or self.name, self.images.take(indices), self.labels[indices], groups)
+        for attribute in ("content_hashes", "pixel_hashes"):
+            if attribute in vars(self):
+                vars(subset)[attribute] = vars(self)[attribute][indices]
+        return subset
 
     def balanced_subset(self, count: int | None, seed: int) -> Self:
-        """`count` images, as evenly spread over the classes as their sizes allow."""
+        """Return `count` images, as evenly spread over the classes as their sizes allow. None keeps them all."""
         if count is None or count >= len(self):
             return self
-        shuffled = np.random.default_rng(seed).permutation(len(self))
-        ranks = self.ranks_within_class(shuffled)
-        return self.take(np.sort(shuffled[np.argsort(ranks, kind="stable")[:count]]))
+        order = np.random.default_rng(seed).permutation(len(self))
+        ranks = self.ranks_within_class(order)
+        chosen = order[np.argsort(ranks, kind="stable")[:count]]
+        return self.take(np.sort(chosen))
 
-    def ranks_within_class(self, shuffled: np.ndarray) -> np.ndarray:
-        """For each place in a shuffled order, how many images of the same class came before."""
-        strata = self.strata()[shuffled]
+    def ranks_within_class(self, order: np.ndarray) -> np.ndarray:
+        """Return, for each position in a permutation of the images, how many images of the same class come before."""
+        strata = self.strata()[order]
         by_class = np.argsort(strata, kind="stable")
-        sorted_labels = strata[by_class]
+        sorted_strata = strata[by_class]
         ranks = np.empty(len(self), np.int64)
-        ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_labels, sorted_labels)
+        ranks[by_class] = np.arange(len(self)) - np.searchsorted(sorted_strata, sorted_strata)
         return ranks
 
 
 class Holdout(NamedTuple):
-    """One split cut in two, before any limit."""
+    """One split cut in two, before `data.limit_train` and `data.limit_val`. `share` is the fraction held out."""
 
-    rest: Split
-    held: Split
+    train: Split
+    val: Split
     share: float
 
 
 @dataclass(frozen=True)
 class DatasetSplits:
-    """A data set's splits and classes.
+    """A dataset's splits and classes.
 
     Attributes:
+        train: The images to train on, if there are any.
+        val: The images to score, if there are any.
+        classes: The name of each class that the labels index.
         indexed: The classes are numbers from a label file, which index a model's outputs, and are not names.
-        notes: What the user should know about how the set was read.
-        location: Its name, or its absolute path.
+        notes: What the user should know about how the dataset was read.
+        location: The dataset's name, or its absolute path.
         holdout: Where `train` and `val` come from, if they are parts of one split.
-        allows_flip: It is a data set whose classes are known to survive a left-right flip.
+        allows_flip: The dataset's classes are known to survive a left-right flip.
     """
 
     train: Split | None
@@ -229,8 +258,14 @@ class DatasetSplits:
 
     @property
     def multi_label(self) -> bool:
+        """Whether an image may have any number of labels."""
         return any(split.multi_label for split in (self.train, self.val) if split)
 
-    def relabelled(self, classes: Sequence[str], new_index: Sequence[int]) -> Self:
-        train, val = (split and split.relabelled(new_index, len(classes)) for split in (self.train, self.val))
+    def relabelled(self, classes: Sequence[str], new_indices: Sequence[int]) -> Self:
+        """Return the dataset with other `classes`. `new_indices` is as in `Split.relabelled`."""
+        train = self.train.relabelled(new_indices, len(classes)) if self.train else self.train
+        val = self.val.relabelled(new_indices, len(classes)) if self.val else self.val
         return replace(self, train=train, val=val, classes=tuple(classes))
+
+
+UNLABELLED = NO_LABEL  # SHIM

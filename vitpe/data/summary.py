@@ -1,16 +1,18 @@
-"""Decoding every image of a data set, to count what is there and find what would spoil a score."""
+"""`vitpe check`: decode every image of a dataset, to count what is there and find what would spoil a score."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from vitpe.data.cache import decode_split
 from vitpe.data.config import DataConfig
-from vitpe.data.depth import value_warnings
-from vitpe.data.images.bands import Picture
-from vitpe.data.loading.decode_split import decode_split
+from vitpe.data.decode import AnyImage
 from vitpe.data.readers.dataset import read_dataset
+from vitpe.data.resize import resize_image
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.value_range import value_warnings
 from vitpe.preprocessing import Decoding, Preprocessing
 from vitpe.sizes import Size
 from vitpe.utils.settings import Settings, build_config
@@ -18,7 +20,14 @@ from vitpe.utils.settings import Settings, build_config
 
 @dataclass
 class SplitSummary:
-    """Counts are of readable images."""
+    """What one split holds.
+
+    Attributes:
+        name: The split's name.
+        per_class: The number of readable images in each class.
+        sizes: The number of readable images of each height and width.
+        unreadable: The error message of each image that cannot be read.
+    """
 
     name: str
     per_class: Counter[str] = field(default_factory=Counter)
@@ -28,11 +37,14 @@ class SplitSummary:
 
 @dataclass
 class DatasetSummary:
-    """Images are the same if their pixels are, in whatever format.
+    """What a dataset holds. Two images are copies if their pixels are equal, in whatever format.
 
     Attributes:
-        shared: Each scored image that is also trained on, with its twin.
-        conflicts: For each image that stands under different labels, a copy's name for each label.
+        classes: The names of the classes.
+        notes: How the dataset was read, and any warnings about its values.
+        splits: The summary of each split.
+        shared: For each scored image that is also trained on, its name and that of its copy.
+        conflicts: For each image that appears under different labels, the name of a copy for each label.
     """
 
     classes: tuple[str, ...]
@@ -42,42 +54,65 @@ class DatasetSummary:
     conflicts: list[dict[str, str]] = field(default_factory=list)
 
 
-def summarise_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSummary:
-    summary = DatasetSummary(splits.classes, list(splits.notes))
-    copies: dict[int, list[tuple[Split, int]]] = defaultdict(list)
-    for split in filter(None, (splits.train, splits.val)):
-        summary.splits.append(found := SplitSummary(split.name))
-        summary.notes += value_warnings(split, decoding)
-        for image in decode_split(split, _one_pixel, decoding, None, found.unreadable.append):
-            found.sizes[image.shape] += 1
-            found.per_class.update(_labels(split, image.place, splits.classes))
-            copies[int(split.pixel_hashes[image.place] or split.content_hashes[image.place])].append(
-                (split, image.place)
-            )
+class _ImageRef(NamedTuple):
+    """One image of a dataset."""
 
-    for same in (same for same in copies.values() if len(same) > 1):
-        (first, place), names = same[0], [split.images.name(index) for split, index in same]
-        if first is splits.train:
-            twin = first.images.name(place)
-            summary.shared += [(name, twin) for name, (split, _) in zip(names, same, strict=True) if split is not first]
-        labels = (
-            " and ".join(_labels(split, index, splits.classes)) if split.labelled else None for split, index in same
-        )
-        if len(by_label := {label: name for label, name in zip(labels, names, strict=True) if label is not None}) > 1:
-            summary.conflicts.append(by_label)
+    split: Split
+    image_index: int
+
+    def name(self) -> str:
+        return self.split.images.name(self.image_index)
+
+    def class_names(self, classes: tuple[str, ...]) -> list[str]:
+        label = self.split.labels[self.image_index]
+        if self.split.multi_label:
+            return [classes[index] for index in np.flatnonzero(label)]
+        return [classes[label]] if label >= 0 else []
+
+
+def check_dataset(dataset: str, *, data: Settings | None = None) -> DatasetSummary:
+    """Read and summarise whatever `data.dataset` takes. `data` holds any other keys of a config's `data` section."""
+    config = build_config(DataConfig, (data or {}) | {"dataset": dataset})
+    return summarize_dataset(read_dataset(config), config.preprocessing(Preprocessing()).decoding)
+
+
+def summarize_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSummary:
+    """Decode every image of a dataset, count them, and find the copies that leak or that disagree on their label."""
+    summary = DatasetSummary(splits.classes, list(splits.notes))
+    copies_by_hash: dict[int, list[_ImageRef]] = defaultdict(list)
+    for split in (splits.train, splits.val):
+        if not split:
+            continue
+        summary.notes += value_warnings(split, decoding)
+        pixel_hashes = split.pixel_hashes
+        split_summary = SplitSummary(split.name)
+        for decoded in decode_split(
+            split, _shrink_to_one_pixel, decoding, on_unreadable=split_summary.unreadable.append
+        ):
+            index = decoded.image_index
+            image = _ImageRef(split, index)
+            split_summary.sizes[decoded.original_shape] += 1
+            split_summary.per_class.update(image.class_names(splits.classes))
+            copies_by_hash[int(pixel_hashes[index] or split.content_hashes[index])].append(image)
+        summary.splits.append(split_summary)
+
+    for copies in copies_by_hash.values():
+        if len(copies) == 1:
+            continue
+        first = copies[0]
+        if first.split is splits.train:
+            summary.shared += [(copy.name(), first.name()) for copy in copies if copy.split is not splits.train]
+        names_by_label = {
+            " and ".join(copy.class_names(splits.classes)): copy.name() for copy in copies if copy.split.labelled
+        }
+        if len(names_by_label) > 1:
+            summary.conflicts.append(names_by_label)
     return summary
 
 
-def _labels(split: Split, index: int, classes: tuple[str, ...]) -> list[str]:
-    own = np.flatnonzero(split.labels[index]) if split.multi_label else split.labels[index : index + 1]
-    return [classes[label] for label in own if label >= 0]
-
-
-def _one_pixel(image: Picture) -> Picture:
+def _shrink_to_one_pixel(image: AnyImage) -> AnyImage:
     """Return as little as a worker can hand back, since only the image's size is wanted."""
-    return image.resize((1, 1), 0)
+    return resize_image(image, (1, 1), "nearest")
 
 
-def check(dataset: str, *, data: Settings | None = None) -> DatasetSummary:
-    config = build_config(DataConfig, (data or {}) | {"dataset": dataset})
-    return summarise_dataset(read_dataset(config), config.preprocessing(Preprocessing()).decoding)
+check = check_dataset  # SHIM

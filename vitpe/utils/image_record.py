@@ -1,4 +1,7 @@
-"""Which images a model has seen. Each is known by a signature of its content, so a name or a place does not matter."""
+"""The record of the images that a model has seen, which travels with its weights.
+
+Images are listed by their hashes (see `vitpe.data.hashing`), so their names and locations do not matter.
+"""
 
 import base64
 from dataclasses import dataclass, field, fields, replace
@@ -6,81 +9,100 @@ from typing import Any, Self
 
 import numpy as np
 
-SIGNATURE = np.dtype("<u8")
-# The signature of a file that is empty or cannot be opened.
-NO_CONTENT = 0
+HASH_DTYPE = np.dtype("<u8")
+# Stands in for the hash of a file that is empty or cannot be read, and matches nothing.
+NO_HASH = 0
 
 
-def _none() -> np.ndarray:
-    return np.empty(0, SIGNATURE)
+def _no_hashes() -> np.ndarray:
+    return np.empty(0, HASH_DTYPE)
 
 
 @dataclass(frozen=True, eq=False)
 class ImageRecord:
-    """Signatures, in the order of the splits that they came from.
+    """The hashes of the images that a model has seen, in the order of the splits that they came from.
+
+    The names of the fields are the keys of a stored record, so they must not change.
 
     Attributes:
-        trained: The images that it was last trained on, and `scored` those that it was validated on.
-        held: The whole holdout, of which `data.limit_val` may have scored a part. Empty if none was drawn.
-        spared: Those outside the holdout that `data.limit_train` left out.
-        other: What it has learned from besides: in earlier runs, or without labels.
-        learned_pixels: Hashes of the pixels of `trained` and `other`, as `scored_pixels` are of `scored`. Format 1 has
-            none.
-        share: The `data.holdout` that drew the holdout, and `seed` the `data.seed`.
+        trained: Content hashes of the images that the model was last trained on.
+        scored: Content hashes of the images that it was validated on.
+        held: Content hashes of the whole holdout, of which `data.limit_val` may have scored only a part. Empty if no
+            holdout was drawn.
+        spared: Content hashes of the images outside the holdout that `data.limit_train` left out.
+        other: Content hashes of whatever else it has learned from: in earlier runs, or without labels.
+        learned_pixels: Pixel hashes of `trained` and `other`. Format 1 has none.
+        scored_pixels: Pixel hashes of `scored`. Format 1 has none.
+        share: The `data.holdout` that drew the holdout.
+        seed: The `data.seed` that drew the holdout.
     """
 
-    trained: np.ndarray = field(default_factory=_none)
-    scored: np.ndarray = field(default_factory=_none)
-    held: np.ndarray = field(default_factory=_none)
-    spared: np.ndarray = field(default_factory=_none)
-    other: np.ndarray = field(default_factory=_none)
-    learned_pixels: np.ndarray = field(default_factory=_none)
-    scored_pixels: np.ndarray = field(default_factory=_none)
+    trained: np.ndarray = field(default_factory=_no_hashes)
+    scored: np.ndarray = field(default_factory=_no_hashes)
+    held: np.ndarray = field(default_factory=_no_hashes)
+    spared: np.ndarray = field(default_factory=_no_hashes)
+    other: np.ndarray = field(default_factory=_no_hashes)
+    learned_pixels: np.ndarray = field(default_factory=_no_hashes)
+    scored_pixels: np.ndarray = field(default_factory=_no_hashes)
     share: float = 0.0
     seed: int = 0
 
     def __bool__(self) -> bool:
-        """Whether it tells of a training run."""
-        return bool(len(self.trained))
+        """Return whether the record describes a training run."""
+        return len(self.trained) > 0
 
     def learned(self) -> np.ndarray:
-        """Return every hash by which an image that the model learned from is known."""
+        """Return the content hashes and the pixel hashes of every image that the model has learned from."""
         return np.concatenate([self.trained, self.other, self.learned_pixels])
 
     def having_learned(self, content_hashes: np.ndarray, pixel_hashes: np.ndarray) -> Self:
+        """Return a copy that also lists these images as learned from, outside the last training run."""
         other = np.setdiff1d(np.concatenate([self.other, content_hashes]), self.trained)
         return replace(self, other=other, learned_pixels=np.union1d(self.learned_pixels, pixel_hashes))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            key: base64.b64encode(value.astype(SIGNATURE).tobytes()).decode()
-            if isinstance(value, np.ndarray)
-            else value
-            for key, value in vars(self).items()
-        }
+        """Return the record as JSON values, with each array of hashes in base64."""
+        stored = {}
+        for key, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                value = base64.b64encode(value.astype(HASH_DTYPE).tobytes()).decode()
+            stored[key] = value
+        return stored
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any] | None) -> Self:
+        """Read what `to_dict` wrote. None gives an empty record."""
         if stored is None:
             return cls()
+        # Format 1 has no pixel hashes.
         stored = {"learned_pixels": "", "scored_pixels": ""} | stored
-        lists: dict[str, Any] = {
-            each.name: np.frombuffer(base64.b64decode(stored[each.name]), SIGNATURE)
-            for each in fields(cls)
-            if each.type is np.ndarray
-        }
-        return cls(**lists, share=float(stored["share"]), seed=int(stored["seed"]))
+        keys = [entry.name for entry in fields(cls) if entry.type is np.ndarray]
+        hashes: dict[str, Any] = {key: np.frombuffer(base64.b64decode(stored[key]), HASH_DTYPE) for key in keys}
+        return cls(**hashes, share=float(stored["share"]), seed=int(stored["seed"]))
 
 
-def among(content_hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.isin(content_hashes, others) & (content_hashes != NO_CONTENT)
+def is_among(hashes: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Return a mask of the `hashes` that are in `candidates`. `NO_HASH` never is."""
+    return np.isin(hashes, candidates) & (hashes != NO_HASH)
 
 
-def places_of(wanted: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Where each wanted image is among those present, in its order, if it is. Each copy has a place of its own."""
-    by_present, by_wanted = (np.argsort(each, kind="stable") for each in (present, wanted))
-    have, want = present[by_present], wanted[by_wanted]
-    copies_before = np.arange(len(want)) - np.searchsorted(want, want)
-    at = np.empty(len(want), np.int64)
-    at[by_wanted] = np.searchsorted(have, want) + copies_before
-    return by_present[at[at < np.searchsorted(have, wanted, side="right")]]
+def locate_hashes(wanted: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """Return the index in `present` of each `wanted` hash, in the order of `wanted`, leaving out any that is absent.
+
+    No index is used twice: the second copy of a hash in `wanted` gets the second copy in `present`, and so on.
+    """
+    present_order = np.argsort(present, kind="stable")
+    wanted_order = np.argsort(wanted, kind="stable")
+    sorted_present = present[present_order]
+    sorted_wanted = wanted[wanted_order]
+
+    earlier_copies = np.arange(len(wanted)) - np.searchsorted(sorted_wanted, sorted_wanted)
+    positions = np.empty(len(wanted), np.int64)
+    positions[wanted_order] = np.searchsorted(sorted_present, sorted_wanted) + earlier_copies
+    is_present = positions < np.searchsorted(sorted_present, wanted, side="right")
+    return present_order[positions[is_present]]
+
+
+SIGNATURE = HASH_DTYPE  # SHIM
+NO_CONTENT = NO_HASH  # SHIM
+among = is_among  # SHIM

@@ -1,1 +1,0 @@
-"""Which images each batch holds, and making the batches."""

@@ -1,1 +1,0 @@
-"""Resizing and augmentation."""
