@@ -5,4 +5,3 @@ from vitpe.data.classes import is_unnamed as is_unnamed  # noqa: F401, E402  # S
 from vitpe.data.classes import head_names_for_training as name_head  # noqa: F401, E402  # SHIM
 from vitpe.data.classes import head_matches_classes as names_every_class  # noqa: F401, E402  # SHIM
 from vitpe.data.classes import placeholder_names as unnamed  # noqa: F401, E402  # SHIM
-from vitpe.data.classes import find_outputs_by_name as outputs_by_name  # noqa: F401, E402  # SHIM
