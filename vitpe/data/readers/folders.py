@@ -1,134 +1,351 @@
-"""A folder of images in whichever usual layout it has, or the images that one table names."""
+"""Read a dataset of image files: find its split folders, list their images, and choose each split's labels."""
 
+import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.assemble import Listing, assemble
-from vitpe.data.readers.image_finder import ImageFinder
-from vitpe.data.readers.image_folder import ImageFolder
-from vitpe.data.readers.label_tables import LabelTable, read_table
-from vitpe.data.readers.layout import find_split_folders
-from vitpe.data.readers.listing import list_folder, list_images
-from vitpe.data.readers.split_names import choose_roles, not_used, role
-from vitpe.data.readers.table_search import is_split_list, is_usual
-from vitpe.data.split import DatasetSplits
+from vitpe.data.images.decode import EXTENSIONS
+from vitpe.data.readers.assemble import Listing, Listings
+from vitpe.data.readers.image_folder import GENERIC_FOLDER_NAMES, ImageFolder
+from vitpe.data.readers.label_files import (
+    LabelFile,
+    find_label_files,
+    has_standard_name,
+    is_split_list,
+    read_label_file,
+)
+from vitpe.data.readers.split_detection import (
+    EVALUATION_WORDS,
+    TRAIN_WORDS,
+    choose_train_and_val,
+    split_role,
+    split_word,
+    unused_split_notes,
+)
 from vitpe.errors import UserError, first_few
 
-_FOLDERS_OF_TABLES = ("annotations", "labels", "meta", "metadata", "splits", "csv")
+# What operating systems and tools leave among a user's folders.
+_IGNORED_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_KAGGLE_IMAGENET_PATHS = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+_LABEL_FOLDER_NAMES = ("annotations", "labels", "meta", "metadata", "splits", "csv")
+_MAX_SEARCH_DEPTH = 8
+# Beside more other folders than this, names such as train_station and test_tube are classes.
+_MAX_NON_SPLIT_FOLDERS = 2
 
 
-def read_folder(root: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
-    """With no split folders or split tables, every image is in `train`."""
-    base, train, val, unused = find_split_folders(root, prefer_test)
-    if train is None and val is None:
-        return _read_whole(_list(base, root, config), prefer_test)
-    folders = {name: _list(place, root, config) for name, place in filter(None, (train, val))}
-    first = train and _read_split(train[0], folders, None)
-    second = val and _read_split(val[0], folders, first)
-    return assemble(first, second, config, prefer_test, not_used(unused, (), base))
+def read_folder(root: Path, config: DataConfig, prefer_test: bool = False) -> Listings:
+    """List the splits under `root`. If no folder or label file states a split, every image is in `train`."""
+    base = _find_base_folder(root)
+    names = _find_split_folders(base, root, prefer_test)
+    if names.train is None and names.val is None:
+        return _list_unsplit_folder(_open_folder(base, root, config), prefer_test)
+
+    folders = {
+        name: _open_folder(_skip_repeated_folders(base / name), root, config)
+        for name in (names.train, names.val)
+        if name
+    }
+    train = _list_split_folder(names.train, folders, train=None) if names.train else None
+    val = _list_split_folder(names.val, folders, train=train) if names.val else None
+    return Listings(train, val, unused_split_notes(names.unused, base))
 
 
-def read_table_of_files(path: Path, config: DataConfig, prefer_test: bool = False) -> DatasetSplits:
-    """The images are anywhere below the table's folder or, if that is a folder of tables, below the one above."""
-    place = (
-        path.parent.parent
-        if path.parent.name.lower() in _FOLDERS_OF_TABLES and not list_images(path.parent)
-        else path.parent
-    )
-    # train/1.png and test/1.png are often both there.
-    others = {name for name in list_folder(place)[0] if role(path.stem) and role(name) not in (None, role(path.stem))}
-    for skipped in [others, set()] if others else [others]:
-        folder = ImageFolder(place, list_images(place, skipped=skipped), place, config)
-        if (table := read_table(path, folder.finder, config)).named:
-            return assemble(folder.listing(path.stem, table.named, table), None, config, prefer_test)
-    raise UserError(f"{path} names no image under {place}. Put it beside the images, or above them.")
+def read_listed_images(path: Path, config: DataConfig) -> Listings:
+    """List the images that the label file at `path` names.
+
+    They may be anywhere below its folder or, if that has a name such as annotations, below the folder above.
+    """
+    root = path.parent
+    if root.name.lower() in _LABEL_FOLDER_NAMES and not list_images(root):
+        root = root.parent
+
+    # train/1.png and test/1.png often both exist, so the folders of other splits are left out at first.
+    role = split_role(path.stem)
+    other_splits = [name for name in _list_folder(root).subfolders if role and split_role(name) not in (None, role)]
+    attempts = [other_splits, []] if other_splits else [[]]
+    for exclude in attempts:
+        folder = ImageFolder(root, list_images(root, exclude), root, config)
+        label_file = read_label_file(path, folder.finder, config)
+        if label_file.images:
+            return Listings(folder.list_from_label_file(path.stem, label_file.images, label_file))
+    raise UserError(f"{path} names no image under {root}. Put it beside the images, or above them.")
 
 
-def _list(place: Path, root: Path, config: DataConfig) -> ImageFolder:
-    if not (paths := list_images(place)):
-        raise UserError(f"There are no images in {place}. It needs one folder of images per class, or the images.")
-    return ImageFolder(place, paths, root, config)
+def _open_folder(path: Path, root: Path, config: DataConfig) -> ImageFolder:
+    images = list_images(path)
+    if not images:
+        raise UserError(f"There are no images in {path}. It needs one folder of images per class, or the images.")
+    return ImageFolder(path, images, root, config)
 
 
-def _read_split(name: str, folders: dict[str, ImageFolder], training: Listing | None) -> Listing:
+def _list_split_folder(name: str, folders: dict[str, ImageFolder], train: Listing | None) -> Listing:
+    """List the images of one split folder, with labels from a label file or else from its class folders.
+
+    Args:
+        name: The split to list.
+        folders: The folders of the training and evaluation splits, by name.
+        train: The training split, when another split is being listed.
+    """
     folder = folders[name]
-    tables = []
-    unlabelled = []
-    for path in folder.tables():
-        inside = path.is_relative_to(folder.place)
-        if not inside and role(path.stem) not in (None, role(name)):
+    role = split_role(name)
+    siblings = [other for other in folders.values() if other is not folder]
+    train_columns = train.label_columns if train else None
+    with_labels = []
+    without_labels = []
+    for path in folder.candidate_label_files():
+        is_inside = path.is_relative_to(folder.path)
+        file_role = split_role(path.stem)
+        if not is_inside and file_role not in (None, role):
             continue
-        # A table for every split has to tell train/1.png from test/1.png.
-        rivals = [] if inside or role(path.stem) else [other for other in folders.values() if other is not folder]
-        finder = (
-            ImageFinder([path for each in (folder, *rivals) for path in each.finder.paths]) if rivals else folder.finder
-        )
-        tops = folder.class_folders and [
-            top for each in (folder, *rivals) for top in each.class_folders or [""] * len(each.paths)
-        ]
-        table = folder.read(path, finder, tops, training.choice if training else None)
-        if not table:
+        # A file that may cover every split has to tell train/1.png from test/1.png.
+        is_shared = bool(siblings) and not is_inside and file_role is None
+        label_file = folder.read_candidate(path, train_columns, siblings=siblings if is_shared else ())
+        if label_file is None:
             continue
-        if not any(image < len(folder.paths) for image in table.labels):
-            unlabelled.append(table)
+        # The siblings' images are numbered after this folder's.
+        if not any(image < len(folder.images) for image in label_file.labels):
+            without_labels.append(label_file)
             continue
-        # Any other file that gives test images classes is likelier to hold somebody's guesses.
-        vouched_for = not rivals or is_usual(path, folder.place) or str(path) == folder.config.label_file
-        if role(name) == "test" and training and not vouched_for and path != training.table:
+        # A file that gives classes to test images probably holds predictions, unless something marks it as labels.
+        is_trusted = not is_shared or has_standard_name(path, folder.path) or str(path) == folder.config.label_file
+        if role == "test" and train and not is_trusted and path != train.label_source:
             folder.notes.append(
                 f"{path} is not taken for the labels of '{name}'. If it holds them, call it {name}{path.suffix}."
             )
         else:
-            tables.append(table)
-    if not tables:
-        return folder.by_its_folders(name, unlabelled)
-    return folder.listing(name, range(len(folder.paths)), folder.one_of(tables), [*tables, *unlabelled])
+            with_labels.append(label_file)
+
+    if not with_labels:
+        return folder.list_from_class_folders(name, without_labels)
+    label_file = folder.choose_label_file(with_labels)
+    return folder.list_from_label_file(name, range(len(folder.images)), label_file, [*with_labels, *without_labels])
 
 
-def _read_whole(folder: ImageFolder, prefer_test: bool) -> DatasetSplits:
-    name, config = folder.place.name, folder.config
-    read = []
-    by_role: dict[str, list[LabelTable]] = {}
-    # A lone folder of images under a table is no class.
-    tops = folder.class_folders if len(set(folder.class_folders or ())) > 1 else None
-    for path in folder.tables():
-        own = role(path.stem)
-        if not path.is_relative_to(folder.root) and own and role(name) not in (None, own):
+def _list_unsplit_folder(folder: ImageFolder, prefer_test: bool) -> Listings:
+    """List a folder that has no split folders. Files such as train.csv and val.csv may still divide its images."""
+    label_files, files_by_role = _read_label_files_by_role(folder)
+    membership_files = [*_combine_split_lists(folder, label_files), *label_files]
+    if not files_by_role:
+        return Listings(folder.list_from_class_folders(folder.path.name, membership_files))
+
+    file_by_role = {role: folder.choose_label_file(files) for role, files in files_by_role.items()}
+    train_role, val_role = choose_train_and_val(file_by_role, prefer_test)
+    main_role = train_role or val_role
+    assert main_role is not None
+    main_file = file_by_role[main_role]
+
+    # An image that only other files name belongs to another split. Every other image needs a label in this one.
+    named_elsewhere = {image for other in label_files if other is not main_file for image in other.images}
+    main_images = set(range(len(folder.images))) - (named_elsewhere - main_file.images)
+    if train_role and val_role:
+        val_file = file_by_role[val_role]
+        val = folder.list_from_label_file(val_file.path.stem, val_file.images, val_file, label_files)
+        train = folder.list_from_label_file(main_file.path.stem, main_images, main_file, label_files)
+        return Listings(train, val)
+    return Listings(folder.list_from_label_file(folder.path.name, main_images, main_file, membership_files))
+
+
+def _read_label_files_by_role(folder: ImageFolder) -> tuple[list[LabelFile], dict[str, list[LabelFile]]]:
+    """Return every label file about an unsplit folder, and those that hold labels by the role in their names.
+
+    A file whose name has no split in it counts as "train".
+    """
+    label_files = []
+    files_by_role: dict[str, list[LabelFile]] = {}
+    folder_role = split_role(folder.path.name)
+    # Where a label file gives labels, a single folder of images is not a class.
+    has_classes = len(set(folder.class_folders or ())) > 1
+    for path in folder.candidate_label_files():
+        role = split_role(path.stem)
+        if not path.is_relative_to(folder.root) and role and folder_role not in (None, role):
             continue
-        training = by_role["train"][0].choice if "train" in by_role and own in ("val", "test") else None
-        if table := folder.read(path, folder.finder, tops, training):
-            read.append(table)
-            if table.labels:
-                by_role.setdefault(own or "train", []).append(table)
-    others = [*_split_lists(folder, [table for table in read if not table.labels]), *read]
-    if not by_role:
-        return assemble(folder.by_its_folders(name, others), None, config, prefer_test)
-    chosen = {own: folder.one_of(tables) for own, tables in by_role.items()}
-    train, val = (own and chosen[own] for own in choose_roles(chosen, prefer_test))
-    first = train or val
-    assert first
-    # Whatever another table names belongs to another split.
-    elsewhere = {image for table in read if table is not first for image in table.named} - first.named
-    rest = set(range(len(folder.paths))) - elsewhere
-    if train and val:
-        scored = folder.listing(val.path.stem, val.named, val, read)
-        return assemble(folder.listing(train.path.stem, rest, train, read), scored, config, prefer_test)
-    return assemble(folder.listing(name, rest, first, others), None, config, prefer_test)
+        train_columns = None
+        if role in ("val", "test") and "train" in files_by_role:
+            train_columns = files_by_role["train"][0].label_columns
+        label_file = folder.read_candidate(path, train_columns, use_class_folders=has_classes)
+        if label_file is None:
+            continue
+        label_files.append(label_file)
+        if label_file.labels:
+            files_by_role.setdefault(role or "train", []).append(label_file)
+    return label_files, files_by_role
 
 
-def _split_lists(folder: ImageFolder, tables: list[LabelTable]) -> list[LabelTable]:
-    """Return the split that files such as train.txt and test.txt state by listing the images, as one table if any."""
-    lists = [
-        table
-        for table in tables
-        if table.named and is_split_list(table.path) and table.path.is_relative_to(folder.root)
+def _combine_split_lists(folder: ImageFolder, label_files: list[LabelFile]) -> list[LabelFile]:
+    """Combine lists of images, such as train.txt and test.txt, into one label file with a split column.
+
+    Returns:
+        That file alone, or nothing if the lists state no split.
+    """
+    split_lists = [
+        file
+        for file in label_files
+        if file.images and not file.labels and is_split_list(file.path) and file.path.is_relative_to(folder.root)
     ]
-    roles = {role(table.path.stem) for table in lists}
-    if not (folder.config.split_column and roles - {"train"}):
+    train_lists = [file for file in split_lists if split_role(file.path.stem) == "train"]
+    other_lists = [file for file in split_lists if split_role(file.path.stem) != "train"]
+    if not (folder.config.split_column and other_lists):
         return []
-    splits = dict.fromkeys(range(len(folder.paths)), "unlisted" if "train" in roles else "train")
-    # An image that two lists name is not trained on.
-    for table in sorted(lists, key=lambda table: role(table.path.stem) != "train"):
-        splits |= dict.fromkeys(table.named, str(role(table.path.stem)))
-    folder.notes.append(f"The split is that of {first_few([str(table.path) for table in lists])}.")
-    return [LabelTable(lists[0].path, membership={"split": splits})]
+
+    splits = dict.fromkeys(range(len(folder.images)), "unlisted" if train_lists else "train")
+    # The training lists go first, so that an image that two lists name is not trained on.
+    for file in train_lists + other_lists:
+        splits |= dict.fromkeys(file.images, str(split_role(file.path.stem)))
+    folder.notes.append(f"The split is that of {first_few([str(file.path) for file in split_lists])}.")
+    return [LabelFile(split_lists[0].path, membership={"split": splits})]
+
+
+# Finding the split folders
+
+
+class _SplitFolders(NamedTuple):
+    """The names of the subfolders to train on, to evaluate on, and to leave unused."""
+
+    train: str | None
+    val: str | None
+    unused: list[str]
+
+
+def _find_base_folder(root: Path) -> Path:
+    """Return the folder that holds the splits or classes. An archive may have wrapped it in one folder or several."""
+    kaggle_folders = [root / path for path in _KAGGLE_IMAGENET_PATHS if (root / path).is_dir()]
+    base = kaggle_folders[0] if kaggle_folders else root
+    while True:
+        inner = _only_subfolder(base)
+        if inner is None or split_word(inner.name) or _is_class_folder(inner):
+            return base
+        base = inner
+
+
+def _find_split_folders(base: Path, root: Path, prefer_test: bool) -> _SplitFolders:
+    """Decide which subfolders of `base` are splits. If none is, all of `base` is one split."""
+    subfolders = _list_folder(base).subfolders
+    train_names, val_names = _match_split_names(subfolders)
+    split_names = train_names + val_names
+    other_names = [name for name in subfolders if name not in split_names]
+
+    # Among class folders, "test" or "train" may be a class like any other.
+    may_be_class = bool(other_names) and not (train_names and val_names)
+    if may_be_class and not any(_has_classes(base / name, root) for name in split_names):
+        return _SplitFolders(train=None, val=None, unused=[])
+
+    if prefer_test:
+        val_names.sort(key=lambda name: split_role(name) != "test")
+    return _SplitFolders(
+        train=train_names[0] if train_names else None,
+        val=val_names[0] if val_names else None,
+        unused=other_names + train_names[1:] + val_names[1:],
+    )
+
+
+def _match_split_names(names: list[str]) -> tuple[list[str], list[str]]:
+    """Return the folder names that mean training and those that mean evaluation, each in order of preference."""
+    exact_train = [name for word in TRAIN_WORDS for name in names if name.lower() == word]
+    exact_val = [name for word in EVALUATION_WORDS for name in names if name.lower() == word]
+    loose_train = [name for word in TRAIN_WORDS for name in names if split_word(name) == word]
+    loose_val = [name for word in EVALUATION_WORDS for name in names if split_word(name) == word]
+
+    # A name that only contains the word counts if it is alone, or in a pair such as seg_train and seg_test.
+    num_others = len(names) - len(loose_train) - len(loose_val)
+    if len(names) == 1 or (loose_train and loose_val and num_others <= _MAX_NON_SPLIT_FOLDERS):
+        return exact_train or loose_train, exact_val or loose_val
+    return exact_train, exact_val
+
+
+def _has_classes(folder: Path, root: Path) -> bool:
+    """Return whether a folder has class folders or a label file for itself, as a split does and a class does not."""
+    if _list_folder(folder).subfolders:
+        return True
+    # A labels.csv beside the folder may as well be about all of its siblings.
+    return any(
+        has_standard_name(path, folder) and (split_word(path.stem) or path.parent != folder.parent)
+        for path in find_label_files(folder, root)
+    )
+
+
+def _is_class_folder(folder: Path) -> bool:
+    """Return whether a folder may be a class: it holds images or, as in Tiny ImageNet, just one folder of them."""
+    subfolders, images = _list_folder(folder)
+    if images or not subfolders:
+        return True
+    if len(subfolders) > 1 or subfolders[0] not in GENERIC_FOLDER_NAMES:
+        return False
+    return bool(_list_folder(folder / subfolders[0]).images) and not find_label_files(folder, root=folder)
+
+
+def _skip_repeated_folders(folder: Path) -> Path:
+    """Return the innermost of a split's repeated folders. Kaggle's archives give seg_train/seg_train/cat."""
+    while True:
+        inner = _only_subfolder(folder)
+        if inner is None or split_word(inner.name) != split_word(folder.name):
+            return folder
+        folder = inner
+
+
+def _only_subfolder(folder: Path) -> Path | None:
+    """Return a folder's only subfolder, if that is not a link and has no images beside it."""
+    subfolders, images = _list_folder(folder)
+    if len(subfolders) != 1 or images:
+        return None
+    inner = folder / subfolders[0]
+    return None if inner.is_symlink() else inner
+
+
+# Listing images
+
+
+class _FolderContents(NamedTuple):
+    """The sorted names of a folder's subfolders and images."""
+
+    subfolders: list[str]
+    images: list[str]
+
+
+def list_images(folder: Path, exclude: Collection[str] = (), ancestors: tuple[Path, ...] = ()) -> list[str]:
+    """Return the path of every image below a folder, relative to it. Links are followed, except those that loop.
+
+    Args:
+        folder: The folder to search.
+        exclude: The names of direct subfolders to leave out.
+        ancestors: The resolved folders that the recursion has passed through, by which it detects a loop.
+    """
+    resolved = folder.resolve()
+    if resolved in ancestors:
+        return []
+    subfolders, images = _list_folder(folder)
+    for name in subfolders:
+        if name not in exclude:
+            images += [f"{name}/{path}" for path in list_images(folder / name, ancestors=(*ancestors, resolved))]
+    return images
+
+
+def contains_images(folder: Path, depth: int = 0) -> bool:
+    """Return whether there are images below a folder. The search ends at the first folder that has some."""
+    subfolders, images = _list_folder(folder)
+    # A single picture at the top, beside a README, does not count.
+    min_images = 2 if depth == 0 else 1
+    if len(images) >= min_images:
+        return True
+    return depth < _MAX_SEARCH_DEPTH and any(contains_images(folder / name, depth + 1) for name in subfolders)
+
+
+def _list_folder(folder: Path) -> _FolderContents:
+    """List one folder, without hidden entries and `_IGNORED_NAMES`."""
+    subfolders = []
+    images = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name in _IGNORED_NAMES:
+                    continue
+                if entry.is_dir():
+                    subfolders.append(entry.name)
+                elif entry.name.lower().endswith(EXTENSIONS):
+                    images.append(entry.name)
+                elif entry.is_symlink() and not Path(entry.path).exists():
+                    raise UserError(f"{entry.path} is a link to something that is not there. Mend or remove it.")
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    return _FolderContents(sorted(subfolders), sorted(images))

@@ -1,4 +1,4 @@
-"""One folder's images, and whether their labels come from its class folders or from a table."""
+"""Decide whether the labels of one folder's images come from its class folders or from a label file."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,23 +8,42 @@ from pathlib import Path
 from vitpe.data.config import DataConfig
 from vitpe.data.images.files import ImageFiles
 from vitpe.data.readers.assemble import Listing
-from vitpe.data.readers.image_finder import ImageFinder, composed
-from vitpe.data.readers.label_columns import Labels, same_groups
-from vitpe.data.readers.label_tables import LabelTable, read_table
-from vitpe.data.readers.layout import GENERIC_NAMES
-from vitpe.data.readers.split_columns import SplitError
-from vitpe.data.readers.split_names import role
-from vitpe.data.readers.table_files import LabelError
-from vitpe.data.readers.table_search import holds_guesses, is_about, is_usual, tables_near, unread_tables
+from vitpe.data.readers.label_columns import LabelColumns, same_grouping
+from vitpe.data.readers.label_files import (
+    LabelFile,
+    find_label_files,
+    find_unsupported_label_files,
+    has_standard_name,
+    is_predictions_file,
+    is_split_list,
+    mentions_images,
+    read_label_file,
+)
+from vitpe.data.readers.parsing import ImageFinder, LabelError, normalize_unicode
+from vitpe.data.readers.split_detection import SplitError, split_role
 from vitpe.errors import first_few
+
+GENERIC_FOLDER_NAMES = {"images", "imgs", "img", "data"}
 
 
 @dataclass
 class ImageFolder:
-    """`paths` are relative to `place`. `root` is the folder that the user named."""
+    """The images under one folder, which is a split or a whole dataset.
 
-    place: Path
-    paths: list[str]
+    A reader passes each of `candidate_label_files` to `read_candidate`. If any holds labels, it then calls
+    `choose_label_file` and `list_from_label_file`, and otherwise `list_from_class_folders`.
+
+    Attributes:
+        path: The folder.
+        images: The images' paths, relative to `path`. Label files refer to an image by its index here.
+        root: The folder that the user named, which is `path` or above it.
+        config: The `data` settings.
+        notes: What the user should know about the files that were read.
+        aliases: The class folder for each label of a label file that groups the images as the folders do.
+    """
+
+    path: Path
+    images: list[str]
     root: Path
     config: DataConfig
     notes: list[str] = field(default_factory=list)
@@ -32,177 +51,268 @@ class ImageFolder:
 
     @cached_property
     def class_folders(self) -> list[str] | None:
-        """Each image's, or "" for one that is in none. None if the folders are no classes."""
-        tops = [path.partition("/")[0] if "/" in path else "" for path in self.paths]
-        names = set(tops) - {""}
+        """Each image's class folder, or "" for an image that is in none. None if the subfolders are not classes."""
+        top_folders = [image.partition("/")[0] if "/" in image else "" for image in self.images]
+        names = set(top_folders) - {""}
         # One folder of everything, such as Tiny ImageNet's val/images, is not a class.
-        if not names or (len(names) == 1 and names <= GENERIC_NAMES) or 2 * tops.count("") > len(tops):
+        is_one_generic_folder = len(names) == 1 and names <= GENERIC_FOLDER_NAMES
+        most_are_loose = 2 * top_folders.count("") > len(top_folders)
+        if not names or is_one_generic_folder or most_are_loose:
             return None
-        return tops
+        return top_folders
 
     @cached_property
     def finder(self) -> ImageFinder:
-        return ImageFinder([f"{self.place.name}/{path}" for path in self.paths])
+        """An index of the images, whose paths begin with the folder's name."""
+        return ImageFinder([f"{self.path.name}/{image}" for image in self.images])
 
-    def tables(self) -> list[Path]:
-        """Those that may be about it, with any for training first."""
-        named = self.config.label_file
-        found = sorted(
-            tables_near(self.place, self.root, self.class_folders is None),
-            key=lambda path: role(path.stem) not in ("train", None),
-        )
-        if named is None or named == "none":
-            return found
-        rivals = (None, role(Path(named).stem) or "train")
-        return [
-            Path(named),
-            *(path for path in found if path.parent != Path(named).parent or role(path.stem) not in rivals),
+    def candidate_label_files(self) -> list[Path]:
+        """Return the files that may label these images: `data.label_file` first, and those for evaluation last."""
+        paths = find_label_files(self.path, self.root, beside_root=self.class_folders is None)
+        paths.sort(key=lambda path: split_role(path.stem) in ("val", "test"))
+        if self.config.label_file is None or self.config.label_file == "none":
+            return paths
+
+        # The user's file replaces those beside it that are for the same split, or for no split in particular.
+        user_file = Path(self.config.label_file)
+        replaced_roles = (None, split_role(user_file.stem) or "train")
+        other_files = [
+            path for path in paths if path.parent != user_file.parent or split_role(path.stem) not in replaced_roles
         ]
+        return [user_file, *other_files]
 
-    def read(
-        self, path: Path, finder: ImageFinder, tops: list[str] | None, training: Labels | None
-    ) -> LabelTable | None:
-        """Return the table, unless it is about something else. It has no labels if the class folders `tops` are."""
+    def read_candidate(
+        self,
+        path: Path,
+        train_columns: LabelColumns | None,
+        *,
+        siblings: Sequence["ImageFolder"] = (),
+        use_class_folders: bool = True,
+    ) -> LabelFile | None:
+        """Read a file that may label these images.
+
+        Args:
+            path: One of `candidate_label_files`.
+            train_columns: The columns that gave the training split its labels, if this file is for another split.
+            siblings: The folders of other splits that the file may cover too. Their images are numbered after these.
+            use_class_folders: Whether class folders, if there are any, compete with the file to give the labels.
+
+        Returns:
+            None if the file is about something else. If the class folders give the labels, the file comes back without
+            any, since it may still state splits and groups.
+        """
+        finder, class_folders = self._index_with(siblings)
+        if not use_class_folders:
+            class_folders = None
         if str(path) == self.config.label_file:
-            return read_table(path, finder, self.config, training=training)
-        if not is_about(path, self.place, self.root, finder):
+            return read_label_file(path, finder, self.config, train_columns=train_columns)
+        if not self._is_about_images(path, finder):
             return None
-        if holds_guesses(path):
-            table = self._read_without_labels(path, finder)
-            return table and replace(table, membership={})
+        if is_predictions_file(path):
+            predictions = self._read_without_labels(path, finder)
+            return replace(predictions, membership={}) if predictions else None
         if self.config.label_file == "none":
             return self._read_without_labels(path, finder)
-        try:
-            table = read_table(path, finder, self.config, tops, training)
-        except LabelError as error:
-            if tops is None or self.config.label_column or self.config.file_column or self._is_named_as_labels(path):
-                raise
-            self.notes.append(f"The labels are the folders' names, and not from {path.name}. {error}")
-            return self._read_without_labels(path, finder)
-        if tops is None and not table.named and is_usual(path, self.place):
-            message = f"{path} names none of the images in {self.place}, such as {self.paths[0]}."
-            if path.parent == self.place or role(path.stem):
-                raise LabelError(f"{message} If it holds no labels for them, add --data.label_file none.")
-            self.notes.append(message)
-        if tops is not None and table.labels and not (self.config.label_file or self.config.label_column):
-            self._require_agreement(table, finder, tops)
-            table.labels = {}
-        return table
+        if class_folders is None:
+            return self._read_without_class_folders(path, finder, train_columns)
+        return self._read_beside_class_folders(path, finder, class_folders, train_columns)
 
-    def _read_without_labels(self, path: Path, finder: ImageFinder) -> LabelTable | None:
-        """Return the images that a table names, with their splits and groups."""
+    def choose_label_file(self, label_files: list[LabelFile]) -> LabelFile:
+        """Return the file to take the labels from, after checking that no other gives different ones.
+
+        `data.label_file` comes first, then a file with a standard name, then any other.
+        """
+        user_files = [file for file in label_files if str(file.path) == self.config.label_file]
+        standard_files = [file for file in label_files if has_standard_name(file.path, self.path)]
+        chosen, *peers = user_files or standard_files or label_files
+        conflicts = [file for file in peers if file.labels != chosen.labels]
+        if not user_files:
+            conflicts += [file for file in label_files if file.contradicts(chosen)]
+        if conflicts:
+            raise LabelError(
+                f"Both {chosen.path} and {conflicts[0].path} could hold the labels of {self.path}. "
+                "Name one with --data.label_file."
+            )
+        return chosen
+
+    def list_from_label_file(
+        self, name: str, images: Iterable[int], label_file: LabelFile, membership_files: Sequence[LabelFile] = ()
+    ) -> Listing:
+        """Return some of the images as a split, with their labels from a label file.
+
+        Args:
+            name: The split's name.
+            images: The indices of the images to list.
+            label_file: The file that gives the labels. If it labels none of the images, the split is unlabelled.
+            membership_files: Files to take splits, folds and groups from, where `label_file` states none.
+        """
+        indices = sorted(images)
+        listing = self._list_unlabelled(name, indices, [label_file, *membership_files])
+        labels = label_file.labels
+        if label_file.label_columns is None or not any(index in labels for index in indices):
+            return listing
+
+        # An image may go without a label if its row states a split: it is then a test image.
+        stated_splits = label_file.membership.get("split", {})
+        unlabelled = [self.images[index] for index in indices if index not in labels and index not in stated_splits]
+        if unlabelled:
+            message = f"{label_file.path} has no label for {first_few(unlabelled)}. Add a line for each, or move them."
+            if label_file.unmatched_rows:
+                message += f" It names images that are not there: {first_few(label_file.unmatched_rows)}."
+            raise LabelError(message)
+
+        return replace(
+            listing,
+            labels=[labels.get(index, ()) for index in indices],
+            label_source=label_file.path,
+            label_columns=label_file.label_columns,
+            multi_label=label_file.label_columns.multi_label,
+            notes=[label_file.note, *self.notes],
+        )
+
+    def list_from_class_folders(self, name: str, membership_files: Sequence[LabelFile] = ()) -> Listing:
+        """Return the images as a split, labelled by their class folders, or unlabelled if there are none.
+
+        Args:
+            name: The split's name.
+            membership_files: Files to take splits, folds and groups from.
+        """
+        if not self.config.label_file:
+            self._check_unsupported_files()
+        class_folders = self.class_folders
+        if class_folders is None:
+            return self._list_unlabelled(name, range(len(self.images)), membership_files)
+
+        indices = [index for index, folder in enumerate(class_folders) if folder]
+        labels_by_folder = {folder: (normalize_unicode(folder),) for folder in set(class_folders)}
+        listing = self._list_unlabelled(name, indices, membership_files)
+        listing.labels = [labels_by_folder[folder] for folder in class_folders if folder]
+        listing.aliases = self.aliases
+        loose_images = [image for image, folder in zip(self.images, class_folders, strict=True) if not folder]
+        if loose_images:
+            listing.notes.append(f"Left out, being in no class folder of {self.path}: {first_few(loose_images)}.")
+        return listing
+
+    def _index_with(self, siblings: Sequence["ImageFolder"]) -> tuple[ImageFinder, list[str] | None]:
+        """Return `finder` and `class_folders`, extended by the images of `siblings`."""
+        if not siblings:
+            return self.finder, self.class_folders
+        folders = [self, *siblings]
+        finder = ImageFinder([path for folder in folders for path in folder.finder.paths])
+        if self.class_folders is None:
+            return finder, None
+        class_folders = []
+        for folder in folders:
+            class_folders += folder.class_folders or [""] * len(folder.images)
+        return finder, class_folders
+
+    def _is_about_images(self, path: Path, finder: ImageFinder) -> bool:
+        if has_standard_name(path, self.path) or is_split_list(path):
+            return True
+        # Outside the user's folder, a bare number may match an image such as 7.png by chance.
+        return mentions_images(path, finder, allow_bare_names=path.is_relative_to(self.root))
+
+    def _read_without_labels(self, path: Path, finder: ImageFinder) -> LabelFile | None:
+        """Read only the images that a file names, with their splits and groups. Return None if that fails."""
+        config = replace(self.config, label_file="none")
+        # Blank class folders tell the reader that no column has to be kept for the labels.
+        class_folders = [""] * len(finder.paths)
         try:
-            return read_table(path, finder, replace(self.config, label_file="none"), [""] * len(finder.paths))
+            return read_label_file(path, finder, config, class_folders)
         except LabelError:
             return None
 
-    def _is_named_as_labels(self, path: Path) -> bool:
-        return is_usual(path, self.place) and path.stem.lower() != "metadata"
+    def _read_without_class_folders(
+        self, path: Path, finder: ImageFinder, train_columns: LabelColumns | None
+    ) -> LabelFile:
+        """Read a file where nothing else gives labels. One with a standard name is expected to match some image."""
+        label_file = read_label_file(path, finder, self.config, train_columns=train_columns)
+        if not label_file.images and has_standard_name(path, self.path):
+            message = f"{path} names none of the images in {self.path}, such as {self.images[0]}."
+            if path.parent == self.path or split_role(path.stem):
+                raise LabelError(f"{message} If it holds no labels for them, add --data.label_file none.")
+            self.notes.append(message)
+        return label_file
 
-    def _require_agreement(self, table: LabelTable, finder: ImageFinder, tops: list[str]) -> None:
-        """Stop if a table could hold the labels, and they are not the class folders'."""
-        assert table.choice is not None
-        labels = list(table.labels.values())
-        folders = [composed(tops[image]) for image in table.labels]
-        if not table.choice.several and same_groups(labels, folders):
-            aliases = {label: top for (label,), top in zip(labels, folders, strict=True)}
-            if all(label == top or label not in aliases.values() for label, top in aliases.items()):
+    def _read_beside_class_folders(
+        self, path: Path, finder: ImageFinder, class_folders: list[str], train_columns: LabelColumns | None
+    ) -> LabelFile | None:
+        """Read a file where there are class folders too. They give the labels, unless the user asks for the file's."""
+        try:
+            label_file = read_label_file(path, finder, self.config, class_folders, train_columns)
+        except LabelError as error:
+            is_named_as_labels = has_standard_name(path, self.path) and path.stem.lower() != "metadata"
+            if is_named_as_labels or self.config.label_column or self.config.file_column:
+                raise
+            self.notes.append(f"The labels are the folders' names, and not from {path.name}. {error}")
+            return self._read_without_labels(path, finder)
+        if label_file.labels and not (self.config.label_file or self.config.label_column):
+            self._check_agrees_with_folders(label_file, finder, class_folders)
+            label_file.labels = {}
+        return label_file
+
+    def _check_agrees_with_folders(self, label_file: LabelFile, finder: ImageFinder, class_folders: list[str]) -> None:
+        """Raise a `LabelError` if a file could hold the labels, and they differ from the class folders."""
+        assert label_file.label_columns is not None
+        path = label_file.path
+        images = list(label_file.labels)
+        labels = list(label_file.labels.values())
+        folders = [normalize_unicode(class_folders[image]) for image in images]
+
+        if not label_file.label_columns.multi_label and same_grouping(labels, folders):
+            aliases = {label: folder for (label,), folder in zip(labels, folders, strict=True)}
+            names_are_swapped = any(label != folder and label in aliases.values() for label, folder in aliases.items())
+            if not names_are_swapped:
                 self.aliases |= aliases
-                self.notes.append(f"{table.path} groups the images as their folders do, whose names are the labels.")
+                self.notes.append(f"{path} groups the images as their folders do, whose names are the labels.")
                 return
-        # A file of metadata may say anything of an image, and a list of classes may happen to name a few.
-        is_metadata = table.path.stem.lower() == "metadata" or 2 * len(labels) < len(self.paths)
-        if is_metadata and not table.choice.headed:
-            self.notes.append(f"The labels are the folders' names. For those in {table.path}, set data.label_file.")
+
+        # A file of metadata may say anything of an image, and a list of classes may happen to name a few images.
+        is_metadata = path.stem.lower() == "metadata" or 2 * len(labels) < len(self.images)
+        if is_metadata and not label_file.label_columns.explicit:
+            self.notes.append(f"The labels are the folders' names. For those in {path}, set data.label_file.")
             return
-        image, label, top = next(
-            (entry for entry in zip(table.labels, labels, folders, strict=True) if entry[1] != (entry[2],)),
-            (next(iter(table.labels)), labels[0], folders[0]),
-        )
+
+        example = next((row for row in range(len(images)) if labels[row] != (folders[row],)), 0)
         raise LabelError(
-            f"{table.path} and the folders give different labels: {finder.paths[image]} is '{', '.join(label)}' in the "
-            f"file, and is in the folder '{top}'. Add --data.label_file none for the folders, or "
-            f"--data.label_file {table.path}."
+            f"{path} and the folders give different labels: {finder.paths[images[example]]} is "
+            f"'{', '.join(labels[example])}' in the file, and is in the folder '{folders[example]}'. "
+            f"Add --data.label_file none for the folders, or --data.label_file {path}."
         )
 
-    def one_of(self, tables: list[LabelTable]) -> LabelTable:
-        """Return the table of labels, after checking that no other gives different ones."""
-        named = [table for table in tables if str(table.path) == self.config.label_file]
-        usual = [table for table in tables if is_usual(table.path, self.place)]
-        first, *equals = named or usual or tables
-        rivals = [table for table in equals if table.labels != first.labels]
-        if not named:
-            rivals += [table for table in tables if _contradicts(table, first)]
-        if rivals:
-            raise LabelError(
-                f"Both {first.path} and {rivals[0].path} could hold the labels of {self.place}. "
-                "Name one with --data.label_file."
-            )
-        return first
-
-    def listing(
-        self, name: str, chosen: Iterable[int], table: LabelTable | None = None, others: Sequence[LabelTable] = ()
-    ) -> Listing:
-        """Return the chosen images with the labels of `table`, and the splits and groups of it or of the `others`."""
-        kept = sorted(chosen)
-        found = Listing(name, ImageFiles.under(str(self.place), [self.paths[at] for at in kept]), notes=self.notes)
-        for source in [table, *others] if table else others:
-            for kind, cells in source.membership.items():
-                if kind not in found.membership and any(at in cells for at in kept):
-                    found.membership[kind] = self._cells(source, kind, kept, name)
-        if table is None or table.choice is None or not any(at in table.labels for at in kept):
-            return found
-        # A row of the test split may have no label.
-        if lacking := [
-            self.paths[at] for at in kept if at not in table.labels and at not in table.membership.get("split", ())
-        ]:
-            hint = f" It names images that are not there: {first_few(table.absent)}." if table.absent else ""
-            raise LabelError(
-                f"{table.path} has no label for {first_few(lacking)}. Add a line for each, or move them.{hint}"
-            )
-        found.labels = [table.labels.get(at, ()) for at in kept]
-        found.choice = table.choice
-        found.table = table.path
-        found.several = table.choice.several
-        found.notes = [table.account, *self.notes]
-        return found
-
-    def _cells(self, table: LabelTable, kind: str, kept: list[int], name: str) -> list[str]:
-        """Return the split, fold or group of each kept image. One with no row is in the split `name`, and no group."""
-        cells = table.membership[kind]
-        lacking = [self.paths[at] for at in kept if at not in cells]
-        if kind == "split" and lacking and not role(name) and (self.class_folders or not table.labels):
-            raise SplitError(
-                f"{table.path} gives a split, but has no row for {first_few(lacking)}. Add a line for each, or add "
-                "--data.split_column false."
-            )
-        return [cells.get(at, name if kind == "split" else "") for at in kept]
-
-    def by_its_folders(self, name: str, tables: Sequence[LabelTable] = ()) -> Listing:
-        """Return the images under their class folders' names, with the splits and groups of `tables`."""
-        tops = self.class_folders
-        if not self.config.label_file:
-            self._check_unread_files()
-        if tops is None:
-            return self.listing(name, range(len(self.paths)), others=tables)
-        labels = {top: (composed(top),) for top in set(tops)}
-        found = self.listing(name, (at for at, top in enumerate(tops) if top), others=tables)
-        found.labels, found.aliases = [labels[top] for top in tops if top], self.aliases
-        if loose := [path for path, top in zip(self.paths, tops, strict=True) if not top]:
-            found.notes.append(f"Left out, being in no class folder of {self.place}: {first_few(loose)}.")
-        return found
-
-    def _check_unread_files(self) -> None:
-        for file in unread_tables(self.place, self.root):
-            message = f"{file} is in a format that is not read. If it holds the labels, save it as CSV."
-            if self.class_folders and "label" in file.stem.lower():
+    def _check_unsupported_files(self) -> None:
+        """Note each label file whose format is not read. Refuse one that the class folders would silently replace."""
+        for path in find_unsupported_label_files(self.path, self.root):
+            message = f"{path} is in a format that is not read. If it holds the labels, save it as CSV."
+            if self.class_folders and "label" in path.stem.lower():
                 raise LabelError(f"{message} For the folders' names, add --data.label_file none.")
             self.notes.append(message)
 
+    def _list_unlabelled(self, name: str, indices: Sequence[int], membership_files: Sequence[LabelFile]) -> Listing:
+        """List images with their splits, folds and groups. Each of the three is from the first file that has it."""
+        images = ImageFiles.under(str(self.path), [self.images[index] for index in indices])
+        listing = Listing(name, images, notes=list(self.notes))
+        for label_file in membership_files:
+            for kind, cells in label_file.membership.items():
+                if kind in listing.membership or not any(index in cells for index in indices):
+                    continue
+                # An image with no row is in the split that is being listed, and in no fold or group.
+                default = ""
+                if kind == "split":
+                    self._check_split_is_complete(label_file, indices, name)
+                    default = name
+                listing.membership[kind] = [cells.get(index, default) for index in indices]
+        return listing
 
-def _contradicts(table: LabelTable, chosen: LabelTable) -> bool:
-    """Return whether a table is about the labels, by its header or its classes, and gives some image another."""
-    if table.choice is None:
-        return False
-    is_about_labels = table.choice.headed or not set(table.labels.values()).isdisjoint(chosen.labels.values())
-    return is_about_labels and any(chosen.labels.get(image, own) != own for image, own in table.labels.items())
+    def _check_split_is_complete(self, label_file: LabelFile, indices: Sequence[int], name: str) -> None:
+        """Raise a `SplitError` if a split column leaves out images, and the split's `name` cannot stand in for it."""
+        # If this file is the only source of labels, a missing row is reported as a missing label instead.
+        if split_role(name) or (label_file.labels and not self.class_folders):
+            return
+        splits = label_file.membership["split"]
+        missing = [self.images[index] for index in indices if index not in splits]
+        if missing:
+            raise SplitError(
+                f"{label_file.path} gives a split, but has no row for {first_few(missing)}. Add a line for each, or "
+                "add --data.split_column false."
+            )

@@ -1,3 +1,5 @@
+"""Finding, downloading and reading the named datasets. Downloads come from a server on loopback."""
+
 import errno
 import hashlib
 import http.server
@@ -30,14 +32,14 @@ class QuietHandler(http.server.SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    """Packs `made/<folder>` as a named set's archive, on a server on loopback."""
+    """Return a function that packs the folder `content` and serves it as the archive of a named dataset."""
     (tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     server = http.server.HTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=tmp_path / "served"))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(name):
-        archive = Path(shutil.make_archive(f"served/{name}", "gztar", "made"))
+        archive = Path(shutil.make_archive(f"served/{name}", "gztar", "content"))
         url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
         monkeypatch.setitem(named.DOWNLOADS, name, replace(named.DOWNLOADS[name], url=url, md5=None))
         return archive
@@ -47,10 +49,10 @@ def serve(tmp_path, monkeypatch):
     server.server_close()
 
 
-def make_cifar(name, root, monkeypatch):
-    """In the real format, with torchvision's checksums set to those of these files."""
-    reader = named.DOWNLOADS[name].cifar
-    folder = Path(root, reader.base_folder)
+def write_cifar(name, root, monkeypatch):
+    """Write a tiny CIFAR in the real format, and set torchvision's checksums to those of its files."""
+    cifar_class = named.DOWNLOADS[name].cifar_class
+    folder = Path(root, cifar_class.base_folder)
     folder.mkdir(parents=True)
 
     def write(file, content):
@@ -59,10 +61,10 @@ def make_cifar(name, root, monkeypatch):
 
     red = np.repeat(np.array([[255, 0, 0]] * 4, np.uint8), 1024, axis=1)
     key = "labels" if name == "cifar10" else "fine_labels"
-    monkeypatch.setattr(reader, "train_list", [write("train", {"data": red, key: [0, 1, 1, 0]})])
-    monkeypatch.setattr(reader, "test_list", [write("test", {"data": red[:2] // 2, key: [1, 0]})])
-    meta = write(reader.meta["filename"], {reader.meta["key"]: ["cat", "dog"]})
-    monkeypatch.setitem(reader.meta, "md5", meta[1])
+    monkeypatch.setattr(cifar_class, "train_list", [write("train", {"data": red, key: [0, 1, 1, 0]})])
+    monkeypatch.setattr(cifar_class, "test_list", [write("test", {"data": red[:2] // 2, key: [1, 0]})])
+    _, meta_md5 = write(cifar_class.meta["filename"], {cifar_class.meta["key"]: ["cat", "dog"]})
+    monkeypatch.setitem(cifar_class.meta, "md5", meta_md5)
 
 
 def read(name):
@@ -73,12 +75,13 @@ def test_the_built_in_sample_is_balanced_and_small():
     splits = read("fashion_sample")
     assert np.bincount(splits.train.labels).tolist() == [500] * 10
     assert np.bincount(splits.val.labels).tolist() == [100] * 10
-    assert sum(path.stat().st_size for path in named.find_named("fashion_sample", Path()).iterdir()) < 3e6
+    folder = named.find_or_download("fashion_sample", Path())
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 3e6
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
 def test_cifar_is_downloaded_once(name, serve, monkeypatch):
-    make_cifar(name, "made", monkeypatch)
+    write_cifar(name, "content", monkeypatch)
     archive = serve(name)
     read(name)
     archive.unlink()
@@ -90,25 +93,28 @@ def test_cifar_is_downloaded_once(name, serve, monkeypatch):
 
 @pytest.mark.parametrize(("name", "kind"), [("cifar10", "CIFAR10DataModule"), ("cifar100", "CIFAR100DataModule")])
 def test_a_cifar_datamodule_downloads_into_its_root(name, kind, serve, monkeypatch):
-    make_cifar(name, "made", monkeypatch)
-    archive, data = serve(name), getattr(vitpe, kind)(name)
+    write_cifar(name, "content", monkeypatch)
+    archive = serve(name)
+    data = getattr(vitpe, kind)(name)
     data.prepare_data()
     archive.unlink()
     data.setup("fit")
     ((images, labels),) = data.test_dataloader()
-    assert (data.classes, images.shape, labels.tolist()) == (["cat", "dog"], (2, 3, 32, 32), [1, 0])
+    assert data.classes == ["cat", "dog"]
+    assert images.shape == (2, 3, 32, 32)
+    assert labels.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("dataset", ["cifar10", "data", "data/cifar-10-batches-py"])
 def test_a_copy_that_the_user_has_is_reused(dataset, monkeypatch):
-    make_cifar("cifar10", "data", monkeypatch)
+    write_cifar("cifar10", "data", monkeypatch)
     monkeypatch.setattr(named, "download_url", lambda *args: pytest.fail("downloaded"))
     assert len(read(dataset).train) == 4
 
 
 @pytest.mark.parametrize("name", ["imagenette", "imagewoof"])
-def test_a_cut_archive_is_never_used_and_a_whole_one_is(name, serve):
-    write_tree(f"made/{name}2-320", "train/a/1.png", "train/b/1.png", "val/b/1.png")
+def test_a_truncated_archive_is_never_used_and_a_whole_one_is(name, serve):
+    write_tree(f"content/{name}2-320", "train/a/1.png", "train/b/1.png", "val/b/1.png")
     archive = serve(name)
     whole = archive.read_bytes()
     archive.write_bytes(whole[: len(whole) // 2])
@@ -119,7 +125,7 @@ def test_a_cut_archive_is_never_used_and_a_whole_one_is(name, serve):
     assert read(name).val.labels.tolist() == [1]
 
 
-def test_a_server_that_never_answers_ends_in_both_cures(cli, monkeypatch):
+def test_a_server_that_never_answers_ends_in_a_message_with_the_alternatives(cli, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(named, "CONNECTION_TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -132,21 +138,21 @@ def test_a_server_that_never_answers_ends_in_both_cures(cli, monkeypatch):
     assert not Path("runs").exists()
 
 
-def test_imagenette_has_torchvisions_checksum_and_a_download_is_held_to_it(serve, monkeypatch):
+def test_imagenette_has_torchvisions_checksum_and_a_download_is_checked_against_it(serve, monkeypatch):
     real = named.DOWNLOADS["imagenette"]
     assert (real.url, real.md5) == Imagenette._ARCHIVES["320px"]
-    write_tree("made/imagenette2-320", "train/a/1.png", "train/b/1.png")
+    write_tree("content/imagenette2-320", "train/a/1.png", "train/b/1.png")
     serve("imagenette")
     monkeypatch.setitem(named.DOWNLOADS, "imagenette", replace(named.DOWNLOADS["imagenette"], md5=real.md5))
     with pytest.raises(UserError, match="corrupted"):
         read("imagenette")
 
 
-def test_a_download_outlives_a_failure_to_unpack_it(serve, monkeypatch, capsys):
+def test_a_download_is_kept_when_extracting_it_fails(serve, monkeypatch, capsys):
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    write_tree("made/imagewoof2-320", "train/a/1.png", "train/b/1.png")
+    write_tree("content/imagewoof2-320", "train/a/1.png", "train/b/1.png")
     served = serve("imagewoof")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space"):
         patch.setattr(named.shutil, "copyfileobj", full_disk)
@@ -157,13 +163,14 @@ def test_a_download_outlives_a_failure_to_unpack_it(serve, monkeypatch, capsys):
     assert len(read("imagewoof").train) == 2
 
 
-def test_unpacking_needs_no_filter_from_python_and_stays_in_its_folder(monkeypatch):
-    write_tree("made/imagewoof2-320", "train/a/1.png", "train/b/1.png")
+def test_extracting_needs_no_filter_from_python_and_stays_in_its_folder(monkeypatch):
+    write_tree("content/imagewoof2-320", "train/a/1.png", "train/b/1.png")
     Path("cache").mkdir()
     with tarfile.open("cache/imagewoof2-320.tgz", "w:gz") as archive:
-        archive.add("made/imagewoof2-320", "imagewoof2-320")
+        archive.add("content/imagewoof2-320", "imagewoof2-320")
         archive.addfile(tarfile.TarInfo("../../outside"), io.BytesIO())
     # As in Python 3.11.0 to 3.11.3.
     monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path=".", members=None: None)
     assert len(read("imagewoof").train) == 2
-    assert not list(Path().rglob("outside")) and Path("cache/imagewoof2-320.tgz").exists()
+    assert not list(Path().rglob("outside"))
+    assert Path("cache/imagewoof2-320.tgz").exists()
