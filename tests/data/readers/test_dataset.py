@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.readers.helpers import read
+from tests.data.readers.helpers import read, write_images
 from tests.support.builders import write_tree
 from vitpe.data.class_map import head_outputs
 from vitpe.data.class_names import name_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.holdout_draw import draw_holdout
+from vitpe.data.readers.dataset import read_training_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 from vitpe.models.spec import ModelSpec
@@ -37,6 +38,17 @@ def test_a_word_that_is_both_a_dataset_name_and_a_folder_is_refused():
 def test_training_with_an_unlabelled_validation_folder_is_refused(cli):
     write_tree("set", "train/a/1.png", "train/b/1.png", "val/1.png", "val/2.png")
     assert "val.txt" in cli.refusal("train", "--config", "quickstart.yaml", "--data.dataset", "set")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("file,label\n0.png,a\n1.png,a", "one class, a"), ("file,edema,mass\n0.png,0,0\n1.png,0,0", "no classes")],
+)
+def test_training_needs_two_classes(text, message):
+    write_images("set", range(2))
+    Path("set/labels.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_training_dataset(DataConfig(dataset="set"))
 
 
 def test_classes_are_chosen_by_file_or_by_count():

@@ -106,7 +106,9 @@ def read_training_dataset(config: DataConfig) -> DatasetSplits:
     holdout_replaces_val = bool(config.holdout and splits.train)
     if splits.val and not holdout_replaces_val:
         require_labels(splits.val, splits.notes)
-    if len(splits.classes) < 2:
+    if not splits.classes:
+        raise UserError(f"{config.dataset} has no classes, since none of its images has a label. Training needs two.")
+    if len(splits.classes) == 1:
         raise UserError(f"{config.dataset} has one class, {splits.classes[0]}. Training needs two.")
     return splits
 
