@@ -1,4 +1,4 @@
-"""SOURCE, which means the same in every command."""
+"""Find out what a SOURCE is, and pass it to the reader for its format. A SOURCE means the same in every command."""
 
 import copy
 import os
@@ -7,87 +7,136 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import timm
 from timm.models import split_model_name_tag
 from torch import nn
 
-from vitpe.checkpoints import native
-from vitpe.checkpoints.adapter_reader import base_beside, base_name, merge_into_source, merge_into_transformers
-from vitpe.checkpoints.bare_reader import read_bare
-from vitpe.checkpoints.files import read_folder_tensors, read_weights_file
-from vitpe.checkpoints.folder import Folder, open_folder
-from vitpe.checkpoints.head_classes import describe_head
-from vitpe.checkpoints.integrity import require_intact
-from vitpe.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_FILES, require_plain_lora
-from vitpe.checkpoints.npz_reader import read_npz
-from vitpe.checkpoints.onnx_reader import read_onnx
+from vitpe.checkpoints import lora, native
+from vitpe.checkpoints.class_names import apply_head_overrides
+from vitpe.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILES, MODEL_CONFIG, WEIGHTS_FILES, Folder, open_folder
 from vitpe.checkpoints.source import Source
-from vitpe.checkpoints.timm_reader import read_timm_folder, read_timm_name
-from vitpe.checkpoints.transformers_reader import read_transformers, require_vision_type
+from vitpe.checkpoints.state_dict.reader import read_state_dict
+from vitpe.checkpoints.timm import read_npz, read_timm_folder, read_timm_name
+from vitpe.checkpoints.transformers import read_transformers_folder
+from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.data.config import PREPROCESSING_KEYS, PreprocessingConfig
 from vitpe.errors import UserError, did_you_mean
-from vitpe.exporters import onnx_writer
 from vitpe.models.config import Architecture
 from vitpe.models.vit import ViT
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.utils.run_folder import BEST, LAST, START, default_checkpoint
 from vitpe.utils.settings import Settings, build_config
 
-_FILE_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar", ".npz", ".onnx")
-# The weights of a folder, by the file beside them that describes them.
-_DESCRIBED_BY = {
-    **dict.fromkeys(("model.safetensors", "pytorch_model.bin"), "config.json"),
-    **dict.fromkeys(ADAPTER_FILES, ADAPTER_CONFIG),
-}
+ModelLike = nn.Module | str | os.PathLike[str]
+# What a SOURCE resolves to: a weights file, a model folder, or a timm name.
+Location = Path | Folder | str
+
+_WEIGHTS_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar", ".npz", ".onnx")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.@-]+")
+
+
+def open_source(
+    source: ModelLike,
+    architecture: Settings | None = None,
+    data: Settings | None = None,
+    native_size: SizeLike | None = None,
+) -> Source:
+    """Load a SOURCE or copy a live model, and refuse it unless vitpe can reproduce its outputs.
+
+    Args:
+        source: A SOURCE, or a model in memory. That is copied, so that the job leaves its device, mode and weights
+            alone.
+        architecture: The fields of an `Architecture`, which say what a bare weights file does not.
+        data: Data settings. Their preprocessing keys replace the source's.
+        native_size: The size that the model was trained at, in place of the one that it states.
+    """
+    model_config = build_config(Architecture, architecture or {})
+    if isinstance(source, str | os.PathLike):
+        loaded = read_source(source, model_config)
+    else:
+        model = copy.deepcopy(_unwrap_vit(source)).float().eval().requires_grad_()
+        loaded = Source(model, in_memory=True)
+        apply_head_overrides(loaded, model_config)
+    loaded.require_own_answers()
+
+    model = loaded.model
+    overrides = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
+    if model.provenance.knows_preprocessing is False and not (overrides.get("mean") and overrides.get("std")):
+        raise UserError(
+            "The model was trained on a loader of your own, so how its images are normalised is not known. Set "
+            "model.preprocessing = vitpe.Preprocessing(mean, std), or add --data.mean and --data.std."
+        )
+    size = model.size if native_size is None else parse_size(native_size)
+    model.grid_at(size)  # Refuses a size that is no multiple of the patch.
+    preprocessing = build_config(PreprocessingConfig, overrides).preprocessing(model.preprocessing)
+    model.spec = replace(model.spec, size=size)
+    model.preprocessing = preprocessing
+    return loaded
 
 
 def read_source(
     source: str | os.PathLike[str], architecture: Architecture | None = None, *, without_blocks: bool = False
 ) -> Source:
-    """`without_blocks` leaves the blocks' weights unread where the format allows. Such a model cannot run."""
-    text, architecture = os.fspath(source), architecture or Architecture()
-    with reporting_damage(text):
-        place = locate_source(text, architecture)
-        loaded = _read(place, architecture, without_blocks)
-    if isinstance(place, Path) and place.name in (BEST, START) and place.name != Path(text).name:
+    """Load the model that a SOURCE names.
+
+    Args:
+        source: A run folder, a weights file, a model folder, a timm name or a Hugging Face id.
+        architecture: What the files do not say of the model, and which of their weights to take.
+        without_blocks: Leave the blocks' weights unread, where the format allows. Such a model cannot run.
+    """
+    name = os.fspath(source)
+    architecture = architecture or Architecture()
+    with refuse_malformed(name):
+        location = locate_source(name, architecture)
+        loaded = _read_location(location, architecture, without_blocks)
+    if isinstance(location, Path) and location.name in (BEST, START) and location.name != Path(name).name:
         loaded.notes.append(
-            f"Its score fell in fine-tuning, so these are the weights of {place.name}, and not of {LAST}."
+            f"Its score fell in fine-tuning, so these are the weights of {location.name}, and not of {LAST}."
         )
-    loaded.model.provenance = replace(loaded.model.provenance, name=text, trained=True)
-    describe_head(loaded, architecture)
+    loaded.model.provenance = replace(loaded.model.provenance, name=name, trained=True)
+    apply_head_overrides(loaded, architecture)
     return loaded
 
 
-def locate_source(text: str, architecture: Architecture) -> Path | Folder | str:
-    """A weights file, a described folder, or a timm name."""
-    if text.startswith(("hf-hub:", "hf_hub:")):
-        return open_folder(text.partition(":")[2])
-    path = Path(text.removeprefix("local-dir:")).expanduser()
+def locate_source(name: str, architecture: Architecture) -> Location:
+    """Resolve a SOURCE to a weights file, a model folder or a timm name, without reading any weights."""
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        return open_folder(name.partition(":")[2])
+
+    path = Path(name.removeprefix("local-dir:")).expanduser()
     if path.is_dir():
         if (path / LAST).is_file():
             return default_checkpoint(path)
-        is_onnx = (path / onnx_writer.FILE).is_file() and not (path / "config.json").exists()
-        return path / onnx_writer.FILE if is_onnx else open_folder(path)
+        if (path / native.ONNX_FILE).is_file() and not (path / MODEL_CONFIG).exists():
+            return path / native.ONNX_FILE
+        return open_folder(path)
     if path.is_file():
-        described = path.name in _DESCRIBED_BY and path.with_name(_DESCRIBED_BY[path.name]).is_file()
-        return open_folder(path.parent) if described and not architecture.name else path
-    if timm.is_model(split_model_name_tag(text)[0]):
-        return text
+        if _has_config_beside(path) and not architecture.name:
+            return open_folder(path.parent)
+        return path
+
+    if timm.is_model(split_model_name_tag(name)[0]):
+        return name
     # A mistyped run folder looks like a Hub id, but its parent exists.
-    if re.fullmatch(r"\w[\w.-]*/[\w.@-]+", text) and not path.parent.is_dir() and not text.endswith(_FILE_SUFFIXES):
-        return open_folder(text)
-    neighbours = [str(entry) for entry in path.parent.glob("*")]
+    if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and not name.endswith(_WEIGHTS_SUFFIXES):
+        return open_folder(name)
+    siblings = [str(entry) for entry in path.parent.glob("*")]
     raise UserError(
-        f"There is no file, folder or timm model '{text}'.{did_you_mean(text, neighbours + timm.list_models())} "
+        f"There is no file, folder or timm model '{name}'.{did_you_mean(name, siblings + timm.list_models())} "
         "Give a run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id with its owner, "
         "such as openai-community/gpt2."
     )
 
 
+def is_torch_file(path: Path) -> bool:
+    """Return whether a weights file is one for `read_weights_file`, and not a JAX checkpoint or an ONNX model."""
+    return path.suffix not in (".npz", ".onnx")
+
+
 @contextmanager
-def reporting_damage(name: str) -> Iterator[None]:
+def refuse_malformed(name: str) -> Iterator[None]:
+    """Turn the errors that a file with a missing or odd part causes into a `UserError` that names the SOURCE."""
     try:
         yield
     except UserError:
@@ -96,60 +145,93 @@ def reporting_damage(name: str) -> Iterator[None]:
         raise UserError(f"{name} lacks a part, or has one in a form that vitpe does not know: {error!r}.") from error
 
 
-def _read(place: Path | Folder | str, architecture: Architecture, without_blocks: bool) -> Source:
-    if isinstance(place, Path) and place.suffix not in (".npz", ".onnx"):
-        content = read_weights_file(place)
-        if isinstance(content, dict) and native.KEY in content:
-            _require_no_base(place, architecture)
-            return native.read_native(content, place, without_blocks, architecture.weights)
-        return read_bare(content, place, architecture, _transformers_base(architecture), without_blocks)
-    origin = place.home if isinstance(place, Folder) else place
-    exported = place.config.get(native.KEY, {}) if isinstance(place, Folder) else {}
-    if architecture.weights is not None and architecture.weights != exported.get("weights"):
-        raise UserError(
-            f"model.weights is '{architecture.weights}', but {origin} holds one set of weights. Leave that key out."
-        )
-    if isinstance(place, Folder) and place.is_adapter:
-        return _read_adapter(place, architecture, without_blocks)
-    _require_no_base(origin, architecture)
-    if isinstance(place, Path):
-        return read_npz(place, architecture, without_blocks) if place.suffix == ".npz" else read_onnx(place)
-    if isinstance(place, str):
-        return read_timm_name(place)
-    if place.is_transformers:
-        require_vision_type(place.config, origin)
-        return read_transformers(read_folder_tensors(place.home), place.config, [place.home], origin, without_blocks)
-    if isinstance(place.home, Path) and (weights := place.home / "model.safetensors").is_file():
-        require_intact(weights)  # timm reads it without read_weights_file.
-    return read_timm_folder(place.home, place.config, without_blocks)
+def _has_config_beside(path: Path) -> bool:
+    """Return whether a file holds the weights of a model folder or of an adapter folder."""
+    if path.name in WEIGHTS_FILES:
+        return path.with_name(MODEL_CONFIG).is_file()
+    if path.name in ADAPTER_FILES:
+        return path.with_name(ADAPTER_CONFIG).is_file()
+    return False
+
+
+def _read_location(location: Location, architecture: Architecture, without_blocks: bool) -> Source:
+    if isinstance(location, Folder):
+        return _read_folder(location, architecture, without_blocks)
+    if isinstance(location, Path) and is_torch_file(location):
+        return _read_torch_file(location, architecture, without_blocks)
+
+    _refuse_weights_choice(location, architecture)
+    _refuse_base(location, architecture)
+    if isinstance(location, str):
+        return read_timm_name(location)
+    if location.suffix == ".npz":
+        return read_npz(location, architecture, without_blocks)
+    return native.read_onnx(location)
+
+
+def _read_torch_file(path: Path, architecture: Architecture, without_blocks: bool) -> Source:
+    content = read_weights_file(path)
+    if native.is_native_checkpoint(content):
+        _refuse_base(path, architecture)
+        return native.read_native(content, path, without_blocks=without_blocks, weights=architecture.weights)
+    base = _locate_transformers_base(architecture)
+    return read_state_dict(content, path, architecture, base=base, without_blocks=without_blocks)
+
+
+def _read_folder(folder: Folder, architecture: Architecture, without_blocks: bool) -> Source:
+    if architecture.weights is not None:
+        # An export says which set of weights it was made from, and may be asked for that one.
+        exported_weights = folder.config.get(native.KEY, {}).get("weights")
+        if architecture.weights != exported_weights:
+            _refuse_weights_choice(folder.home, architecture)
+    if folder.is_adapter:
+        return _read_adapter(folder, architecture, without_blocks)
+    _refuse_base(folder.home, architecture)
+    if folder.is_transformers:
+        return read_transformers_folder(folder, without_blocks)
+    return read_timm_folder(folder, without_blocks)
 
 
 def _read_adapter(adapter: Folder, architecture: Architecture, without_blocks: bool) -> Source:
-    require_plain_lora(adapter.config, adapter.home)
-    base: Path | Folder | str | None = None if architecture.base else base_beside(adapter)
-    name = "the model beside it"
-    if base is None:
-        name = architecture.base or base_name(adapter)
-        try:
-            base = locate_source(name, architecture)
-        except UserError as error:
-            hint = "If it has moved, name it with --model.base."
-            raise UserError(
-                f"{adapter.home} is a PEFT adapter, whose base model was not found. {hint} {error}"
-            ) from error
-    if isinstance(base, Folder) and base.is_adapter:
-        base = base_beside(base)
-        if base is None:
-            raise UserError(f"The base of {adapter.home}, {name}, is an adapter too. Name a model with --model.base.")
+    """Load a PEFT adapter's base model, and merge the adapter into it."""
+    lora.require_plain_lora(adapter)
+    base, base_name = _locate_adapter_base(adapter, architecture)
     if isinstance(base, Folder) and base.is_transformers:
-        source = merge_into_transformers(adapter, base, without_blocks)
+        source = lora.merge_into_transformers(adapter, base, without_blocks)
     else:
-        source = merge_into_source(adapter, _read(base, replace(architecture, base=None), without_blocks=False))
-    source.notes.insert(0, f"It is a LoRA adapter, merged into {name}.")
+        base_source = _read_location(base, replace(architecture, base=None), without_blocks=False)
+        source = lora.merge_into_source(adapter, base_source)
+    source.notes.insert(0, f"It is a LoRA adapter, merged into {base_name}.")
     return source
 
 
-def _transformers_base(architecture: Architecture) -> Folder | None:
+def _locate_adapter_base(adapter: Folder, architecture: Architecture) -> tuple[Location, str]:
+    """Return an adapter's base model, and what messages call it.
+
+    `model.base` comes first, then a model in the adapter's folder, then the one that the adapter names.
+    """
+    base: Location | None = None
+    name = "the model beside it"
+    if not architecture.base:
+        base = lora.model_beside_adapter(adapter)
+    if base is None:
+        name = architecture.base or lora.base_model_name(adapter)
+        try:
+            base = locate_source(name, architecture)
+        except UserError as error:
+            raise UserError(
+                f"{adapter.home} is a PEFT adapter, whose base model was not found. "
+                f"If it has moved, name it with --model.base. {error}"
+            ) from error
+    if isinstance(base, Folder) and base.is_adapter:
+        base = lora.model_beside_adapter(base)
+        if base is None:
+            raise UserError(f"The base of {adapter.home}, {name}, is an adapter too. Name a model with --model.base.")
+    return base, name
+
+
+def _locate_transformers_base(architecture: Architecture) -> Folder | None:
+    """Return the folder that `model.base` names, for a weights file that has transformers' keys."""
     if architecture.base is None:
         return None
     base = locate_source(architecture.base, Architecture())
@@ -158,52 +240,33 @@ def _transformers_base(architecture: Architecture) -> Folder | None:
     return base
 
 
-def _require_no_base(origin: object, architecture: Architecture) -> None:
+def _refuse_weights_choice(origin: object, architecture: Architecture) -> None:
+    if architecture.weights is not None:
+        raise UserError(
+            f"model.weights is '{architecture.weights}', but {origin} holds one set of weights. Leave that key out."
+        )
+
+
+def _refuse_base(origin: object, architecture: Architecture) -> None:
     if architecture.base is not None:
         raise UserError(f"{origin} is a whole model that describes itself, so leave out model.base.")
 
 
-ModelLike = nn.Module | str | os.PathLike[str]
+def _unwrap_vit(module: nn.Module) -> ViT:
+    """Return the ViT itself, or the one inside a `Classifier` or the result of `torch.compile`.
 
-
-def open_source(
-    given: ModelLike,
-    architecture: Settings | None = None,
-    data: Settings | None = None,
-    native_size: SizeLike | None = None,
-) -> Source:
-    """A model in memory is copied, so that the job leaves its device, mode and weights alone.
-
-    `architecture` describes a bare file, and the preprocessing keys of `data` replace the source's own.
+    timm's `unwrap_model` would also open any module that has an attribute `module`, and so lose what that adds.
     """
-    if isinstance(given, str | os.PathLike):
-        source = read_source(given, build_config(Architecture, architecture or {}))
-    else:
-        source = Source(copy.deepcopy(_vit_of(given)).float().eval().requires_grad_(), in_memory=True)
-        describe_head(source, build_config(Architecture, architecture or {}))
-    source.require_own_answers()
-    model = source.model
-    changes = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
-    if model.provenance.knows_preprocessing is False and not (changes.get("mean") and changes.get("std")):
-        raise UserError(
-            "The model was trained on a loader of your own, so how its images are normalised is not known. Set "
-            "model.preprocessing = vitpe.Preprocessing(mean, std), or add --data.mean and --data.std."
-        )
-    size = model.size if native_size is None else parse_size(native_size)
-    model.grid_at(size)
-    preprocessing = build_config(PreprocessingConfig, changes).preprocessing(model.preprocessing)
-    model.spec = replace(model.spec, size=size)
-    model.preprocessing = preprocessing
-    return source
-
-
-def _vit_of(given: Any) -> ViT:
-    """A Classifier stands for its model, and what torch.compile gave for the model inside."""
-    model = getattr(given, "_orig_mod", given)
-    model = model.model if hasattr(model, "averaged") else model
+    model = getattr(module, "_orig_mod", module)
+    # `Classifier` is in a higher layer, so it is recognised by an attribute.
+    if hasattr(model, "averaged"):
+        model = model.model
     if not isinstance(model, ViT):
         raise UserError(
             f"This takes a SOURCE or a model from vitpe.create_model or vitpe.load, not a {type(model).__name__}. "
             "For a timm model, save its state_dict and open that with vitpe.load(file, name=...)."
         )
     return model
+
+
+reporting_damage = refuse_malformed  # SHIM

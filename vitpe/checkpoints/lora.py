@@ -1,112 +1,226 @@
-"""PEFT's LoRA adapters, merged into the weights of their base model."""
+"""Merge a PEFT LoRA adapter into its base model, which may be transformers' or any other SOURCE."""
 
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from vitpe.checkpoints.files import find_file, read_weights_file
-from vitpe.checkpoints.renaming import rename, rename_key
+from vitpe.checkpoints.class_names import inherited_classes_notes
+from vitpe.checkpoints.convert import StateDict, fit_spec_to_head, rename_key, rename_keys
+from vitpe.checkpoints.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    MODEL_CONFIG,
+    Folder,
+    find_file,
+    has_weights,
+    read_folder_tensors,
+    read_json,
+)
+from vitpe.checkpoints.source import Source, build_source
+from vitpe.checkpoints.transformers import read_transformers, require_supported_model
+from vitpe.checkpoints.transformers_keys import rename_rules
+from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.errors import UserError, first_few
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-MERGE_IT_YOURSELF = "Load it with PEFT, and save model.merge_and_unload()."
-# What the merge follows, or the tensors show, or what matters only in training. Any other setting must be unset.
+MERGE_HINT = "Load it with PEFT, and save model.merge_and_unload()."
+# An adapter that sets any other field of PEFT's `LoraConfig` is refused.
 KNOWN_SETTINGS = (
-    *(
-        "peft_type",
-        "peft_version",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-        "task_type",
-        "inference_mode",
-    ),
-    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "bias"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    *("lora_dropout", "init_lora_weights", "eva_config", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
-    *("ensure_weight_tying", "runtime_config"),
+    # What the adapter is, and what it was trained on.
+    "peft_type",
+    "peft_version",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "revision",
+    "task_type",
+    # What the merge follows.
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    # What the tensors show.
+    "r",
+    "rank_pattern",
+    "use_dora",
+    "lora_bias",
+    "bias",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "modules_to_save",
+    # What matters only in training.
+    "inference_mode",
+    "lora_dropout",
+    "init_lora_weights",
+    "eva_config",
+    "fan_in_fan_out",
+    "megatron_core",
+    "qalora_group_size",
+    "ensure_weight_tying",
+    "runtime_config",
 )
-# The others, such as PiSSA, also change the base model's weights.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-_WRAPPERS = {r"^base_model\.model\.": "", r"\.base_layer\.": ".", r"(lora_magnitude_vector)\.weight$": r"\1"}
+# The other values of `init_lora_weights`, such as PiSSA, also change the base model's weights.
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_DEFAULT_LORA_ALPHA = 8
+_LORA_TENSORS = ("lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector")
+# From PEFT's keys to those that the layers have in the base model.
+_PEFT_RENAMES = {
+    r"^base_model\.model\.": "",
+    r"\.base_layer\.": ".",
+    r"(lora_magnitude_vector)\.weight$": r"\1",
+}
+# From the keys of a timm model, also inside transformers' wrapper, to vitpe's. vitpe's own keys stay as they are.
+_VITPE_RENAMES = {
+    r"^timm_model\.": "",
+    r"^(?!backbone\.|position\.)": "backbone.",
+    r"^backbone\.pos_embed$": "position.weight",
+}
 
 
-def require_plain_lora(config: Mapping[str, Any], home: Path | str) -> None:
-    """Refuse an adapter that `merge_lora` would get wrong."""
-    unknown = [key for key, value in config.items() if value and key not in KNOWN_SETTINGS]
+def merge_into_transformers(adapter: Folder, base: Folder, without_blocks: bool) -> Source:
+    """Load a transformers model with an adapter merged in.
+
+    Args:
+        adapter: The adapter's folder. A config.json or an image processor there comes before the base model's.
+        base: The base model's folder.
+        without_blocks: As for `read_source`.
+    """
+    config_path = find_file(adapter.home, MODEL_CONFIG)
+    config = read_json(config_path) if config_path else base.config
+    require_supported_model(config, base.home)
+    adapter_state = _read_adapter_tensors(adapter)
+    merged = _merge_lora(read_folder_tensors(base.home), adapter_state, adapter, renames=rename_rules(config))
+    source = read_transformers(
+        merged, config, origin=adapter.home, processor_folders=[adapter.home, base.home], without_blocks=without_blocks
+    )
+
+    if config_path is None and "classifier.weight" in adapter_state:
+        source.notes += inherited_classes_notes(source)
+    trained_class = str((adapter.config.get("auto_mapping") or {}).get("base_model_class"))
+    if "ForImageClassification" in trained_class and not source.model.classes and not source.head_problem:
+        source.head_problem = "Its classifier was not saved with it: modules_to_save does not name that."
+    return source
+
+
+def merge_into_source(adapter: Folder, base: Source) -> Source:
+    """Merge an adapter that was trained on a timm model, or on a vitpe model, into a copy of that model."""
+    adapter_state = rename_keys(_read_adapter_tensors(adapter), _VITPE_RENAMES)
+    merged = _merge_lora(base.model.state_dict(), adapter_state, adapter, renames={})
+    source = build_source(fit_spec_to_head(base.model.spec, merged), merged, adapter.home)
+
+    source.model.provenance = replace(base.model.provenance, scores=())
+    source.notes += base.notes
+    if "backbone.head.weight" in adapter_state:
+        source.notes += inherited_classes_notes(source)
+    source.unsupported += base.unsupported
+    return source
+
+
+def require_plain_lora(adapter: Folder) -> None:
+    """Refuse an adapter that the merge would get wrong."""
+    config = adapter.config
     if config["peft_type"] != "LORA":
-        unknown = ["peft_type"]
-    elif config.get("init_lora_weights", True) not in _PLAIN_INITS:
-        unknown = ["init_lora_weights"]
-    if unknown:
+        unsupported = ["peft_type"]
+    elif config.get("init_lora_weights", True) not in _SUPPORTED_INITS:
+        unsupported = ["init_lora_weights"]
+    else:
+        unsupported = [key for key, value in config.items() if value and key not in KNOWN_SETTINGS]
+    if unsupported:
+        key = unsupported[0]
         raise UserError(
-            f"{home} is a PEFT adapter with {unknown[0]} {config[unknown[0]]}, which vitpe does not follow. "
-            f"{MERGE_IT_YOURSELF}"
+            f"{adapter.home} is a PEFT adapter with {key} {config[key]}, which vitpe does not follow. {MERGE_HINT}"
         )
 
 
-def read_adapter_tensors(home: Path | str) -> dict[str, Tensor]:
-    """Return the adapter's tensors, under the names that their layers have in the base model."""
+def model_beside_adapter(adapter: Folder) -> Folder | None:
+    """Return the whole model in an adapter's folder, if there is one."""
+    config_path = find_file(adapter.home, MODEL_CONFIG)
+    if config_path and has_weights(adapter.home):
+        return Folder(adapter.home, read_json(config_path))
+    return None
+
+
+def base_model_name(adapter: Folder) -> str:
+    """Return the SOURCE that an adapter names as its base."""
+    name = adapter.config.get("base_model_name_or_path")
+    if not name:
+        raise UserError(f"{adapter.home} is a PEFT adapter that does not name its base model. Add --model.base SOURCE.")
+    revision = adapter.config.get("revision")
+    if revision and not Path(name).exists():
+        return f"{name}@{revision}"
+    return name
+
+
+def _read_adapter_tensors(adapter: Folder) -> StateDict:
+    """Return an adapter's tensors, under the names that their layers have in the base model."""
     for name in ADAPTER_FILES:
-        if path := find_file(home, name):
-            return rename(read_weights_file(path), _WRAPPERS)
-    raise UserError(f"{home} has an {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.")
+        path = find_file(adapter.home, name)
+        if path:
+            return rename_keys(read_weights_file(path), _PEFT_RENAMES)
+    raise UserError(f"{adapter.home} has an {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.")
 
 
-def merge_lora(
-    base: Mapping[str, Tensor],
-    adapter: Mapping[str, Tensor],
-    config: Mapping[str, Any],
-    renames: Mapping[str, str],
-    origin: object,
-) -> dict[str, Tensor]:
+def _merge_lora(
+    base_state: Mapping[str, Tensor], adapter_state: Mapping[str, Tensor], adapter: Folder, renames: Mapping[str, str]
+) -> StateDict:
     """Return the base model's tensors with the low-rank updates added, and the modules that were saved whole put in.
 
     Args:
-        base: The base model's tensors. The result has their keys.
-        adapter: What `read_adapter_tensors` gives.
-        config: The content of adapter_config.json.
-        renames: Rules that give a key of either the same name as its counterpart in the other.
-        origin: What messages call the adapter.
+        base_state: The base model's tensors. The result has their keys.
+        adapter_state: What `_read_adapter_tensors` gives.
+        adapter: The adapter's folder, with its settings.
+        renames: Rules that give a layer the same name in both state dicts.
     """
-    base_keys = {rename_key(key, renames): key for key in base}
-    merged = dict(base)
-    for key, tensor in adapter.items():
+    base_keys = {rename_key(key, renames): key for key in base_state}
+    merged = dict(base_state)
+    for key, tensor in adapter_state.items():
         if ".lora_" not in key:
-            merged[base_keys.get(rename_key(key, renames), key)] = tensor
+            base_key = base_keys.get(rename_key(key, renames), key)
+            merged[base_key] = tensor
 
-    unused = {key for key in adapter if ".lora_" in key}
-    for layer in [key.removesuffix(".lora_A.weight") for key in adapter if key.endswith(".lora_A.weight")]:
+    unmerged = {key for key in adapter_state if ".lora_" in key}
+    layers = [key.removesuffix(".lora_A.weight") for key in adapter_state if key.endswith(".lora_A.weight")]
+    for layer in layers:
         weight_key = base_keys.get(rename_key(f"{layer}.weight", renames))
-        down = adapter[f"{layer}.lora_A.weight"].float()
-        up = adapter[f"{layer}.lora_B.weight"].float()
-        if weight_key is None or merged[weight_key].shape != (len(up), *down.shape[1:]):
+        lora_a = adapter_state[f"{layer}.lora_A.weight"].float()  # [rank, in, ...]
+        lora_b = adapter_state[f"{layer}.lora_B.weight"].float()  # [out, rank, ...]
+        if weight_key is None or merged[weight_key].shape != (len(lora_b), *lora_a.shape[1:]):
             raise UserError(
-                f"{origin} adapts {layer}, and its base model has no such layer. Name the right one with --model.base."
+                f"{adapter.home} adapts {layer}, and its base model has no such layer. "
+                "Name the right one with --model.base."
             )
-        scale = _scale(config, layer, rank=len(down))
+
+        scale = _lora_scale(adapter.config, layer, rank=len(lora_a))
         weight = merged[weight_key].float()
-        weight = weight + scale * (up.flatten(1) @ down.flatten(1)).view_as(weight)
-        if (magnitude := adapter.get(f"{layer}.lora_magnitude_vector")) is not None:  # DoRA
+        weight = weight + scale * (lora_b.flatten(1) @ lora_a.flatten(1)).view_as(weight)
+        magnitude = adapter_state.get(f"{layer}.lora_magnitude_vector")
+        if magnitude is not None:  # DoRA learns the norm of each row.
             rows = weight.flatten(1)
-            weight = (rows * (magnitude.float().flatten() / rows.norm(dim=1))[:, None]).view_as(weight)
+            row_scale = magnitude.float().flatten() / rows.norm(dim=1)
+            weight = (rows * row_scale[:, None]).view_as(weight)
         merged[weight_key] = weight
-        if (bias := adapter.get(f"{layer}.lora_B.bias")) is not None:
+
+        bias = adapter_state.get(f"{layer}.lora_B.bias")
+        if bias is not None:
             bias_key = weight_key.removesuffix("weight") + "bias"
             merged[bias_key] = merged[bias_key].float() + scale * bias.float()
-        unused -= {f"{layer}.lora_{part}" for part in ("A.weight", "B.weight", "B.bias", "magnitude_vector")}
-    if unused:
-        raise UserError(f"{origin} has {first_few(sorted(unused))}, which vitpe cannot merge. {MERGE_IT_YOURSELF}")
+        unmerged -= {f"{layer}.{name}" for name in _LORA_TENSORS}
+    if unmerged:
+        raise UserError(f"{adapter.home} has {first_few(sorted(unmerged))}, which vitpe cannot merge. {MERGE_HINT}")
     return merged
 
 
-def _scale(config: Mapping[str, Any], layer: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    matching = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", layer))
-    alpha = next(matching, config.get("lora_alpha", 8))
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+def _lora_scale(config: Mapping[str, Any], layer: str, rank: int) -> float:
+    """Return the factor by which PEFT multiplies a layer's update."""
+    alpha = config.get("lora_alpha", _DEFAULT_LORA_ALPHA)
+    for pattern, layer_alpha in (config.get("alpha_pattern") or {}).items():
+        if re.match(rf"(.*\.)?({pattern})$", layer):
+            alpha = layer_alpha
+            break
+    if config.get("use_rslora"):
+        return alpha / math.sqrt(rank)
+    return alpha / rank

@@ -1,4 +1,4 @@
-"""A position table alone: to a file, and into somebody else's timm model."""
+"""Load a position table into a stock timm model, and save one to a file, without the rest of its model."""
 
 import json
 import logging
@@ -12,12 +12,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.files import read_weights_file
-from vitpe.checkpoints.integrity import checked_safetensors, require_finite_weights
-from vitpe.checkpoints.load import locate_source, read_source
-from vitpe.checkpoints.stored_grid import table_grid
-from vitpe.checkpoints.timm_layout import assumed_method
-from vitpe.checkpoints.weight_sets import TABLE_KEYS, find_sets, usual_set
+from vitpe.checkpoints.convert import StateDict, infer_grid
+from vitpe.checkpoints.load import ModelLike, is_torch_file, locate_source, read_source
+from vitpe.checkpoints.state_dict.timm_layout import guess_resize_method
+from vitpe.checkpoints.state_dict.weight_sets import WeightSet, default_weight_set, find_table, find_weight_sets
+from vitpe.checkpoints.weights_file import read_weights_file, require_finite_weights, serialize_with_checksum
 from vitpe.errors import UserError, check_format
 from vitpe.models.config import Architecture
 from vitpe.models.spec import FORMAT
@@ -58,93 +57,124 @@ def load_table(
             f"The source's table is {table.rows.shape[-1]} wide, and {name_of(timm_model)}'s is "
             f"{target.rows.shape[-1]} wide. A table fits only a model of its own width."
         )
+
     method = method or table.method
-    cells = resize_table(table.rows[:, len(table.owners) :].float(), table.grid, target.grid, method=method)
-    rows = torch.cat([target.rows[:, : len(target.owners)].float().cpu(), cells.cpu()], dim=1)
-    shared = [owner for owner in target.owners if owner in table.owners]
-    for owner in shared:
-        rows[:, target.owners.index(owner)] = table.rows[:, table.owners.index(owner)]
+    patch_rows = resize_table(table.rows[:, len(table.owners) :].float(), table.grid, target.grid, method=method)
+    prefix_rows = target.rows[:, : len(target.owners)].float()
+    rows = torch.cat([prefix_rows.cpu(), patch_rows.cpu()], dim=1)
+    shared_tokens = [token for token in target.owners if token in table.owners]
+    for token in shared_tokens:
+        rows[:, target.owners.index(token)] = table.rows[:, table.owners.index(token)]
     parameter = table_parameter(timm_model)
     with torch.no_grad():
         parameter.copy_(rows.reshape(parameter.shape))
-    resized = f"resized to {format_grid(target.grid)} by '{method}'" if table.grid != target.grid else "unchanged"
+
+    change = "unchanged"
+    if table.grid != target.grid:
+        change = f"resized to {format_grid(target.grid)} by '{method}'"
+    num_copied = len(shared_tokens)
     logger.info(
-        f"Loaded a {format_grid(table.grid)} table, {resized}. Prefix rows: {len(shared)} copied, "
-        f"{len(target.owners) - len(shared)} kept from the model, {len(table.owners) - len(shared)} dropped."
+        f"Loaded a {format_grid(table.grid)} table, {change}. Prefix rows: {num_copied} copied, "
+        f"{len(target.owners) - num_copied} kept from the model, {len(table.owners) - num_copied} dropped."
     )
 
 
 def write_table(model: ViT, path: Path) -> None:
-    table = _vitpe_table(model, model.grid_at(model.spec.size))
-    description = {"format": FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
+    """Save a model's table at its native size, with the metadata that `load_table` needs, as a safetensors file."""
+    table = _table_from_vit(model, model.grid_at(model.spec.size))
+    metadata = {"format": FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
+    tensors = {"pos_embed": table.rows.cpu().contiguous()}
     with atomic_open(path, replace=False) as file:
-        file.write(
-            checked_safetensors({"pos_embed": table.rows.cpu().contiguous()}, {native.KEY: json.dumps(description)})
-        )
+        file.write(serialize_with_checksum(tensors, {native.KEY: json.dumps(metadata)}))
 
 
-def _read_table(source: str | os.PathLike[str] | nn.Module, grid: SizeLike | None) -> Table:
+def _read_table(source: ModelLike, grid: SizeLike | None) -> Table:
+    """Return a source's table. One under timm's or torchvision's key is read without building its model."""
+    if isinstance(source, ViT):
+        return _table_from_vit(source)
     if isinstance(source, nn.Module):
-        return _vitpe_table(source) if isinstance(source, ViT) else stock_table(source)
-    path: Any = Path(source).expanduser() / TABLE_FILE
-    if path.is_file() or isinstance(path := locate_source(os.fspath(source), Architecture()), Path):
-        content = None if path.suffix in (".npz", ".onnx") else read_weights_file(path)
-        if content is not None and not _needs_its_reader(content):
-            return _file_table(content, path, grid)
-    return _vitpe_table(read_source(source, without_blocks=True).model)
+        return stock_table(source)
+
+    path = _locate_torch_file(source)
+    if path is not None:
+        content = read_weights_file(path)
+        if not native.is_native_checkpoint(content):
+            weight_sets = find_weight_sets(content)
+            if not weight_sets or any(find_table(weights.state) is not None for weights in weight_sets):
+                return _table_from_file(content, weight_sets, path, grid)
+    return _table_from_vit(read_source(source, without_blocks=True).model)
 
 
-def _needs_its_reader(content: Any) -> bool:
-    """Return whether a file is vitpe's, or holds a ViT whose table is not under timm's or torchvision's key."""
-    if isinstance(content, dict) and native.KEY in content:
-        return True
-    sets = find_sets(content)
-    return bool(sets) and not any(key in one.state for one in sets for key in TABLE_KEYS)
+def _locate_torch_file(source: str | os.PathLike[str]) -> Path | None:
+    """Return the exported table or the weights file that a source names. None if it is of another kind."""
+    exported_table = Path(source).expanduser() / TABLE_FILE
+    if exported_table.is_file():
+        return exported_table
+    location = locate_source(os.fspath(source), Architecture())
+    if isinstance(location, Path) and is_torch_file(location):
+        return location
+    return None
 
 
-def _usual_tensors(content: Any) -> dict[str, Tensor]:
-    """Return the usual set of weights, without the prefixes that wrappers, DDP and compilation add."""
-    if not (sets := find_sets(content)):
+def _table_from_vit(model: ViT, grid: Size | None = None) -> Table:
+    if model.position is None:
+        raise UserError(f"The source has no position table: {model.why_no_table}.")
+    prefix_tokens = row_owners(model.adapter.prefix_tokens())[: model.prefix_rows]
+    return Table(model.position(grid).detach(), grid or model.position.grid, prefix_tokens, model.spec.method)
+
+
+def _table_from_file(content: Any, weight_sets: list[WeightSet], path: Path, grid: SizeLike | None) -> Table:
+    """Return the table in an exported table's file, in a state dict, or in a file that is one tensor."""
+    state = {"pos_embed": content} if isinstance(content, Tensor) else _default_state(weight_sets)
+    rows = find_table(state)
+    if rows is None:
+        raise UserError(f"{path} holds no position table (pos_embed).")
+    require_finite_weights({"pos_embed": rows}, path)
+    rows = rows.reshape(1, -1, rows.shape[-1])
+
+    metadata = _read_table_metadata(path)
+    if metadata is not None:
+        check_format(metadata, FORMAT, path)
+        return Table(rows, parse_size(metadata["grid"]), metadata["prefix"], metadata["method"])
+
+    num_rows = rows.shape[1]
+    prefix_tokens = _infer_prefix_tokens(state, num_rows, grid)
+    table_grid, notes = infer_grid(num_rows - len(prefix_tokens), grid, path, option="grid=(height, width)")
+    for note in notes:
+        logger.info(f"{path}: {note}")
+    return Table(rows, table_grid, prefix_tokens, guess_resize_method(state, content))
+
+
+def _default_state(weight_sets: list[WeightSet]) -> StateDict:
+    """Return the default set's tensors, without the prefixes that wrappers, DDP and compilation add."""
+    if not weight_sets:
         return {}
-    weights = usual_set(sets, "The file")
-    if len(sets) > 1:
+    weights = default_weight_set(weight_sets, "The file")
+    if len(weight_sets) > 1:
         logger.info(
             f"Took the weights '{weights.name}'. For another set, give vitpe.load(file, weights=...) as the source."
         )
     return weights.state
 
 
-def _file_table(content: Any, path: Path, stated_grid: SizeLike | None) -> Table:
-    state = {"pos_embed": content} if isinstance(content, Tensor) else _usual_tensors(content)
-    rows = state.get("pos_embed", state.get("encoder.pos_embedding"))
-    if rows is None:
-        raise UserError(f"{path} holds no position table (pos_embed).")
-    require_finite_weights({"pos_embed": rows}, path)
-    rows = rows.reshape(1, -1, rows.shape[-1])
-    if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as stored:
-            description = json.loads((stored.metadata() or {}).get(native.KEY, "null"))
-        if description is not None:
-            check_format(description, FORMAT, path)
-            return Table(rows, parse_size(description["grid"]), description["prefix"], description["method"])
-
-    # The file's tokens may or may not own rows, and a table saved alone may begin with the class token's.
-    owners = row_owners(state) or ["cls_token 0"]
-    layouts = [owners, [], owners[:1]]
-
-    def fits(layout: list[str]) -> bool:
-        cells = rows.shape[1] - len(layout)
-        return cells == (math.prod(parse_size(stated_grid)) if stated_grid else math.isqrt(max(cells, 1)) ** 2)
-
-    owners = next(filter(fits, layouts), row_owners(state))
-    grid, notes = table_grid(rows.shape[1] - len(owners), stated_grid, path, "grid=(height, width)")
-    for line in notes:
-        logger.info(f"{path}: {line}")
-    return Table(rows, grid, owners, assumed_method(state, content, ""))
+def _read_table_metadata(path: Path) -> Any:
+    """Return the metadata that `write_table` stored. None for any other file."""
+    if path.suffix != ".safetensors":
+        return None
+    with safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(native.KEY, "null"))
 
 
-def _vitpe_table(model: ViT, grid: Size | None = None) -> Table:
-    if model.position is None:
-        raise UserError(f"The source has no position table: {model.why_no_table}.")
-    owners = row_owners(model.adapter.prefix_tokens())[: model.prefix_rows]
-    return Table(model.position(grid).detach(), grid or model.position.grid, owners, model.spec.method)
+def _infer_prefix_tokens(state: StateDict, num_rows: int, grid: SizeLike | None) -> list[str]:
+    """Return the tokens that have a row in the table, such that the other rows fill the grid, or else a square.
+
+    The file's tokens may or may not have rows, and a table that was saved alone may begin with the class token's.
+    """
+    stored_tokens = row_owners(state)
+    tokens = stored_tokens or ["cls_token 0"]
+    for candidate in (tokens, [], tokens[:1]):
+        num_patches = num_rows - len(candidate)
+        grid_area = math.prod(parse_size(grid)) if grid else math.isqrt(max(num_patches, 1)) ** 2
+        if num_patches == grid_area:
+            return candidate
+    return stored_tokens

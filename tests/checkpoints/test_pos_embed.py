@@ -1,3 +1,5 @@
+"""Loading a position table into a stock timm model."""
+
 import pytest
 import timm
 import torch
@@ -6,6 +8,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.support.builders import NAME, TINY, save_timm, tiny_timm, tiny_vit
+from tests.support.checkpoint_files import train_with_timm
 from vitpe.errors import UserError
 
 # Each with the number of prefix rows in its table.
@@ -20,29 +23,31 @@ TARGETS = [
 ]
 
 
-def on_grid(model, grid):
-    cells = model.position()[:, model.prefix_rows :]
-    return resample_abs_pos_embed(cells, list(grid), list(model.position.grid), num_prefix_tokens=0)
+def resampled_by_timm(model, grid):
+    patch_rows = model.position()[:, model.prefix_rows :]
+    return resample_abs_pos_embed(patch_rows, list(grid), list(model.position.grid), num_prefix_tokens=0)
 
 
 @pytest.mark.parametrize("source_args", [{}, {"reg_tokens": 2, "no_embed_class": True}])
 @pytest.mark.parametrize(("name", "args", "prefix"), TARGETS)
 def test_the_table_lands_on_the_targets_grid_whatever_the_prefixes(name, args, prefix, source_args):
-    source, target = tiny_vit((16, 64), **source_args), tiny_timm(name, img_size=32, **args)
-    parameter, before = target.pos_embed, target.pos_embed.detach().clone()
+    source = tiny_vit((16, 64), **source_args)
+    target = tiny_timm(name, img_size=32, **args)
+    parameter = target.pos_embed
+    before = target.pos_embed.detach().clone()
     vitpe.load_table(target, source)
     assert target.pos_embed is parameter
-    assert_close(parameter[:, prefix:], on_grid(source, (8, 8)))
+    assert_close(parameter[:, prefix:], resampled_by_timm(source, (8, 8)))
     copied = min(prefix, source.prefix_rows)
     assert torch.equal(parameter[:, :copied], source.position()[:, :copied])
     assert torch.equal(parameter[:, copied:prefix], before[:, copied:prefix])
 
 
-def test_naflex():
+def test_a_naflex_vit_takes_the_table():
     source = tiny_vit()
     target = timm.create_model("naflexvit_base_patch16_gap", pos_embed_grid_size=(6, 5), **TINY)
     vitpe.load_table(target, source)
-    assert_close(target.embeds.pos_embed.flatten(1, 2), on_grid(source, (6, 5)))
+    assert_close(target.embeds.pos_embed.flatten(1, 2), resampled_by_timm(source, (6, 5)))
 
 
 def test_dtype_is_kept_and_the_method_is_used(trained):
@@ -63,19 +68,28 @@ def test_an_exported_table_keeps_its_grid(cli, trained, out):
 
 def test_a_timm_folder_or_model_is_a_source():
     source = tiny_timm()
-    for given in (source, save_timm(source, "folder")):
+    for table_source in (source, save_timm(source, "folder")):
         target = tiny_timm()
-        vitpe.load_table(target, given)
+        vitpe.load_table(target, table_source)
         assert torch.equal(target.pos_embed, source.pos_embed)
 
 
 def test_a_bare_table_asks_for_its_grid():
-    rows, target = torch.randn(1, 24, 32), tiny_timm(img_size=(16, 24))
+    rows = torch.randn(1, 24, 32)
+    target = tiny_timm(img_size=(16, 24))
     torch.save({"pos_embed": rows}, "a.pth")
     with pytest.raises(UserError, match=r"24 rows.*grid="):
         vitpe.load_table(target, "a.pth")
     vitpe.load_table(target, "a.pth", grid=(4, 6))
     assert torch.equal(target.pos_embed[:, 1:], rows)
+
+
+def test_the_table_comes_from_the_default_set_of_weights(capsys):
+    _, _, path = train_with_timm()
+    target = tiny_timm()
+    vitpe.load_table(target, path)
+    assert torch.equal(target.pos_embed, timm.models.load_state_dict(path)["pos_embed"])
+    assert "Took the weights 'ema'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
