@@ -12,6 +12,27 @@ from vitpe.utils.console import show
 
 
 def run(arguments: list[str]) -> None:
+    """Run `vitpe eval`, and print the results."""
+    options = _build_parser().parse(arguments)
+    # Imported after parsing, so that --help does not wait for torch.
+    from vitpe.evaluation.evaluate import evaluate
+    from vitpe.utils.atomic import unused_folder
+    from vitpe.utils.run_folder import short_name
+
+    sources = options.pop("sources")
+    architecture = options.pop("model", None)
+    options.setdefault("devices", 1)
+    options.setdefault("out", unused_folder(f"reports/{short_name(sources[0])}"))
+    results = evaluate(sources, architecture=architecture, **options)
+
+    show(f"\n{results}")
+    show(f"\nWrote report.html, results.json and the CSV files to {options['out']}.")
+    if results.partial:
+        # The sweep caught the interrupt to save its work, and the exit status still has to report it.
+        raise KeyboardInterrupt
+
+
+def _build_parser() -> CommandParser:
     parser = CommandParser("eval", "SOURCE [SOURCE ...]", __doc__)
     parser.add("sources", f"{SOURCE_HELP} The first is the reference for the rest.", nargs="+")
     parser.add("--sizes", "Each 224 or HEIGHTxWIDTH. By default, half to twice the native size.", nargs="+")
@@ -31,15 +52,4 @@ def run(arguments: list[str]) -> None:
     parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
     parser.add_model_options()
     parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset", "limit_val"))
-    options = parser.parse(arguments)
-    from vitpe.evaluation.evaluate import evaluate
-    from vitpe.utils.atomic import unused_folder
-    from vitpe.utils.run_folder import short_name
-
-    sources = options.pop("sources")
-    folder = options.setdefault("out", unused_folder(f"reports/{short_name(sources[0])}"))
-    results = evaluate(sources, architecture=options.pop("model", None), devices=options.pop("devices", 1), **options)
-    show(f"\n{results}")
-    show(f"\nWrote report.html, results.json and the CSV files to {folder}.")
-    if results.partial:
-        raise KeyboardInterrupt
+    return parser

@@ -14,10 +14,34 @@ from vitpe.errors import UserError
 from vitpe.utils.console import show
 
 if TYPE_CHECKING:
-    from vitpe.evaluation.prediction_files import Guess, Prediction
+    from vitpe.evaluation.predict import ClassProbability, Prediction
 
 
 def run(arguments: list[str]) -> None:
+    """Run `vitpe predict`, and print the predictions or the names of the files that hold them."""
+    options = _build_parser().parse(arguments)
+    # Imported after parsing, so that --help does not wait for torch.
+    from vitpe.evaluation.predict import predict
+
+    counts = predict(show=_print_prediction, **options)
+
+    interrupted = counts.num_done < counts.num_files
+    written = [options[key] for key in ("out", "embeddings") if key in options]
+    if written:
+        num_files = f"{counts.num_files:,}"
+        if interrupted:
+            num_files = f"the first {counts.num_done:,} of {num_files}"
+        show(f"Wrote {' and '.join(written)}, for {num_files} files.")
+    if interrupted:
+        # `predict` caught the interrupt to save its work, and the exit status still has to report it.
+        raise KeyboardInterrupt
+    if counts.num_unreadable:
+        raise UserError(
+            f"{counts.num_unreadable:,} of {counts.num_files:,} files could not be read. They are named above."
+        )
+
+
+def _build_parser() -> CommandParser:
     parser = CommandParser("predict", "SOURCE IMAGE [IMAGE ...]", __doc__)
     parser.add("source", SOURCE_HELP)
     parser.add("images", "Image files, or folders to search.", nargs="+")
@@ -29,24 +53,20 @@ def run(arguments: list[str]) -> None:
     parser.add("--top", "How many classes to give. By default, 3.", type=int)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
-    options = parser.parse(arguments)
-    from vitpe.evaluation.predict import predict
-
-    tally = predict(show=_show, **options)
-    if written := [options[key] for key in ("out", "embeddings") if key in options]:
-        images = f"{tally.files:,}" if tally.done == tally.files else f"the first {tally.done:,} of {tally.files:,}"
-        show(f"Wrote {' and '.join(written)}, for {images} files.")
-    if tally.done < tally.files:
-        raise KeyboardInterrupt
-    if tally.unreadable:
-        raise UserError(f"{tally.unreadable:,} of {tally.files:,} files could not be read. They are named above.")
+    return parser
 
 
-def _show(found: "Prediction") -> None:
-    if found.guesses:
-        show(f"{found.file}: {', '.join(_words(guess) for guess in found.guesses)}")
+def _print_prediction(prediction: "Prediction") -> None:
+    # An unreadable file has no classes, and has been named in a warning.
+    if prediction.top_classes:
+        classes = ", ".join(_format_class(top_class) for top_class in prediction.top_classes)
+        show(f"{prediction.file}: {classes}")
 
 
-def _words(guess: "Guess") -> str:
-    name = f"{guess.description.partition(',')[0]} ({guess.name})" if guess.description else guess.name
-    return f"{name} {guess.probability:.1%}"
+def _format_class(top_class: "ClassProbability") -> str:
+    """Return a class with its probability, such as "cat 91.2%" or "tench (n01440764) 91.2%"."""
+    name = top_class.name
+    if top_class.description:
+        first_synonym = top_class.description.partition(",")[0]
+        name = f"{first_synonym} ({name})"
+    return f"{name} {top_class.probability:.1%}"

@@ -1,7 +1,14 @@
-"""`auto`: how much of the table to sample, and an attention temperature, chosen without training or labels."""
+"""Planning a resize, and the `auto` method, which chooses one without training or labels.
+
+`auto` chooses two things. The *span* is the grid that the table is resampled to before its centre is cropped: it runs
+from a plain stretch of the whole table to a crop that keeps the rows' spacing. The *temperature* multiplies the
+attention logits. The best pair is the one whose outputs are most like the model's own at its native size.
+"""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +18,8 @@ from vitpe.data.loading.views import EvalTransform, read_view
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.evaluation.inference import ModelOutput, infer, infer_with_patches, pooled_features
-from vitpe.evaluation.metrics import similarity
-from vitpe.evaluation.patch_features import is_for_patches, patch_agreement
+from vitpe.evaluation.inference import ModelOutput, feature_extractor, infer, infer_with_patches, is_for_patch_features
+from vitpe.evaluation.metrics import output_similarity, patch_agreement
 from vitpe.models.cost import forward_flops
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, sampled_resize
 from vitpe.models.vit import ViT
@@ -21,24 +27,112 @@ from vitpe.sizes import Size, SizeLike, parse_size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
 
-CALIBRATION_IMAGES = 64
-_LEAST_IMAGES, _FLOPS_PER_CANDIDATE = 16, 1e12
-# Each image has many regions, so a few are enough.
-_IMAGES_FOR_PATCHES = 8
-# A choice is two counts of quarters: of the way from the stretch to the crop, and of the entropy-matching temperature.
-Choice = tuple[int, int]
-_STRETCH, _CROP = 0, 4
+MIN_CALIBRATION_IMAGES = 8
+MAX_CALIBRATION_IMAGES = 64
+# A costly model runs fewer of the images for each candidate, down to this many.
+_MIN_IMAGES_PER_CANDIDATE = 16
+_FLOPS_PER_CANDIDATE = 1e12
+# Each image has many patches, so a few images are enough to compare patch features.
+_NUM_IMAGES_FOR_PATCH_FEATURES = 8
+
+# The range of a `_Candidate`, in quarters.
+_STRETCH = 0
+_CROP = 4
 _TEMPERATURE_QUARTERS = range(-2, 9)
-_SYNTHETIC_IMAGES = 8
+_MIN_PATCH_FOR_CROP = 8
+
+_NUM_SYNTHETIC_IMAGES = 8
+_NUM_SYNTHETIC_SHAPES = 24
+_NUM_SYNTHETIC_COLORS = 4
 # Interpolation has failed if the features of synthetic images keep less than this similarity to the native ones.
-_FAILED_BELOW = 0.4
+_MIN_INTERPOLATION_SIMILARITY = 0.4
 
 
-def first_guess(model: ViT, size: Size) -> ResizeSpec:
-    """Return the move that calibration starts from. It runs nothing, and for some models is far worse than plain."""
-    if size == model.spec.size:
-        return plan_resize(model, size, model.spec.method)
-    return _move(model, size, _first_choice(model, size))
+class ResizePlanner:
+    """A planner of one model's resizes, by any method.
+
+    Args:
+        model: The model at its native size.
+        hardware: The device and precision that `auto` calibrates at.
+        images: What `auto` calibrates on. With none, it uses `choose_without_images`.
+    """
+
+    def __init__(self, model: ViT, hardware: Hardware, images: Split | None = None) -> None:
+        self.model = model
+        self._calibrator = Calibrator(model, calibration_sample(images), hardware) if images else None
+
+    def plan(self, size: Size, method: str | None) -> ResizeSpec:
+        """Return the resize that runs the model on images of this size. The default method is `auto`."""
+        if method and method != "auto":
+            return plan_resize(self.model, size, method)
+        if self._calibrator is None:
+            return choose_without_images(self.model, size)
+        return distributed.run_on_rank_zero(partial(self._calibrator.choose, size))
+
+    def plan_new_size(self, size: SizeLike | None, method: str | None) -> ResizeSpec:
+        """Return the resize for a model that is to keep the new size, which rules out `rescale`."""
+        if method == "rescale":
+            raise UserError("'rescale' resizes the images and leaves the model as it is. Keep the model's own size.")
+        new_size = self.model.size if size is None else parse_size(size)
+        return self.plan(new_size, method)
+
+
+class Calibrator:
+    """`auto` with images: a search for the resize whose outputs on them are most like the native ones.
+
+    Args:
+        model: The model at its native size.
+        split: A few dozen images, which need no labels.
+        hardware: The device and precision to run at.
+        native: The model's outputs on those images at its native size, if they are known already.
+    """
+
+    def __init__(self, model: ViT, split: Split, hardware: Hardware, native: ModelOutput | None = None) -> None:
+        self.model = model
+        self.split = split
+        self.hardware = hardware
+        self._native = native
+
+    def choose(self, size: Size) -> ResizeSpec:
+        """Return the best resize to this size. Plain `timm` interpolation is kept unless it is clearly beaten."""
+        model = self.model
+        if size == model.spec.size:
+            return plan_resize(model, size, model.spec.method)
+        similarity_to_native = self._make_objective(size)
+
+        def mean_similarity(candidate: _Candidate) -> float:
+            return similarity_to_native(candidate.to_resize(model, size)).mean().item()
+
+        best = _hill_climb(_initial_candidate(model, size), mean_similarity).to_resize(model, size)
+        interpolated = plan_resize(model, size, "timm")
+        gains = similarity_to_native(best) - similarity_to_native(interpolated)
+        return best if gains.mean() > _standard_error(gains) else interpolated
+
+    def _make_objective(self, size: Size) -> Callable[[ResizeSpec], Tensor]:
+        """Return a cached function from a resize to each image's similarity with the native outputs."""
+        model = self.model
+        native_grid = model.grid_at(model.size)
+        if self._native is None:
+            self._native = infer_with_patches(model, self._read_images(model.spec.size), self.hardware, native_grid)
+
+        # The split may be in order of class, so a smaller sample is spread over all of it.
+        num_available = len(self._native.outputs)
+        num_images = min(_num_images_per_candidate(model, size), num_available)
+        indices = torch.linspace(0, num_available - 1, num_images).round().long()
+        images = self._read_images(size)[indices]
+        native = ModelOutput(self._native.outputs[indices], self._native.patches[indices])
+
+        @cache
+        def similarity_to_native(resize: ResizeSpec) -> Tensor:
+            resized = infer_with_patches(resize_model(model, resize), images, self.hardware, native_grid)
+            if is_for_patch_features(model, size):
+                return patch_agreement(resized.patches, native.patches)
+            return output_similarity(resized.outputs, native.outputs, are_logits=bool(model.spec.classes))
+
+        return similarity_to_native
+
+    def _read_images(self, size: Size) -> Tensor:
+        return read_view(self.split, EvalTransform(size, self.model.spec.preprocessing))
 
 
 def choose_without_images(model: ViT, size: Size) -> ResizeSpec:
@@ -47,149 +141,146 @@ def choose_without_images(model: ViT, size: Size) -> ResizeSpec:
     Cropping saves ViT-B/16 at 96 px and ruins SigLIP-B/16 at 160, so no rule of sizes alone is safe. Synthetic images
     are too unlike photos to show a small gain. They do show when interpolation has failed, and when cropping does harm.
     """
-    plain = plan_resize(model, size, model.spec.method)
-    if model.position is None or _first_choice(model, size)[0] != _CROP:
-        return plain
-    images, hardware = synthetic_images(model.channels, model.size), Hardware(model.device, torch.float32)
+    interpolated = plan_resize(model, size, model.spec.method)
+    if model.position is None or _initial_candidate(model, size).span_quarters != _CROP:
+        return interpolated
+    images = synthetic_images(model.channels, model.size)
+    hardware = Hardware(model.device, torch.float32)
     dtype = next(model.parameters()).dtype
 
-    def features(move: ResizeSpec) -> Tensor:
+    def features(resize: ResizeSpec) -> Tensor:
         """Return what the head reads, since the logits of two or three classes say too little."""
-        moved = resize_model(model, move).eval()
-        return infer(moved, images, hardware, lambda batch: pooled_features(moved)(batch.to(dtype)))
+        resized = resize_model(model, resize).eval()
+        extract = feature_extractor(resized)
+        return infer(resized, images, hardware, lambda batch: extract(batch.to(dtype)))
 
     native = features(plan_resize(model, model.size, model.spec.method))
-    plain_similarity = similarity(features(plain), native, are_logits=False)
-    if plain_similarity.mean() >= _FAILED_BELOW:
-        return plain
-    cropped = first_guess(model, size)
-    gains = similarity(features(cropped), native, are_logits=False) - plain_similarity
-    return cropped if gains.mean() > -_standard_error(gains) else plain
+    interpolated_similarity = output_similarity(features(interpolated), native, are_logits=False)
+    if interpolated_similarity.mean() >= _MIN_INTERPOLATION_SIMILARITY:
+        return interpolated
+    cropped = initial_resize(model, size)
+    gains = output_similarity(features(cropped), native, are_logits=False) - interpolated_similarity
+    return cropped if gains.mean() > -_standard_error(gains) else interpolated
 
 
-def synthetic_images(channels: int, size: Size) -> Tensor:
-    """Return the same few uint8 images each time: ever smaller ellipses and rectangles, piled on each other."""
-    generator = torch.Generator().manual_seed(0)
-    rows, columns = torch.meshgrid(*(torch.linspace(0, 1, side) for side in size), indexing="ij")
-    images = []
-    for _ in range(_SYNTHETIC_IMAGES):
-        palette = 255 * torch.rand(4, channels, 1, 1, generator=generator)
-        image = palette[0].expand(-1, *size)
-        for index, radius in enumerate(torch.logspace(math.log10(0.5), math.log10(0.03), 24)):
-            y, x, height, width, kind = torch.rand(5, generator=generator)
-            down = (rows - y).abs() / (radius * (0.4 + 0.6 * height))
-            across = (columns - x).abs() / (radius * (0.4 + 0.6 * width))
-            distance = torch.hypot(down, across) if kind < 0.5 else torch.maximum(down, across)
-            colour = palette[(index + 1) % 4] + 25 * torch.randn(channels, 1, 1, generator=generator)
-            image = torch.where(distance < 1, colour, image)
-        images.append(image)
-    return torch.stack(images).clamp(0, 255).to(torch.uint8)
+def initial_resize(model: ViT, size: Size) -> ResizeSpec:
+    """Return the resize that calibration starts from.
+
+    It runs nothing, and for some models it is far worse than plain interpolation.
+    """
+    if size == model.spec.size:
+        return plan_resize(model, size, model.spec.method)
+    return _initial_candidate(model, size).to_resize(model, size)
 
 
-def calibration_count(model: ViT, size: Size) -> int:
-    """Fewer images where each is dear, since every candidate runs them all."""
-    if is_for_patches(model, size):
-        return _IMAGES_FOR_PATCHES
-    return min(max(int(_FLOPS_PER_CANDIDATE / forward_flops(model, size)), _LEAST_IMAGES), CALIBRATION_IMAGES)
+class _Candidate(NamedTuple):
+    """A point of the grid that `auto` searches.
+
+    Attributes:
+        span_quarters: Quarters of the way from the stretch to the crop.
+        temperature_quarters: Quarters of the exponent of the entropy-matching temperature. 0 changes nothing.
+    """
+
+    span_quarters: int
+    temperature_quarters: int
+
+    @property
+    def is_in_range(self) -> bool:
+        return _STRETCH <= self.span_quarters <= _CROP and self.temperature_quarters in _TEMPERATURE_QUARTERS
+
+    def to_resize(self, model: ViT, size: Size) -> ResizeSpec:
+        """Return the resize of this model to this size, with the candidate's span and temperature."""
+        # The crop keeps the spacing of the native size, which for DINOv2 is not that of the stored table.
+        sides = zip(model.grid_at(size), model.grid_at(model.spec.size), strict=True)
+        crop_share = self.span_quarters / 4
+        rows, columns = (new + round(crop_share * max(native - new, 0)) for new, native in sides)
+
+        # This factor keeps attention's entropy in proportion as the number of tokens changes.
+        num_tokens = max(model.tokens_at(size), 2)
+        num_native_tokens = max(model.tokens_at(model.spec.size), 2)
+        entropy_factor = math.log(num_tokens) / math.log(num_native_tokens)
+        temperature = round(entropy_factor ** (self.temperature_quarters / 4), 3)
+        return sampled_resize(model, size, (rows, columns), temperature)
 
 
-class Calibration:
-    """Images, and what the model makes of them at its own size."""
+def _initial_candidate(model: ViT, size: Size) -> _Candidate:
+    """Return a crop for a model with large patches that shrinks, and otherwise a stretch.
 
-    def __init__(self, model: ViT, split: Split, hardware: Hardware, native: ModelOutput | None = None) -> None:
-        self.model, self.split, self.hardware, self._native = model, split, hardware, native
-
-    def choose(self, size: Size) -> ResizeSpec:
-        """Climb from the first guess, one coordinate at a time. Plain `timm` stays unless it is clearly beaten."""
-        model, spec, grid = self.model, self.model.spec, self.model.grid_at(self.model.size)
-        if size == spec.size:
-            return plan_resize(model, size, spec.method)
-        if self._native is None:
-            self._native = infer_with_patches(model, self._images(spec.size), self.hardware, grid)
-        # The split may be in order of class, so a smaller sample is spread over all of it.
-        total = len(self._native.outputs)
-        chosen_images = torch.linspace(0, total - 1, min(calibration_count(model, size), total)).round().long()
-        images, native = self._images(size)[chosen_images], ModelOutput(*(part[chosen_images] for part in self._native))
-
-        @cache
-        def closeness(move: ResizeSpec) -> Tensor:
-            seen = infer_with_patches(resize_model(model, move), images, self.hardware, grid)
-            if is_for_patches(model, size):
-                return patch_agreement(seen.patches, native.patches)
-            return similarity(seen.outputs, native.outputs, bool(spec.classes))
-
-        def score(choice: Choice) -> float:
-            return closeness(_move(model, size, choice)).mean().item()
-
-        first = _first_choice(model, size)
-        best = max(first, (_CROP - first[0], first[1]), key=score)
-        for direction in ((0, 1), (0, -1), (1, 0), (-1, 0)):
-            while True:
-                step = (best[0] + direction[0], best[1] + direction[1])
-                allowed = _STRETCH <= step[0] <= _CROP and step[1] in _TEMPERATURE_QUARTERS
-                if not allowed or score(step) <= score(best):
-                    break
-                best = step
-        chosen = _move(model, size, best)
-        plain = plan_resize(model, size, "timm")
-        gains = closeness(chosen) - closeness(plain)
-        return chosen if gains.mean() > _standard_error(gains) else plain
-
-    def _images(self, size: Size) -> Tensor:
-        return read_view(self.split, EvalTransform(size, self.model.spec.preprocessing))
-
-
-def _standard_error(gains: Tensor) -> Tensor:
-    return gains.std() / len(gains) ** 0.5
-
-
-def _first_choice(model: ViT, size: Size) -> Choice:
-    """Large-patch models often need their rows' spacing. Small-patch ones need their rows' places."""
+    Large-patch models often need their rows' spacing. Small-patch ones need their rows' positions in the image.
+    """
     shrinks = model.tokens_at(size) < model.tokens_at(model.spec.size)
-    return (_CROP, 3) if shrinks and min(model.patch) >= 8 else (_STRETCH, 2)
+    if shrinks and min(model.patch) >= _MIN_PATCH_FOR_CROP:
+        return _Candidate(_CROP, temperature_quarters=3)
+    return _Candidate(_STRETCH, temperature_quarters=2)
 
 
-def _move(model: ViT, size: Size, choice: Choice) -> ResizeSpec:
-    """The crop keeps the spacing of the model's own size, which for DINOv2 is not that of the stored table."""
-    grids = zip(model.grid_at(size), model.grid_at(model.spec.size), strict=True)
-    rows, columns = (new + round(choice[0] / 4 * max(native - new, 0)) for new, native in grids)
-    # This factor keeps attention's entropy in proportion as the count of tokens changes.
-    matching = math.log(max(model.tokens_at(size), 2)) / math.log(max(model.tokens_at(model.spec.size), 2))
-    return sampled_resize(model, size, (rows, columns), round(matching ** (choice[1] / 4), 3))
+def _hill_climb(start: _Candidate, score: Callable[[_Candidate], float]) -> _Candidate:
+    """Take the better of `start` and its opposite span, and climb from there: in temperature, and then in span."""
+    opposite = start._replace(span_quarters=_CROP - start.span_quarters)
+    best = max(start, opposite, key=score)
+    for span_step, temperature_step in ((0, 1), (0, -1), (1, 0), (-1, 0)):
+        while True:
+            neighbor = _Candidate(best.span_quarters + span_step, best.temperature_quarters + temperature_step)
+            if not neighbor.is_in_range or score(neighbor) <= score(best):
+                break
+            best = neighbor
+    return best
 
 
-class ResizePlanner:
-    """Plans moves for one model. The default method is `auto`, which calibrates on `images` if there are any."""
-
-    def __init__(self, model: ViT, hardware: Hardware, images: Split | None = None) -> None:
-        self.model = model
-        self.calibration = images and Calibration(model, calibration_sample(images), hardware)
-
-    def plan(self, size: Size, method: str | None) -> ResizeSpec:
-        if method and method != "auto":
-            return plan_resize(self.model, size, method)
-        if self.calibration:
-            return distributed.run_on_rank_zero(partial(self.calibration.choose, size))
-        return choose_without_images(self.model, size)
-
-    def plan_new_size(self, size: SizeLike | None, method: str | None) -> ResizeSpec:
-        """For a model that is to take that size from now on."""
-        if method == "rescale":
-            raise UserError("'rescale' resizes the images and leaves the model as it is. Keep the model's own size.")
-        return self.plan(self.model.size if size is None else parse_size(size), method)
+def _num_images_per_candidate(model: ViT, size: Size) -> int:
+    """Return how many images to calibrate on: fewer where each is costly, since every candidate runs them all."""
+    if is_for_patch_features(model, size):
+        return _NUM_IMAGES_FOR_PATCH_FEATURES
+    affordable = int(_FLOPS_PER_CANDIDATE / forward_flops(model, size))
+    return min(max(affordable, _MIN_IMAGES_PER_CANDIDATE), MAX_CALIBRATION_IMAGES)
 
 
-def calibration_sample(images: Split) -> Split:
-    """Return those of the images that `auto` runs."""
-    return images.balanced_subset(CALIBRATION_IMAGES, 0)
+def _standard_error(values: Tensor) -> Tensor:
+    return values.std() / len(values) ** 0.5
 
 
-def calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:
-    """The training split of a data set or a folder, or its only split."""
+def read_calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:
+    """Return the training split of a dataset or a folder, or its only split. None and "none" give no images."""
     if dataset is None or dataset == "none":
         return None
     splits = read_images(DataConfig(dataset=dataset, root=root))
     images = splits.train or splits.val
-    if images is None or len(images) < 8:
-        raise UserError(f"{dataset} has too few images to calibrate on. Give 8 or more; 64 are used.")
+    if images is None or len(images) < MIN_CALIBRATION_IMAGES:
+        raise UserError(
+            f"{dataset} has too few images to calibrate on. "
+            f"Give {MIN_CALIBRATION_IMAGES} or more; {MAX_CALIBRATION_IMAGES} are used."
+        )
     return images
+
+
+def calibration_sample(images: Split) -> Split:
+    """Return those of the images that `auto` runs: a seeded sample, balanced over the classes."""
+    return images.balanced_subset(MAX_CALIBRATION_IMAGES, 0)
+
+
+def synthetic_images(channels: int, size: Size) -> Tensor:
+    """Return the same few NCHW uint8 images each time: ever smaller ellipses and rectangles, piled on each other."""
+    generator = torch.Generator().manual_seed(0)
+    y, x = torch.meshgrid(torch.linspace(0, 1, size[0]), torch.linspace(0, 1, size[1]), indexing="ij")
+    radii = torch.logspace(math.log10(0.5), math.log10(0.03), _NUM_SYNTHETIC_SHAPES)
+    images = []
+    for _ in range(_NUM_SYNTHETIC_IMAGES):
+        palette = 255 * torch.rand(_NUM_SYNTHETIC_COLORS, channels, 1, 1, generator=generator)
+        image = palette[0].expand(-1, *size)
+        for number, radius in enumerate(radii, start=1):
+            center_y, center_x, height, width, coin_flip = torch.rand(5, generator=generator)
+            distance_y = (y - center_y).abs() / (radius * (0.4 + 0.6 * height))
+            distance_x = (x - center_x).abs() / (radius * (0.4 + 0.6 * width))
+            is_ellipse = coin_flip < 0.5
+            distance = torch.hypot(distance_y, distance_x) if is_ellipse else torch.maximum(distance_y, distance_x)
+            color = palette[number % _NUM_SYNTHETIC_COLORS] + 25 * torch.randn(channels, 1, 1, generator=generator)
+            image = torch.where(distance < 1, color, image)
+        images.append(image)
+    return torch.stack(images).clamp(0, 255).to(torch.uint8)
+
+
+# fmt: off  # SHIM
+# isort: off  # SHIM
+first_guess = initial_resize  # SHIM
+Calibration = Calibrator  # SHIM
+calibration_images = read_calibration_images  # SHIM

@@ -1,108 +1,290 @@
-"""From a finished sweep to its answers image by image, its surest mistakes, and maps of a few images."""
+"""Where a model is wrong: a finished sweep's predictions image by image, and what follows from them for each class."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from vitpe.data.class_map import are_output_numbers, unnamed
-from vitpe.data.loading.views import EvalTransform, ViewBatches
 from vitpe.data.split import DatasetSplits, Split
-from vitpe.evaluation.maps import feature_colours, look
-from vitpe.evaluation.predictions import Predictions, TopPredictions
-from vitpe.evaluation.report import layout
-from vitpe.evaluation.report.pictures import ErrorAnalysis, Panel, attention_picture, picture
-from vitpe.evaluation.results import SweepResults
-from vitpe.evaluation.sweep import Scored
-from vitpe.sizes import Size
+from vitpe.evaluation.intervals import critical_z
+from vitpe.evaluation.metrics import matches_label
+from vitpe.evaluation.results import Row, SweepResults
+from vitpe.evaluation.sweep import ScoredRow
+from vitpe.evaluation.visualize import MapPanel, draw_maps, draw_thumbnails
 from vitpe.utils.private_paths import PrivatePaths
 
-_MISTAKES, _THUMBNAIL = 24, 128
-_IMAGES_MAPPED, _SIZES_MAPPED = 3, 5
+_MAX_THUMBNAILS = 24
 
 
-def close_look(
-    results: SweepResults, scored: Sequence[Scored], splits: DatasetSplits, paths: PrivatePaths
+@dataclass
+class ErrorAnalysis:
+    """What a sweep's report shows beyond its rows.
+
+    Attributes:
+        folder: Where the images are.
+        predictions: None if there are no classes to predict.
+        thumbnails: Data URIs of the surest mistakes, by their index in `predictions`.
+        maps: For each of a few files, a panel of attention and features at each size.
+    """
+
+    folder: str
+    predictions: "Predictions | None"
+    thumbnails: dict[int, str]
+    maps: dict[str, list[MapPanel]]
+
+
+def analyze_errors(
+    results: SweepResults, scored_rows: Sequence[ScoredRow], splits: DatasetSplits, paths: PrivatePaths
 ) -> ErrorAnalysis:
-    native = scored[0]
+    """Collect a sweep's predictions, and draw its surest mistakes and the maps of a few images.
+
+    Args:
+        results: The sweep. One that was interrupted gets no maps.
+        scored_rows: The native row, and then each of the others.
+        splits: The data, whose `val` was scored.
+        paths: The user's paths, which are cut out of the file names.
+    """
     assert splits.val is not None
-    split = splits.val.take(np.asarray(native.tally.in_order("index")))
-    answers = _answers(scored, split, splits.classes) if "guess" in native.tally.batches[0] else None
-    wrong = answers.surest_mistakes()[:_MISTAKES].tolist() if answers and split.labelled else []
-    # As the model saw it, but with the detail that the file has.
-    height, width = (max(round(_THUMBNAIL * side / max(native.row.size)), 1) for side in native.row.size)
-    thumbnails = {at: picture(views[0], "JPEG") for at, views in _read(split, wrong, native, [(height, width)])}
-    if answers:
-        answers = replace(answers, files=list(map(paths.hide, answers.files)))
-    maps = {} if results.partial else _maps(results, scored, split)
-    maps = {paths.hide(file): panels for file, panels in maps.items()}
-    return ErrorAnalysis(paths.hide(split.images.location), answers, thumbnails, maps)
+    native = scored_rows[0]
+    scored_split = splits.val.take(native.scores.in_split_order("index"))
 
+    predictions = None
+    thumbnails = {}
+    if native.scores.has("prediction"):
+        predictions = _collect_predictions(scored_rows, scored_split, splits.classes)
+        predictions = replace(predictions, files=[paths.hide(file) for file in predictions.files])
+        if scored_split.labelled:
+            mistakes = predictions.surest_mistakes()[:_MAX_THUMBNAILS].tolist()
+            thumbnails = draw_thumbnails(scored_split, mistakes, native)
 
-def _answers(scored: Sequence[Scored], split: Split, classes: Sequence[str]) -> Predictions:
-    known, words, guesses = list(classes) if split.labelled else [], dict[str, str](), []
-    places = {name: index for index, name in enumerate(known)}
-    for row, subject, model, tally in scored:
-        found, logits = tally.in_order("guess"), tally.in_order("class_scores")
-        if found is None:
-            continue
-        words |= model.spec.descriptions
-        if row.scored_by != "knn" and logits is None:
-            as_the_data_has_it = {output: index for index, output in enumerate(subject.outputs or ())}
-            spelt = list(model.classes)
-            if len(spelt) == 1:
-                spelt.insert(0, f"not {spelt[0]}")
-            lookup = np.zeros(len(spelt), np.int64)
-            if are_output_numbers(classes, subject.outputs, spelt):
-                # So that one column never mixes the data's numbers with the model's names.
-                if tuple(spelt) != unnamed(len(spelt)):
-                    words |= {str(output): words.get(name, name) for output, name in enumerate(spelt)}
-                spelt = [str(output) for output in range(len(spelt))]
-            for output in np.unique(found).tolist():
-                own = as_the_data_has_it.get(output)
-                lookup[output] = places.setdefault(spelt[output], len(places)) if own is None else own
-            found = lookup[found]
-        guesses.append(
-            TopPredictions(
-                row, found, np.asarray(tally.in_order("probability")), None if logits is None else logits > 0
-            )
-        )
-    names = [words[name].partition(",")[0] if name in words else name for name in places]
-    files = [split.images.name(index) for index in range(len(split))]
-    return Predictions(files, list(places), names, split.labels if split.labelled else None, guesses)
-
-
-def _maps(results: SweepResults, scored: Sequence[Scored], split: Split) -> dict[str, list[Panel]]:
-    native, best = scored[0], layout.best_by_size(results)
-    others = [each for each in scored[1:] if best.get(each.row.size) is each.row and each.row.size != native.row.size]
-    spread = np.unique(np.linspace(0, len(others) - 1, min(len(others), _SIZES_MAPPED - 1)).round().astype(int))
-    shown = [native, *(others[at] for at in spread)]
-    # Of different classes where there are any, and the same in every report on this split.
-    firsts = np.unique(split.strata(), return_index=True)[1]
-    pool = firsts if len(firsts) >= _IMAGES_MAPPED else np.arange(len(split))
-    chosen = np.sort(np.random.default_rng(0).permutation(pool)[:_IMAGES_MAPPED]).tolist()
     maps = {}
-    for at, views in _read(split, chosen, native, [each.row.size for each in shown]):
-        looks = [look(each.model, view) for each, view in zip(shown, views, strict=True)]
-        panels = [
-            Panel(
-                each.row,
-                picture(seen.pixels, "JPEG"),
-                None if seen.attention is None else attention_picture(seen.attention, seen.pixels),
-                picture(255 * feature_colours(seen.features, looks[0].features), "PNG"),
-            )
-            for each, seen in zip(shown, looks, strict=True)
+    if not results.partial:
+        maps = {paths.hide(file): panels for file, panels in draw_maps(results, scored_rows, scored_split).items()}
+    return ErrorAnalysis(paths.hide(scored_split.images.location), predictions, thumbnails, maps)
+
+
+class TopPredictions(NamedTuple):
+    """What one row of a sweep predicts for each image.
+
+    Attributes:
+        row: The row.
+        classes: `[N]`, the likeliest class, as an index into `Predictions.classes`.
+        probabilities: `[N]`, that class's probability.
+        multi_hot: If an image may have several labels, `[N, classes]` booleans for a probability above one half.
+    """
+
+    row: Row
+    classes: np.ndarray
+    probabilities: np.ndarray
+    multi_hot: np.ndarray | None
+
+    @property
+    def predicted_labels(self) -> np.ndarray:
+        """The predictions in the form of the labels: `multi_hot` if there is one, and otherwise `classes`."""
+        return self.classes if self.multi_hot is None else self.multi_hot
+
+
+class ClassCounts(NamedTuple):
+    """For each class, the number of images that have it, that were predicted to, and that are both."""
+
+    num_images: np.ndarray
+    num_predicted: np.ndarray
+    num_correct: np.ndarray
+
+    @property
+    def recall(self) -> np.ndarray:
+        """Each class's recall in percent, or NaN if it has no images."""
+        return _percent(self.num_correct, self.num_images)
+
+    @property
+    def precision(self) -> np.ndarray:
+        """Each class's precision in percent, or NaN if it is never predicted."""
+        return _percent(self.num_correct, self.num_predicted)
+
+    def occurring_classes(self) -> list[int]:
+        """Return the classes that have an image or were predicted for one."""
+        return np.flatnonzero(self.num_images + self.num_predicted).tolist()
+
+
+class Confusion(NamedTuple):
+    """The number of images of one class that were taken for another."""
+
+    label: int
+    prediction: int
+    num_images: int
+
+
+class RecallChange(NamedTuple):
+    """For each class, the points of recall that a row gains over the native model, and McNemar's test of that gain."""
+
+    points: np.ndarray
+    z_scores: np.ndarray
+    is_significant: np.ndarray
+
+
+@dataclass
+class Predictions:
+    """A sweep's predictions, image by image. The methods that compare them with the labels need labels.
+
+    Attributes:
+        files: The name of each image.
+        classes: The data's classes, and then any others that a model can predict.
+        display_names: The same classes for a reader, with words in place of ids.
+        labels: `[N]` classes or `[N, classes]` booleans, as in a split. None if the images have none.
+        rows: The native model's predictions, and then each row's.
+    """
+
+    files: list[str]
+    classes: list[str]
+    display_names: list[str]
+    labels: np.ndarray | None
+    rows: list[TopPredictions]
+
+    @property
+    def native(self) -> TopPredictions:
+        """The predictions of the first source at its native size."""
+        return self.rows[0]
+
+    def hits(self, predictions: TopPredictions) -> np.ndarray:
+        """Return whether each image's likeliest class is its label, or one of its labels."""
+        assert self.labels is not None
+        top1 = torch.from_numpy(predictions.classes)[:, None]
+        return matches_label(top1, torch.from_numpy(self.labels))[:, 0].numpy()
+
+    def class_counts(self, predictions: TopPredictions) -> ClassCounts:
+        """Count the images of each class, for its precision and recall."""
+        assert self.labels is not None
+        return ClassCounts(
+            num_images=self._count_by_class(self.labels),
+            num_predicted=self._count_by_class(predictions.predicted_labels),
+            num_correct=self._count_labels(self._recalled(predictions)),
+        )
+
+    def confusions(self) -> list[Confusion]:
+        """Return the native model's confusions, commonest first. Multi-label data has none."""
+        if self.labels is None or self.labels.ndim == 2:
+            return []
+        pairs = np.stack([self.labels, self.native.classes], axis=1)
+        wrong_pairs, counts = np.unique(pairs[~self.hits(self.native)], axis=0, return_counts=True)
+        commonest_first = np.argsort(-counts, kind="stable")
+        return [Confusion(*values) for values in np.column_stack([wrong_pairs, counts])[commonest_first].tolist()]
+
+    def surest_mistakes(self) -> np.ndarray:
+        """Return the indices of the images that the native model has wrong, most confident first."""
+        wrong = np.flatnonzero(~self.hits(self.native))
+        return wrong[np.argsort(-self.native.probabilities[wrong], kind="stable")]
+
+    def recall_change(self, predictions: TopPredictions, num_rows: int) -> RecallChange:
+        """Compare a row's recall with the native model's, image by image.
+
+        A change is significant only after allowing for every class of `num_rows` rows.
+        """
+        assert self.labels is not None
+        recalled = self._recalled(predictions)
+        native_recalled = self._recalled(self.native)
+        won = self._count_labels(recalled & ~native_recalled)
+        lost = self._count_labels(native_recalled & ~recalled)
+        z_scores = (won - lost) / np.sqrt(np.maximum(won + lost, 1))
+
+        num_images = self._count_by_class(self.labels)
+        num_classes = max(int(np.count_nonzero(num_images)), 1)
+        is_significant = np.abs(z_scores) > critical_z(num_rows * num_classes)
+        return RecallChange(_percent(won - lost, num_images), z_scores, is_significant)
+
+    def _recalled(self, predictions: TopPredictions) -> np.ndarray:
+        """Return which of the labels were predicted, as booleans in the labels' shape."""
+        if predictions.multi_hot is None:
+            return self.hits(predictions)
+        return predictions.multi_hot & np.asarray(self.labels)
+
+    def _count_labels(self, mask: np.ndarray) -> np.ndarray:
+        """Count, for each class, the labels that a mask in their shape selects."""
+        assert self.labels is not None
+        return self._count_by_class(mask if self.labels.ndim == 2 else self.labels[mask])
+
+    def _count_by_class(self, classes: np.ndarray) -> np.ndarray:
+        """Count each class in `[N]` classes or `[N, classes]` booleans."""
+        if classes.ndim == 2:
+            return classes.sum(0)
+        return np.bincount(classes, minlength=len(self.classes))
+
+
+def _percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Return `part` as a percentage of `whole`, and NaN where that is zero."""
+    return np.divide(100 * part, whole, out=np.full(len(part), np.nan), where=whole > 0)
+
+
+def _collect_predictions(scored_rows: Sequence[ScoredRow], split: Split, data_classes: Sequence[str]) -> Predictions:
+    """Gather the predictions of every row that makes any, with one numbering of the classes for all the models."""
+    vocabulary = _ClassVocabulary(data_classes, split.labelled)
+    rows = []
+    for scored in scored_rows:
+        scores = scored.scores
+        if not scores.has("prediction"):
+            continue
+        vocabulary.descriptions |= scored.model.spec.descriptions
+        classes = scores.in_split_order("prediction")
+        multi_hot = None
+        # Multi-label and k-NN predictions are the data's classes already. The others are a head's outputs.
+        if scores.has("class_scores"):
+            multi_hot = scores.in_split_order("class_scores") > 0
+        elif scored.row.scored_by != "knn":
+            classes = vocabulary.add_outputs(classes, scored.model.classes, scored.source.output_indices)
+        rows.append(TopPredictions(scored.row, classes, scores.in_split_order("probability"), multi_hot))
+
+    return Predictions(
+        files=[split.images.name(index) for index in range(len(split))],
+        classes=list(vocabulary.indices),
+        display_names=vocabulary.display_names(),
+        labels=split.labels if split.labelled else None,
+        rows=rows,
+    )
+
+
+class _ClassVocabulary:
+    """A numbering of the data's classes, which grows by each other class that a head predicts."""
+
+    def __init__(self, data_classes: Sequence[str], labelled: bool) -> None:
+        self.data_classes = data_classes
+        self.indices = {name: index for index, name in enumerate(data_classes)} if labelled else {}
+        self.descriptions: dict[str, str] = {}
+
+    def add_outputs(
+        self, outputs: np.ndarray, head_classes: Sequence[str], output_indices: Sequence[int] | None
+    ) -> np.ndarray:
+        """Return a head's predictions in this numbering, and add the classes that it lacks.
+
+        Args:
+            outputs: For each image, the index of the output that the head predicts.
+            head_classes: The name of each output.
+            output_indices: For each class of the data, the index of the head's output. None without labels.
+        """
+        names = list(head_classes)
+        if len(names) == 1:
+            names.insert(0, f"not {names[0]}")
+        if are_output_numbers(self.data_classes, output_indices, names):
+            # The outputs are named by number too, so that one column never mixes the data's numbers with the model's
+            # names. Those become descriptions.
+            if tuple(names) != unnamed(len(names)):
+                self.descriptions |= {
+                    str(output): self.descriptions.get(name, name) for output, name in enumerate(names)
+                }
+            names = [str(output) for output in range(len(names))]
+
+        data_class_of_output = {output: index for index, output in enumerate(output_indices or ())}
+        class_of_output = np.zeros(len(names), np.int64)
+        for output in np.unique(outputs).tolist():
+            if output in data_class_of_output:
+                class_of_output[output] = data_class_of_output[output]
+            else:
+                class_of_output[output] = self.indices.setdefault(names[output], len(self.indices))
+        return class_of_output[outputs]
+
+    def display_names(self) -> list[str]:
+        """Return each class's name or, if it has a description, the first of the synonyms in that."""
+        return [
+            self.descriptions[name].partition(",")[0] if name in self.descriptions else name for name in self.indices
         ]
-        maps[split.images.name(at)] = sorted(panels, key=lambda panel: panel.row.size[0] * panel.row.size[1])
-    return maps
-
-
-def _read(split: Split, indices: list[int], native: Scored, sizes: list[Size]) -> list[tuple[int, list[Tensor]]]:
-    """Those that can still be read, each at every size."""
-    if not indices:
-        return []
-    batch = ViewBatches(split, [EvalTransform(size, native.model.preprocessing) for size in sizes], 1)[
-        np.array(indices)
-    ]
-    return [(at, [view[place] for view in batch.views]) for place, at in enumerate(batch.indices.tolist())]

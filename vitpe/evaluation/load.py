@@ -1,4 +1,7 @@
-"""`vitpe.load`: a SOURCE as a model."""
+"""`vitpe.load`: open a SOURCE as a model, and resize it if asked.
+
+It is in this package because the default resizing method, `auto`, runs the model.
+"""
 
 import logging
 import os
@@ -45,13 +48,16 @@ def load(
         classes: The classes of the head, in its order: a list, or a file of them. `[]` drops the head.
         multi_label: Whether each output has a sigmoid of its own, for a source that does not say.
     """
-    stated_grid = None if grid is None else format_grid(parse_size(grid))
-    head = to_jsonable({"base": base, "classes": classes, "multi_label": multi_label})
-    loaded = read_source(source, Architecture(name, args or {}, stated_grid, weights, **head))
+    grid_text = None if grid is None else format_grid(parse_size(grid))
+    head_settings = to_jsonable({"base": base, "classes": classes, "multi_label": multi_label})
+    architecture = Architecture(name, args or {}, grid_text, weights, **head_settings)
+    loaded = read_source(source, architecture)
     loaded.require_own_answers()
     logger.info(loaded.report())
     if size is None and method is None:
         return loaded.model
-    move = ResizePlanner(loaded.model, Hardware(torch.device("cpu"), torch.float32)).plan_new_size(size, method)
-    logger.info(f"Size {format_size(move.size)}: {move}.")
-    return resize_model(loaded.model, move)
+
+    planner = ResizePlanner(loaded.model, Hardware(torch.device("cpu"), torch.float32))
+    resize = planner.plan_new_size(size, method)
+    logger.info(f"Size {format_size(resize.size)}: {resize}.")
+    return resize_model(loaded.model, resize)

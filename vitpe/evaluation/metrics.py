@@ -1,4 +1,7 @@
-"""Per-image scores, and the metrics made from them."""
+"""Scores for each image of a batch, and the metrics that `PerImageScores` makes from them.
+
+"Native" outputs are those of the model at the size that it was trained at, which a resized model is compared with.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -10,18 +13,28 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 
+from vitpe.evaluation.inference import coarser_grid, pool_to_grid
 from vitpe.evaluation.intervals import Outcome
 
-_JACKKNIFE_BLOCKS = 20
-NEIGHBOURS = 20
-_NEIGHBOUR_TEMPERATURE = 0.07
+NUM_NEIGHBORS = 20
+_KNN_TEMPERATURE = 0.07
+_TOP_K = 5
+_NUM_CALIBRATION_BINS = 15
+_NUM_JACKKNIFE_BLOCKS = 20
 
 
 @dataclass
-class Tally:
-    """What is kept of each image under one move: a few numbers, and its logits only if it may have several labels.
+class PerImageScores:
+    """What a sweep keeps of each image for one resized model: a few numbers, and logits only for multi-label data.
 
     Attributes:
+        batches: For each batch, these columns, or those of them that apply:
+            `index` is the image's index in its split, and `label` its class, or a boolean for each class.
+            `top1`, `top5` and `loss` score the outputs against the label.
+            `prediction` and `probability` are the likeliest class and its probability.
+            `class_scores` has a logit for each class, if an image may have several labels.
+            `agrees` and `patch_agreement` compare the outputs and the patch features with the native ones.
+        seconds: The time that the model took on each batch.
         groups: The number of each image's patient or other group, for the whole split, if the data has groups.
     """
 
@@ -29,131 +42,246 @@ class Tally:
     seconds: list[float] = field(default_factory=list)
     groups: np.ndarray | None = None
 
-    def column(self, name: str) -> np.ndarray | None:
-        return np.concatenate([batch[name] for batch in self.batches]) if name in self.batches[0] else None
+    def has(self, name: str) -> bool:
+        """Return whether there is a column of this name."""
+        return name in self.batches[0]
 
-    def in_order(self, name: str) -> np.ndarray | None:
-        """As the images stand in their split."""
-        values = self.column(name)
-        return None if values is None else values[np.argsort(np.asarray(self.column("index")))]
+    def column(self, name: str) -> np.ndarray:
+        """Return a column over all the batches, in the order that the images were scored."""
+        return np.concatenate([batch[name] for batch in self.batches])
 
-    def groups_in_order(self) -> np.ndarray | None:
-        return None if self.groups is None else self.groups[np.asarray(self.in_order("index"))]
+    def in_split_order(self, name: str) -> np.ndarray:
+        """Return a column in the order that the images have in their split."""
+        return self.column(name)[np.argsort(self.column("index"))]
+
+    def groups_in_split_order(self) -> np.ndarray | None:
+        """Return the group of each scored image, to go with `in_split_order`."""
+        if self.groups is None:
+            return None
+        return self.groups[self.in_split_order("index")]
+
+    def batch_sizes(self) -> list[int]:
+        """Return the number of images in each batch."""
+        return [len(batch["index"]) for batch in self.batches]
 
     def mean(self, name: str, scale: float = 100) -> float | None:
+        """Return the mean of a column, by default in percent. None if there is no such column."""
+        if not self.has(name):
+            return None
         values = self.column(name)
-        return None if values is None else float(scale * values.sum(dtype=np.float64) / len(values))
+        return float(scale * values.sum(dtype=np.float64) / len(values))
 
     def images_per_second(self) -> float:
-        """Of one device. The slowest batch is left out, since the first pays for warming up."""
-        timed = sorted(zip(self.seconds, (len(batch["agrees"]) for batch in self.batches), strict=True))
-        seconds, images = zip(*(timed[:-1] or timed), strict=True)
-        return sum(images) / sum(seconds)
+        """Return the throughput of one device. The slowest batch is left out, since the first pays for warming up."""
+        timings = sorted(zip(self.seconds, self.batch_sizes(), strict=True))
+        if len(timings) > 1:
+            timings.pop()
+        seconds, batch_sizes = zip(*timings, strict=True)
+        return sum(batch_sizes) / sum(seconds)
 
     def balanced_top1(self) -> float | None:
-        """The mean of the classes' accuracies."""
-        labels, hits = self.column("label"), self.column("top1")
-        if labels is None or hits is None or labels.ndim == 2:
+        """Return the mean of the classes' accuracies, in percent. None unless each image has one label."""
+        if not self.has("top1") or self.has("class_scores"):
             return None
-        counts = np.bincount(labels)
-        return float(100 * (np.bincount(labels, hits)[counts > 0] / counts[counts > 0]).mean())
+        labels = self.column("label")
+        num_images = np.bincount(labels)
+        num_correct = np.bincount(labels, weights=self.column("top1"))
+        present = num_images > 0
+        return float(100 * (num_correct[present] / num_images[present]).mean())
+
+    def calibration_error(self) -> float | None:
+        """Return the expected calibration error in percent, over 15 equal bins of confidence.
+
+        None unless a head was scored, on images with one label each.
+        """
+        if not self.has("loss") or self.has("class_scores"):
+            return None
+        confidence = torch.from_numpy(self.column("probability"))
+        correct = torch.from_numpy(self.column("top1")).long()
+        return 100 * binary_calibration_error(confidence, correct, _NUM_CALIBRATION_BINS).item()
 
     @cached_property
     def average_precisions(self) -> tuple[float, np.ndarray] | None:
-        """The mean average precision, and the same with each of twenty blocks of images left out."""
-        scores, truth = self.column("class_scores"), self.column("label")
-        if scores is None or truth is None:
+        """The mean average precision, and the same with each of twenty blocks of images left out, for `jackknife`.
+
+        None unless an image may have several labels.
+        """
+        if not self.has("class_scores"):
             return None
-        indices = np.asarray(self.column("index"))
+        indices = self.column("index")
+        # The images of a group are left out together.
         units = indices if self.groups is None else self.groups[indices]
-        blocks = np.unique(units % _JACKKNIFE_BLOCKS, return_inverse=True)[1]
-        whole, *parts = _mean_average_precisions(scores, truth, blocks).tolist()
-        return whole, np.array(parts)
+        _, blocks = np.unique(units % _NUM_JACKKNIFE_BLOCKS, return_inverse=True)
+        precisions = _leave_one_block_out_map(self.column("class_scores"), self.column("label"), blocks)
+        return float(precisions[0]), precisions[1:]
 
     def outcome(self) -> Outcome:
+        """Return what `compare_outcomes` needs to pair these scores with others on the same images."""
         if self.average_precisions:
-            return {"map": [self.average_precisions[0], *self.average_precisions[1].tolist()]}
-        name = "top1" if "top1" in self.batches[0] else "agrees"
-        outcome = {name: np.asarray(self.in_order(name)).tolist()}
-        groups = self.groups_in_order()
-        return outcome if groups is None else outcome | {"groups": groups.tolist()}
-
-    def calibration_error(self) -> float | None:
-        """Expected calibration error in percent, over 15 equal bins of confidence."""
-        confidence, correct = self.column("probability"), self.column("top1")
-        if confidence is None or correct is None or "loss" not in self.batches[0] or "class_scores" in self.batches[0]:
-            return None
-        return 100 * binary_calibration_error(torch.from_numpy(confidence), torch.from_numpy(correct).long(), 15).item()
+            overall, without_each_block = self.average_precisions
+            return {"map": [overall, *without_each_block.tolist()]}
+        metric = "top1" if self.has("top1") else "agrees"
+        outcome = {metric: self.in_split_order(metric).tolist()}
+        groups = self.groups_in_split_order()
+        if groups is not None:
+            outcome["groups"] = groups.tolist()
+        return outcome
 
 
-def softmax_logits(logits: Tensor) -> Tensor:
+def head_scores(logits: Tensor, labels: Tensor, output_indices: Tensor, multi_label: bool = False) -> dict[str, Tensor]:
+    """Score a head's logits against the labels, and return columns for `PerImageScores`.
+
+    Args:
+        logits: `[N, outputs]`.
+        labels: `[N]` classes of the data, or `[N, classes]` zeros and ones if an image may have several.
+        output_indices: For each class of the data, the index of the model's output.
+        multi_label: Whether the model has a sigmoid for each output, whatever the data has.
+    """
+    class_scores, targets = _align_with_labels(logits, labels, output_indices)
+    scores = topk_hits(class_scores, targets)
+    if labels.ndim == 2:
+        scores |= top_prediction(class_scores, multi_label=True)
+        scores["loss"] = F.binary_cross_entropy_with_logits(class_scores, targets, reduction="none").mean(1)
+        scores["class_scores"] = class_scores
+    else:
+        scores |= head_prediction(logits, multi_label)
+        scores["loss"] = F.cross_entropy(class_scores, targets, reduction="none")
+    return scores
+
+
+def top1_hits(logits: Tensor, labels: Tensor, output_indices: Tensor) -> Tensor:
+    """Return whether a head is right on each image, as `head_scores` counts it.
+
+    Args:
+        logits: `[N, outputs]`.
+        labels: `[N]` classes of the data, or `[N, classes]` if an image may have several. Any of them is then right.
+        output_indices: For each class of the data, the index of the model's output.
+    """
+    class_scores, targets = _align_with_labels(logits, labels, output_indices)
+    return topk_hits(class_scores, targets)["top1"]
+
+
+def _align_with_labels(logits: Tensor, labels: Tensor, output_indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return logits and labels that number the classes alike: as the data does if it is multi-label, else the model."""
+    if labels.ndim == 2:
+        return logits[:, output_indices], labels
+    return expand_binary_logits(logits), output_indices[labels]
+
+
+def topk_hits(class_scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return whether each image's label is first among its scores, as `top1`, and in the first five, as `top5`.
+
+    A class whose score is not finite, such as one that is masked or has no votes, is never a hit.
+    """
+    top = class_scores.topk(min(_TOP_K, class_scores.shape[1]))
+    hits = matches_label(top.indices, labels) & top.values.isfinite()
+    return {"top1": hits[:, 0], "top5": hits.any(1)}
+
+
+def matches_label(predictions: Tensor, labels: Tensor) -> Tensor:
+    """Return which of `[N, K]` predicted classes are right. With `[N, classes]` labels, any of an image's is right."""
+    if labels.ndim == 2:
+        return labels.gather(1, predictions) > 0
+    return predictions == labels[:, None]
+
+
+def head_prediction(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
+    """Return `top_prediction` for a head's logits. A head of one logit chooses between no and yes."""
+    is_binary = logits.shape[1] == 1
+    return top_prediction(expand_binary_logits(logits), multi_label=multi_label and not is_binary)
+
+
+def top_prediction(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
+    """Return each image's likeliest class, as `prediction`, and its `probability`."""
+    probabilities = logits.sigmoid() if multi_label else logits.softmax(1)
+    # The same call as in `topk_hits`, since argmax may break a tie another way.
+    top = logits.topk(min(_TOP_K, logits.shape[1]))
+    return {"prediction": top.indices[:, 0], "probability": probabilities.amax(1)}
+
+
+def expand_binary_logits(logits: Tensor) -> Tensor:
     """Return a head of one logit as two, for no and yes, whose softmax is its sigmoid. Other logits are unchanged."""
     return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
-def rank_scores(class_scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """With `[N, classes]` labels, a guess is right if it is any of the image's."""
-    best = class_scores.topk(min(5, class_scores.shape[1]))
-    hits = labels.gather(1, best.indices) > 0 if labels.ndim == 2 else best.indices == labels[:, None]
-    hits &= best.values.isfinite()
-    return {"top1": hits[:, 0], "top5": hits.any(1)}
+def knn_scores(features: Tensor, labels: Tensor, bank: Tensor, bank_labels: Tensor) -> dict[str, Tensor]:
+    """Classify images by their nearest neighbours, and return columns for `PerImageScores`.
+
+    Each neighbour's vote is weighted by its cosine, as in DINO.
+
+    Args:
+        features: `[N, D]`, of the images to score.
+        labels: Their `[N]` classes, or `[N, classes]` zeros and ones if an image may have several.
+        bank: `[M, D]` features of unit length, among which the neighbours are found.
+        bank_labels: The labels of the bank, in the form of `labels`.
+    """
+    nearest = (F.normalize(features) @ bank.T).topk(min(NUM_NEIGHBORS, len(bank)))
+    weights = (nearest.values / _KNN_TEMPERATURE).exp()
+    neighbor_labels = bank_labels[nearest.indices]
+    if bank_labels.ndim == 2:
+        votes = torch.einsum("nk,nkc->nc", weights, neighbor_labels) / weights.sum(1, keepdim=True)
+    else:
+        num_classes = 1 + max(int(bank_labels.max()), int(labels.max()))
+        votes = features.new_zeros(len(features), num_classes).scatter_add_(1, neighbor_labels, weights)
+
+    log_votes = votes.log()
+    scores = topk_hits(log_votes, labels)
+    if labels.ndim == 1:
+        return scores | top_prediction(log_votes, multi_label=False)
+    # With several labels, a class's share of the votes stands as its probability.
+    logits = log_votes.exp().logit(eps=1e-6)
+    return scores | top_prediction(logits, multi_label=True) | {"class_scores": logits}
 
 
-def head_scores(logits: Tensor, labels: Tensor, outputs: Tensor, multi_label: bool = False) -> dict[str, Tensor]:
-    """`outputs` has the index among the logits of each class of the data. `multi_label` describes the model."""
-    if labels.ndim == 2:
-        own = logits[:, outputs]
-        losses = F.binary_cross_entropy_with_logits(own, labels, reduction="none").mean(1)
-        return rank_scores(own, labels) | best_guess(own, True) | {"loss": losses, "class_scores": own}
-    multi_label = multi_label and logits.shape[1] > 1
-    logits = softmax_logits(logits)
-    losses = F.cross_entropy(logits, outputs[labels], reduction="none")
-    return rank_scores(logits, outputs[labels]) | best_guess(logits, multi_label) | {"loss": losses}
+def mean_average_precision(scores: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean average precision in percent, over the classes that occur.
+
+    Both arrays are `[N, classes]`. A class's average precision is the mean of the precisions at its images' scores.
+    """
+    one_block = np.zeros(len(scores), np.int64)
+    return float(_leave_one_block_out_map(scores, labels, one_block)[0])
 
 
-def best_guess(logits: Tensor, multi_label: bool) -> dict[str, Tensor]:
-    chances = logits.sigmoid() if multi_label else logits.softmax(1)
-    # topk, as for the accuracy, since argmax may break a tie otherwise.
-    return {"guess": logits.topk(min(5, logits.shape[1])).indices[:, 0], "probability": chances.amax(1)}
+def _leave_one_block_out_map(scores: np.ndarray, labels: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Return the mean average precision of all the images, and then with each block of them left out.
+
+    `blocks` has the number of each image's block, from 0.
+    """
+    num_blocks = int(blocks.max(initial=0)) + 1
+    # [subsets, blocks]. Subset 0 keeps every block, and subset b + 1 all but block b.
+    subsets = np.vstack([np.ones(num_blocks), 1 - np.eye(num_blocks)])
+    precision_sums = np.zeros(len(subsets))
+    num_classes = np.zeros(len(subsets))
+    for class_index in np.flatnonzero(labels.any(0)):
+        class_scores = np.ascontiguousarray(scores[:, class_index])
+        positives = np.flatnonzero(labels[:, class_index])
+        thresholds = np.unique(class_scores[positives])
+
+        # Each image goes in the bin of its block and of the highest threshold that its score reaches.
+        bins = np.searchsorted(thresholds, class_scores, side="right") * num_blocks + blocks
+        shape = (len(thresholds) + 1, num_blocks)
+        image_counts = np.bincount(bins, minlength=math.prod(shape)).reshape(shape)
+        positive_counts = np.bincount(bins[positives], minlength=math.prod(shape)).reshape(shape)
+        # [thresholds, subsets], from the highest threshold down. Row 0, of images that reach none, is dropped.
+        predicted = image_counts[:0:-1] @ subsets.T
+        true_positives = positive_counts[:0:-1] @ subsets.T
+
+        precisions = true_positives.cumsum(0) / np.maximum(predicted.cumsum(0), 1)
+        num_positives = true_positives.sum(0)
+        precision_sums += (precisions * true_positives).sum(0) / np.maximum(num_positives, 1)
+        num_classes += num_positives > 0
+    return 100 * precision_sums / np.maximum(num_classes, 1)
 
 
-def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
-    """In percent, over the classes that occur. A class's is the mean precision at the score of each of its images."""
-    return float(_mean_average_precisions(scores, truth, np.zeros(len(scores), np.int64))[0])
-
-
-def _mean_average_precisions(scores: np.ndarray, truth: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Return the mean average precision of all the images, and then with each of the numbered groups left out."""
-    count = int(groups.max(initial=0)) + 1
-    # Row 0 keeps every group, and row g + 1 all but group g.
-    keeps = np.vstack([np.ones(count), 1 - np.eye(count)])
-    totals = np.zeros(count + 1)
-    classes = np.zeros(count + 1)
-    for column in np.flatnonzero(truth.any(0)):
-        class_scores = np.ascontiguousarray(scores[:, column])
-        present = np.flatnonzero(truth[:, column])
-        thresholds = np.unique(class_scores[present])
-        # By threshold and group: the images whose scores reach that threshold and no higher one.
-        cells = np.searchsorted(thresholds, class_scores, side="right") * count + groups
-        shape = (len(thresholds) + 1, count)
-        called = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)[:0:-1] @ keeps.T
-        found = np.bincount(cells[present], minlength=math.prod(shape)).reshape(shape)[:0:-1] @ keeps.T
-        precisions = found.cumsum(0) / np.maximum(called.cumsum(0), 1)
-        positives = found.sum(0)
-        totals += (precisions * found).sum(0) / np.maximum(positives, 1)
-        classes += positives > 0
-    return 100 * totals / np.maximum(classes, 1)
-
-
-def agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
-    """Per image, whether the class is the native model's or, for features, the cosine between the two."""
+def output_agreement(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Return for each image whether its class is the native one or, for features, the cosine between the two."""
     if not are_logits:
         return F.cosine_similarity(outputs, native)
-    return softmax_logits(outputs).argmax(1) == softmax_logits(native).argmax(1)
+    return expand_binary_logits(outputs).argmax(1) == expand_binary_logits(native).argmax(1)
 
 
-def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
-    """Per image, the cosine between two outputs, less the part that all images share.
+def output_similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Return for each image the cosine between its outputs and the native ones, less the part that all images share.
 
     Top-1 agreement is too coarse for a few dozen images, and KL divergence rewards a model for being unsure.
     """
@@ -161,36 +289,40 @@ def similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
         # A cosine of single numbers is only their sign.
         return 1 - (outputs.sigmoid() - native.sigmoid()).abs()[:, 0]
     if are_logits:
-        outputs, native = outputs - outputs.mean(1, keepdim=True), native - native.mean(1, keepdim=True)
-    shared = native.mean(0)
-    return F.cosine_similarity(outputs - shared, native - shared)
+        outputs = outputs - outputs.mean(1, keepdim=True)
+        native = native - native.mean(1, keepdim=True)
+    mean_output = native.mean(0)
+    return F.cosine_similarity(outputs - mean_output, native - mean_output)
 
 
-def expected_loss(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
-    """Per image, the accuracy that is likely lost, from no labels. For features, it is one less their cosine.
+def expected_accuracy_loss(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
+    """Estimate for each image, without labels, the accuracy that is lost against the native outputs.
 
-    Where two models differ, one of their two classes is taken to be right, at the odds that the native model gives.
+    Where the two models differ, one of their two classes is taken to be right, at the odds that the native model gives.
+    For features, the loss is one less their cosine.
     """
     if not are_logits:
         return 1 - F.cosine_similarity(outputs, native)
-    outputs = softmax_logits(outputs)
-    native = softmax_logits(native)
-    margins = native.amax(1) - native.gather(1, outputs.argmax(1, keepdim=True))[:, 0]
+    predictions = expand_binary_logits(outputs).argmax(1, keepdim=True)
+    native = expand_binary_logits(native)
+    margins = native.amax(1) - native.gather(1, predictions)[:, 0]
     return (margins / 2).tanh()
 
 
-def neighbour_votes(features: Tensor, bank: Tensor, bank_labels: Tensor, classes: int) -> Tensor:
-    """Log votes per class from the nearest rows of a normalised bank, weighted by cosine as in DINO."""
-    nearest = (F.normalize(features) @ bank.T).topk(min(NEIGHBOURS, len(bank)))
-    weights = (nearest.values / _NEIGHBOUR_TEMPERATURE).exp()
-    if bank_labels.ndim == 2:
-        return (torch.einsum("nk,nkc->nc", weights, bank_labels[nearest.indices]) / weights.sum(1, keepdim=True)).log()
-    return features.new_zeros(len(features), classes).scatter_add_(1, bank_labels[nearest.indices], weights).log()
+def patch_agreement(patches: Tensor, native: Tensor) -> Tensor:
+    """Return for each image the mean cosine between its patch features and the native ones of the same region.
+
+    Both are `[N, D, H, W]`, and are compared on the coarser of their grids.
+    """
+    grid = coarser_grid((patches.shape[2], patches.shape[3]), (native.shape[2], native.shape[3]))
+    return F.cosine_similarity(pool_to_grid(patches, grid), pool_to_grid(native, grid)).mean((1, 2))
 
 
-def neighbour_scores(votes: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """With several labels, a class's share of the votes stands as its probability."""
-    if labels.ndim == 1:
-        return rank_scores(votes, labels) | best_guess(votes, False)
-    logits = votes.exp().logit(1e-6)
-    return rank_scores(votes, labels) | best_guess(logits, True) | {"class_scores": logits}
+# fmt: off  # SHIM
+# isort: off  # SHIM
+Tally = PerImageScores  # SHIM
+softmax_logits = expand_binary_logits  # SHIM
+rank_scores = topk_hits  # SHIM
+agreement = output_agreement  # SHIM
+similarity = output_similarity  # SHIM
+expected_loss = expected_accuracy_loss  # SHIM

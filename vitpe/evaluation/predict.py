@@ -1,16 +1,23 @@
-"""`vitpe predict`: the likeliest classes of some images, and their embeddings."""
+"""`vitpe predict`: the likeliest classes of some images, and their embeddings.
 
+The files are written as the images are read, so that memory does not grow with the number of images.
+"""
+
+import json
 import logging
 import math
+import mmap
 import shutil
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,11 +29,12 @@ from vitpe.data.readers.listing import list_images
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, require_range
 from vitpe.evaluation.auto import ResizePlanner
-from vitpe.evaluation.inference import images_per_pass, infer
-from vitpe.evaluation.prediction_files import SUFFIXES, Guess, Prediction, writing_answers, writing_embeddings
+from vitpe.evaluation.inference import infer, inference_batch_size
 from vitpe.models.resize import resize_model
 from vitpe.models.vit import ViT
+from vitpe.report.text import CsvWriter
 from vitpe.sizes import SizeLike, format_size, parse_size
+from vitpe.utils.atomic import atomic_open, atomic_open_text
 from vitpe.utils.hardware import Hardware, choose_hardware
 from vitpe.utils.private_paths import PrivatePaths, common_folder
 from vitpe.utils.run_folder import lock_file_for_writing
@@ -34,20 +42,47 @@ from vitpe.utils.settings import Settings, build_config
 
 logger = logging.getLogger(__name__)
 
+_MAX_BATCH_SIZE = 128
+_EMBEDDING_DTYPE = np.dtype("<f4")
+
+_EmbeddingKind = Literal["pooled", "patches"]
+
 
 @dataclass
-class Predicted:
-    """`done` counts the `unreadable` too, and is below `files` after Ctrl-C."""
+class ClassProbability:
+    """One of an image's likeliest classes. If its `name` is an id, as ImageNet's are, `description` has the words."""
 
-    files: int
-    done: int = 0
-    unreadable: int = 0
+    name: str
+    description: str
+    probability: float
+
+
+@dataclass
+class Prediction:
+    """The result for one file. One that cannot be read has an `error`, and no classes or embedding."""
+
+    file: str
+    top_classes: list[ClassProbability]
+    embedding: np.ndarray | None = None
+    error: str | None = None
+
+
+@dataclass
+class PredictionCounts:
+    """How far `predict` got. `num_done` includes the unreadable files, and is below `num_files` after Ctrl-C."""
+
+    num_files: int
+    num_done: int = 0
+    num_unreadable: int = 0
+
+
+PredictionHandler = Callable[[Prediction], None]
 
 
 def predict(
     source: str,
     images: Sequence[str],
-    show: Callable[[Prediction], None],
+    show: PredictionHandler,
     *,
     out: str | None = None,
     embeddings: str | None = None,
@@ -59,140 +94,294 @@ def predict(
     data: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
-) -> Predicted:
-    """With no file to write, each prediction goes to `show`. After Ctrl-C, the files hold what was done."""
+) -> PredictionCounts:
+    """Classify or embed images, and write or show the result for each. After Ctrl-C, the files hold what was done.
+
+    Args:
+        source: The model's SOURCE.
+        images: Image files, or folders to search.
+        show: Called with each prediction, if there is no file to write.
+        out: A .csv or .jsonl file for the classes.
+        embeddings: An .npz file for the embeddings.
+        per_patch: Write each patch's embedding, in place of the image's pooled one.
+        size: The image size. By default, the model's native size.
+        method: How the model is resized to `size`. By default, auto.
+        top: How many classes to give for each image.
+        model: The `name`, `args` and `grid` of a file of weights that does not describe itself.
+        data: Changes to the model's preprocessing.
+        device: auto, cpu, cuda, cuda:N or mps.
+        precision: auto, bf16-mixed, 16-mixed or 32-true.
+    """
     require_range("--top", top, 1)
     if per_patch and embeddings is None:
         raise UserError("--per_patch says which embeddings to write. Add --embeddings features.npz.")
+
     with ExitStack() as stack:
-        answers = _claim("--out", out, SUFFIXES, stack)
-        vectors = _claim("--embeddings", embeddings, (".npz",), stack)
-        given = [Path(image).expanduser() for image in images]
-        files = Split.of_files("images", "", [path for place in given for path in _expand(place)])
-        paths = PrivatePaths(_folders_to_name(given) if answers or vectors else [])
+        classes_path = _lock_output("--out", out, (".csv", ".jsonl"), stack)
+        embeddings_path = _lock_output("--embeddings", embeddings, (".npz",), stack)
+        inputs = [Path(image).expanduser() for image in images]
+        files = Split.of_files("images", "", [file for path in inputs for file in _list_files(path)])
+        # Printed paths are left whole.
+        private_paths = PrivatePaths(_input_folders(inputs) if classes_path or embeddings_path else [])
+
         hardware = choose_hardware(device, precision)
         loaded = open_source(source, model, data)
-        spec, hardware = loaded.model.spec, hardware.suited_to(loaded.model)
-        if not spec.classes and (answers or not vectors):
+        spec = loaded.model.spec
+        hardware = hardware.suited_to(loaded.model)
+        if not spec.classes and (classes_path or not embeddings_path):
             raise UserError(
                 f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
                 f"To train one: vitpe finetune {source} --data.dataset FOLDER"
             )
         require_unclipped(DatasetSplits(None, files), build_config(DataConfig, data or {}), loaded.model)
-        view = EvalTransform(spec.size if size is None else parse_size(size), spec.preprocessing)
+        image_size = spec.size if size is None else parse_size(size)
         logger.info(f"{loaded.report()}\nRunning on {hardware.explained}.")
-        move = ResizePlanner(loaded.model, hardware).plan(view.size, method)
-        moved = resize_model(loaded.model, move).to(hardware.device)
-        if move.size != spec.size:
-            logger.info(f"Size {format_size(move.size)}: {move}.")
 
-        top, tally = min(top, len(spec.classes)), Predicted(len(files))
-        reader = _Reader(moved, hardware, top, None if vectors is None else "patches" if per_patch else "pooled")
-        batches = ViewBatches(files, [view], min(images_per_pass(moved, hardware), 128))
-        takers: list[Callable[[Prediction], Any]] = []
-        if answers:
-            takers.append(stack.enter_context(writing_answers(answers, top, bool(spec.descriptions))))
-        if vectors:
-            takers.append(stack.enter_context(writing_embeddings(vectors, reader.shape)))
-            _require_room(vectors, len(files) * math.prod(reader.shape))
+        resize = ResizePlanner(loaded.model, hardware).plan(image_size, method)
+        resized = resize_model(loaded.model, resize).to(hardware.device)
+        if resize.size != spec.size:
+            logger.info(f"Size {format_size(resize.size)}: {resize}.")
+        batch_size = min(inference_batch_size(resized, hardware), _MAX_BATCH_SIZE)
+        batches = ViewBatches(files, [EvalTransform(image_size, spec.preprocessing)], batch_size)
+
+        top = min(top, len(spec.classes))
+        embedding_kind: _EmbeddingKind = "patches" if per_patch else "pooled"
+        predictor = _Predictor(resized, hardware, top, embedding_kind if embeddings_path else None)
+        writers = []
+        if classes_path:
+            writers.append(stack.enter_context(_classes_writer(classes_path, top, bool(spec.descriptions))))
+        if embeddings_path:
+            writers.append(stack.enter_context(_embeddings_writer(embeddings_path, predictor.embedding_shape)))
+            _require_disk_space(embeddings_path, len(files), predictor.embedding_shape)
+
+        counts = PredictionCounts(len(files))
         try:
-            for found in reader.predictions(batches):
-                found.file = paths.hide(found.file)
-                for take in takers or [show]:
-                    take(found)
-                tally.done, tally.unreadable = tally.done + 1, tally.unreadable + (found.error is not None)
+            for prediction in predictor.predict(batches):
+                prediction.file = private_paths.hide(prediction.file)
+                for handle in writers or [show]:
+                    handle(prediction)
+                counts.num_done += 1
+                if prediction.error is not None:
+                    counts.num_unreadable += 1
         except KeyboardInterrupt:
-            if not (takers and tally.done):
+            # If anything was written, the writers close normally and their files are kept.
+            if not writers or not counts.num_done:
                 raise
-    return tally
+    return counts
 
 
 @dataclass
-class _Reader:
+class _Predictor:
+    """A model on its device, which gives each image's `top` classes and, if asked, its embedding."""
+
     model: ViT
     hardware: Hardware
     top: int
-    embedding: str | None
+    embedding_kind: _EmbeddingKind | None
 
     @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """Of one image's embedding."""
-        if self.embedding == "patches":
+    def embedding_shape(self) -> tuple[int, ...]:
+        """The shape of one image's embedding."""
+        if self.embedding_kind == "patches":
             return (*self.model.grid_at(self.model.size), self.model.embed_dim)
-        blank = torch.zeros(1, self.model.channels, *self.model.size)
-        return (infer(self.model, blank, self.hardware, self._outputs).shape[1] - self.model.num_classes,)
+        blank_image = torch.zeros(1, self.model.channels, *self.model.size)
+        outputs = infer(self.model, blank_image, self.hardware, self._forward)
+        return (outputs.shape[1] - self.model.num_classes,)
 
-    def predictions(self, batches: ViewBatches) -> Iterator[Prediction]:
-        """One for each file, in their order."""
-        names, spec, problems, reached = batches.split.images, self.model.spec, deque[str](), 0
+    def predict(self, batches: ViewBatches) -> Iterator[Prediction]:
+        """Yield a prediction for every file, readable or not, in the files' order."""
+        files = batches.split.images
+        # A batch leaves out the files that cannot be read, and their messages are queued here.
+        errors: deque[str] = deque()
 
-        def failures(until: int) -> Iterator[Prediction]:
-            for file in map(names.name, range(reached, until)):
-                yield Prediction(file, [], error=problems.popleft().removeprefix(f"{file}: "))
+        def unreadable(start: int, stop: int) -> Iterator[Prediction]:
+            for index in range(start, stop):
+                file = files.name(index)
+                yield Prediction(file, [], error=errors.popleft().removeprefix(f"{file}: "))
 
-        device, every = self.hardware.device, range(len(batches))
-        for batch in read_batches(batches, "Reading", None, device, problems, every):
-            outputs = infer(self.model, batch.views[0], self.hardware, self._outputs).cpu()
-            logits, features = outputs.tensor_split([len(spec.classes)], dim=1)
-            best = self.model.probabilities(logits).topk(self.top)
-            rows = zip(
-                batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), features.numpy(), strict=True
-            )
-            for index, places, chances, vector in rows:
-                yield from failures(index)
-                reached, classes = index + 1, [spec.classes[place] for place in places]
-                guesses = [
-                    Guess(name, spec.descriptions.get(name, ""), chance)
-                    for name, chance in zip(classes, chances, strict=True)
-                ]
-                yield Prediction(names.name(index), guesses, vector if self.embedding else None)
-        yield from failures(len(names))
+        next_index = 0
+        for batch in read_batches(batches, "Reading", None, self.hardware.device, errors, range(len(batches))):
+            outputs = infer(self.model, batch.views[0], self.hardware, self._forward).cpu()
+            logits, embeddings = outputs.tensor_split([len(self.model.spec.classes)], dim=1)
+            rows = zip(batch.indices.tolist(), self._top_classes(logits), embeddings.numpy(), strict=True)
+            for index, top_classes, embedding in rows:
+                yield from unreadable(next_index, index)
+                yield Prediction(files.name(index), top_classes, embedding if self.embedding_kind else None)
+                next_index = index + 1
+        yield from unreadable(next_index, len(files))
 
-    def _outputs(self, images: Tensor) -> Tensor:
-        """The logits, if there are any, and then the embedding, flat."""
+    def _top_classes(self, logits: Tensor) -> Iterator[list[ClassProbability]]:
+        """Yield each image's likeliest classes, best first."""
+        spec = self.model.spec
+        top = self.model.probabilities(logits).topk(self.top)
+        for class_indices, probabilities in zip(top.indices.tolist(), top.values.tolist(), strict=True):
+            names = [spec.classes[index] for index in class_indices]
+            yield [
+                ClassProbability(name, spec.descriptions.get(name, ""), probability)
+                for name, probability in zip(names, probabilities, strict=True)
+            ]
+
+    def _forward(self, images: Tensor) -> Tensor:
+        """Return a row for each image: its logits, if there are any, and then its flattened embedding, if wanted."""
         model = self.model
-        if self.embedding is None:
+        if self.embedding_kind is None:
             return model(images)
         tokens = model.forward_features(images)
         outputs = model.forward_head(tokens)
-        if self.embedding == "patches":
-            features = tokens[:, model.adapter.prefix :].flatten(1)
+        if self.embedding_kind == "patches":
+            embeddings = tokens[:, model.adapter.prefix :].flatten(1)
+        elif model.classes:
+            embeddings = model.forward_head(tokens, pre_logits=True)
         else:
-            features = model.forward_head(tokens, pre_logits=True) if model.classes else outputs
-        return torch.cat([outputs[:, : model.num_classes].float(), features.float()], dim=1)
+            embeddings = outputs
+        return torch.cat([outputs[:, : model.num_classes].float(), embeddings.float()], dim=1)
 
 
-def _claim(flag: str, given: str | None, suffixes: Sequence[str], stack: ExitStack) -> Path | None:
-    if given is None:
-        return None
-    path = Path(given).expanduser()
-    if path.suffix.lower() not in suffixes:
-        raise UserError(f"{flag} is {given}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
-    return stack.enter_context(lock_file_for_writing(path))
-
-
-def _folders_to_name(given: list[Path]) -> list[str]:
-    """Return the folders whose names the written paths start with: the inputs' own, or one above those of one name."""
-    by_name: dict[str, list[str]] = {}
-    for folder in {path if path.is_dir() else path.parent for path in given if path.is_absolute()}:
-        by_name.setdefault(folder.name, []).append(str(folder))
-    return [folder for folders in by_name.values() for folder in common_folder(folders)]
-
-
-def _require_room(path: Path, values: int) -> None:
-    needed, free = 2 * 4 * values / 1e9, shutil.disk_usage(path.parent).free / 1e9
-    if needed > free:
-        raise UserError(
-            f"Writing these embeddings needs {needed:,.1f} GB, twice the file's size, and {path.parent} has "
-            f"{free:,.1f} GB free. Choose another place, or fewer images at a time."
-        )
-
-
-def _expand(path: Path) -> list[str]:
+def _list_files(path: Path) -> list[str]:
+    """Return a file itself, or the images under a folder."""
     if path.is_file():
         return [str(path)]
     if not path.is_dir():
         raise UserError(f"There is no file or folder {path}. Give images, or folders of them.")
-    if not (found := list_images(path)):
+    names = list_images(path)
+    if not names:
         raise UserError(f"There are no images in {path}. Give images, or folders of them.")
-    return [str(path / name) for name in found]
+    return [str(path / name) for name in names]
+
+
+def _input_folders(inputs: list[Path]) -> list[str]:
+    """Return the folders whose names the written paths start with, for the inputs that are absolute.
+
+    Each is an input's own folder or, where several of those have one name, the folder that holds them all.
+    """
+    folders = {path if path.is_dir() else path.parent for path in inputs if path.is_absolute()}
+    by_name: dict[str, list[str]] = {}
+    for folder in folders:
+        by_name.setdefault(folder.name, []).append(str(folder))
+    return [folder for namesakes in by_name.values() for folder in common_folder(namesakes)]
+
+
+def _lock_output(flag: str, name: str | None, suffixes: Sequence[str], stack: ExitStack) -> Path | None:
+    """Check an output file's name, if there is one, and lock it until `stack` closes."""
+    if name is None:
+        return None
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{flag} is {name}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
+    return stack.enter_context(lock_file_for_writing(path))
+
+
+def _require_disk_space(path: Path, num_images: int, shape: tuple[int, ...]) -> None:
+    """Refuse to start if the disk cannot hold the embeddings twice: in their temporary file, and in the archive."""
+    needed_gb = 2 * _EMBEDDING_DTYPE.itemsize * num_images * math.prod(shape) / 1e9
+    free_gb = shutil.disk_usage(path.parent).free / 1e9
+    if needed_gb > free_gb:
+        raise UserError(
+            f"Writing these embeddings needs {needed_gb:,.1f} GB, twice the file's size, and {path.parent} has "
+            f"{free_gb:,.1f} GB free. Choose another place, or fewer images at a time."
+        )
+
+
+@contextmanager
+def _classes_writer(path: Path, top: int, with_descriptions: bool) -> Iterator[PredictionHandler]:
+    """Yield a function that adds a prediction's classes to a CSV or JSON Lines file.
+
+    Args:
+        path: The file, whose suffix sets the format.
+        top: How many classes a prediction has.
+        with_descriptions: Whether the classes' names are ids, to be written with their words beside them.
+    """
+    keys = ("prediction", "description", "probability") if with_descriptions else ("prediction", "probability")
+
+    def class_fields(top_class: ClassProbability) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prediction": top_class.name}
+        if with_descriptions:
+            fields["description"] = top_class.description
+        fields["probability"] = round(top_class.probability, 6)
+        return fields
+
+    def write_csv_row(prediction: Prediction) -> None:
+        top_classes = [class_fields(top_class) for top_class in prediction.top_classes]
+        row: dict[str, Any] = {"file": prediction.file}
+        for rank in range(1, top + 1):
+            suffix = f"_{rank}" if rank > 1 else ""
+            fields = top_classes[rank - 1] if top_classes else dict.fromkeys(keys)
+            row |= {key + suffix: value for key, value in fields.items()}
+        csv_writer.write_row(row | {"error": prediction.error})
+
+    def write_json_line(prediction: Prediction) -> None:
+        top_classes = [class_fields(top_class) for top_class in prediction.top_classes]
+        best = top_classes[0] if top_classes else dict.fromkeys(keys)
+        print(json.dumps({"file": prediction.file, **best, "top": top_classes, "error": prediction.error}), file=file)
+
+    with atomic_open_text(path, replace=False) as file:
+        csv_writer = CsvWriter(file)
+        yield write_csv_row if path.suffix.lower() == ".csv" else write_json_line
+
+
+@contextmanager
+def _embeddings_writer(path: Path, shape: tuple[int, ...]) -> Iterator[PredictionHandler]:
+    """Yield a function that adds a prediction's embedding to an .npz of `files` and `features`.
+
+    An array's header holds its length, so both arrays wait in temporary files until the end. `np.savez` then reads
+    them through memory maps.
+    """
+    with (
+        atomic_open(path, replace=False) as archive,
+        tempfile.TemporaryFile(dir=path.parent) as features_file,
+        tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as name_lines,
+        tempfile.TemporaryFile(dir=path.parent) as names_file,
+    ):
+        num_rows = 0
+        max_name_length = 1
+
+        def write(prediction: Prediction) -> None:
+            nonlocal num_rows, max_name_length
+            if prediction.embedding is None:
+                return
+            features_file.write(prediction.embedding.astype(_EMBEDDING_DTYPE).tobytes())
+            print(json.dumps(prediction.file), file=name_lines)
+            max_name_length = max(max_name_length, len(prediction.file))
+            num_rows += 1
+
+        yield write
+
+        # NumPy pads every string to the length of the longest, which is known only at the end.
+        name_dtype = np.dtype(f"<U{max_name_length}")
+        name_lines.seek(0)
+        for line in name_lines:
+            names_file.write(np.array(json.loads(line), name_dtype).tobytes())
+        names = _memory_map(names_file, name_dtype, (num_rows,))
+        features = _memory_map(features_file, _EMBEDDING_DTYPE, (num_rows, *shape))
+        output: Any = _PageReleasingFile(archive, [names, features])
+        np.savez(output, files=names, features=features)
+
+
+def _memory_map(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """Return what has been written to a file as a read-only array, without loading it."""
+    if not math.prod(shape):
+        # An empty file cannot be mapped.
+        return np.empty(shape, dtype)
+    file.flush()
+    return np.memmap(file, dtype, mode="r", shape=shape)
+
+
+class _PageReleasingFile:
+    """A file for `np.savez` that, at each write, releases the pages that have been read from memory-mapped arrays.
+
+    Those pages would otherwise count towards the process's memory until the whole archive is written.
+    """
+
+    def __init__(self, file: IO[bytes], arrays: Sequence[np.ndarray]) -> None:
+        self._file = file
+        self._maps: list[Any] = [array.base for array in arrays if isinstance(array.base, mmap.mmap)]
+
+    def write(self, data: bytes) -> int:
+        # Windows has no madvise.
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for memory_map in self._maps:
+                memory_map.madvise(mmap.MADV_DONTNEED)
+        return self._file.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)

@@ -1,27 +1,49 @@
-"""A sweep's answer in plain words: which size, by which method, and whether to train.
+"""A sweep's advice in plain words: which size, by which method, whether to train, and the command to run next.
 
 A claim is made only if it stands after allowing for every comparison in the sweep. So all of them together are wrong at
 most one time in twenty, although the advice picks the best of many rows.
 """
 
+import json
 import math
-from statistics import NormalDist
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from vitpe.evaluation.intervals import evidence
-from vitpe.evaluation.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
+from vitpe.choices import ADAPT_MIN_IMAGES
+from vitpe.data.config import PREPROCESSING_KEYS
+from vitpe.evaluation.intervals import critical_z, z_score
+from vitpe.evaluation.results import Difference, Row, SweepResults, has_native_cost, list_sources
+from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_grid, format_size
+from vitpe.utils.atomic import unused_folder
+from vitpe.utils.run_folder import short_name
+from vitpe.utils.settings import Settings, flatten
 
 # Losing no more than this many points counts as holding the native score.
 TOLERANCE = 2.0
-RISK = 0.05
-# Beyond this many times the images, the estimate of how many would do is mostly noise.
-_MOST_MULTIPLE = 100
+# Beyond this many times the images, the estimate of how many would settle a verdict is mostly noise.
+_MAX_IMAGES_MULTIPLE = 100
+# With no such estimate, the suggested command scores this many times the images.
+_DEFAULT_IMAGES_MULTIPLE = 10
+# Data settings that `vitpe adapt` has no use for.
+_SCORING_ONLY_KEYS = ("limit_val", "batch_size", "balance", "cache", "cache_side")
+
+# Whether a row is within the tolerance of the native score.
 Verdict = Literal["holds", "loses", "unclear"]
+_VERDICTS_BEST_FIRST = ("holds", "unclear", "loses")
 
 
 class Advice(NamedTuple):
-    """`row` is what the next step is about: the row to use if it `holds`, to settle if `unclear`, else to train."""
+    """What a sweep recommends.
+
+    Attributes:
+        lines: The headline, and then a line for each size and for each comparison of sources.
+        verdict: The verdict on `row`.
+        row: What the next step is about: the row to use if it holds, to settle if it is unclear, or else to train.
+        images_needed: How many images would settle an unclear verdict, if any likely number would.
+    """
 
     lines: list[str]
     verdict: Verdict
@@ -29,86 +51,283 @@ class Advice(NamedTuple):
     images_needed: int | None = None
 
 
-class Judge:
-    def __init__(self, results: SweepResults) -> None:
-        self.native = results.native
-        tests = sum(bool(row.versus_reference) + bool(row.versus_baseline) for row in results.rows)
-        self.bar = NormalDist().inv_cdf(1 - RISK / 2 / max(tests, 1))
-
-    def side(self, difference: Difference | None, points: float = 0.0) -> int:
-        """1 if it is clearly above that many points, -1 if clearly below, else 0."""
-        found = 0.0 if difference is None else evidence(difference, self.native.n, points)
-        return (found > self.bar) - (found < -self.bar)
-
-    def verdict(self, row: Row) -> Verdict:
-        if row.versus_reference is None:
-            return "holds" if row.source == self.native.source else "unclear"
-        verdicts: dict[int, Verdict] = {1: "holds", 0: "unclear", -1: "loses"}
-        return verdicts[self.side(row.versus_reference, -TOLERANCE)]
-
-    def images_needed(self, row: Row) -> int | None:
-        """If the difference stays as it is. None if it is too near the tolerance for any likely number to tell."""
-        found = abs(evidence(row.versus_reference, row.n, -TOLERANCE)) if row.versus_reference else 0
-        if found * math.sqrt(_MOST_MULTIPLE) < self.bar:
-            return None
-        needed = row.n * (self.bar / found) ** 2
-        step = 10 ** max(int(math.log10(needed)) - 1, 0)
-        return math.ceil(needed / step) * step
-
-
 def recommend(results: SweepResults) -> Advice:
-    native, judge = results.native, Judge(results)
-    several = len({row.source for row in results.rows}) > 1
-    # Without labels, a source whose outputs mean other things cannot be set beside the first.
-    rows = [row for row in results.rows if row.source == native.source or row.versus_reference]
-    by_size: dict[Size, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: math.prod(row.size)):
-        by_size.setdefault(row.size, []).append(row)
+    """Pick the best method at each size, and then the cheapest size that holds the native score."""
+    native = results.native
+    test = SignificanceTest(results)
+    name_source = len(list_sources(results)) > 1
 
-    def named(row: Row) -> str:
-        return f"{row.source} by {row.method}" if several else row.method
+    best_rows = []
+    lines = []
+    for size, rows in _candidates_by_size(results).items():
+        best = _pick_best_row(rows, test)
+        best_rows.append(best)
+        if size != native.size or name_source:
+            lines.append(_describe_best_row(best, rows[0], test, name_source))
+    lines += _compare_sources(results, test)
 
-    lines, picks = [], []
-    for size, own in by_size.items():
-        # `patch` and `rescale` cost the native compute, so they are the answer only where nothing else was tried.
-        own = [row for row in own if row.method not in NATIVE_COST_METHODS] or own
-        picks.append(best := _pick(own, judge))
-        if size == native.size and not several:
-            continue
-        line = f"At {format_size(size)}, use {named(best)}: {best.score:.1f}% {native.measure}"
-        if best.versus_baseline and judge.side(best.versus_baseline) > 0:
-            line += f", {best.versus_baseline.points:.1f} points above {named(own[0])}"
-        if best.method == "auto" and best.settings:
-            line += f" (export with {' '.join(export_flags(best))})"
-        lines.append(f"{line}. {_against_native(best, judge)}")
-    lines += _between_sources(results, judge)
-
-    cheaper = [row for row in picks if row.gflops < native.gflops]
-    score = f"{native.score:.1f}% {native.measure}"
-    if holding := [row for row in cheaper if judge.verdict(row) == "holds"]:
+    cheaper = [row for row in best_rows if row.gflops < native.gflops]
+    holding = [row for row in cheaper if test.verdict(row) == "holds"]
+    unclear = [row for row in cheaper if test.verdict(row) == "unclear"]
+    native_score = f"{native.score:.1f}% {native.measure}"
+    if holding:
         row = min(holding, key=lambda row: row.gflops)
         headline = (
-            f"Run at {format_size(row.size)} with {named(row)}: within {TOLERANCE:g} points of the native {score} at "
-            f"{format_size(native.size)}, for {row.gflops / native.gflops:.0%} of the compute."
+            f"Run at {format_size(row.size)} with {_row_name(row, name_source)}: within {TOLERANCE:g} points of the "
+            f"native {native_score} at {format_size(native.size)}, for {row.gflops / native.gflops:.0%} of the compute."
         )
         return Advice([headline, *lines], "holds", row)
-    headline = f"The native size, {format_size(native.size)}, scores {score}."
-    if unclear := [row for row in cheaper if judge.verdict(row) == "unclear"]:
+
+    headline = f"The native size, {format_size(native.size)}, scores {native_score}."
+    if unclear:
         row = max(unclear, key=lambda row: row.score)
-        headline += f" {native.n:,} images are too few to tell whether {format_size(row.size)} "
-        headline += f"comes within {TOLERANCE:g} points."
-        return Advice([headline, *lines], "unclear", row, judge.images_needed(row))
+        headline += (
+            f" {native.n:,} images are too few to tell whether {format_size(row.size)} "
+            f"comes within {TOLERANCE:g} points."
+        )
+        return Advice([headline, *lines], "unclear", row, test.images_needed(row))
     if cheaper:
         headline += f" Every cheaper row loses more than {TOLERANCE:g} points."
         return Advice([headline, *lines], "loses", max(cheaper, key=lambda row: row.score))
     return Advice([headline, *lines], "holds", native)
 
 
-def export_settings(row: Row) -> dict[str, str | float]:
+class SignificanceTest:
+    """A two-sided test of a sweep's differences, with Bonferroni's correction for the number of them."""
+
+    def __init__(self, results: SweepResults) -> None:
+        self.native = results.native
+        num_comparisons = sum(bool(row.versus_reference) + bool(row.versus_baseline) for row in results.rows)
+        self.critical_z = critical_z(num_comparisons)
+
+    def sign(self, difference: Difference | None, margin: float = 0.0) -> int:
+        """Return 1 if a difference is significantly above `margin` points, -1 if significantly below, and else 0."""
+        if difference is None:
+            return 0
+        z = z_score(difference, self.native.n, margin)
+        if z > self.critical_z:
+            return 1
+        if z < -self.critical_z:
+            return -1
+        return 0
+
+    def verdict(self, row: Row) -> Verdict:
+        """Return whether a row stays within the tolerance of the native score."""
+        if row.versus_reference is None:
+            return "holds" if row.source == self.native.source else "unclear"
+        sign = self.sign(row.versus_reference, margin=-TOLERANCE)
+        if sign > 0:
+            return "holds"
+        if sign < 0:
+            return "loses"
+        return "unclear"
+
+    def images_needed(self, row: Row) -> int | None:
+        """Estimate how many images would settle a row's verdict, if its difference stays as it is.
+
+        Returns:
+            The number, rounded up to two digits. None if the row is too near the tolerance for any likely number.
+        """
+        if row.versus_reference is None:
+            return None
+        z = abs(z_score(row.versus_reference, row.n, margin=-TOLERANCE))
+        # A z-score grows with the square root of the number of images.
+        if z * math.sqrt(_MAX_IMAGES_MULTIPLE) < self.critical_z:
+            return None
+        num_images = row.n * (self.critical_z / z) ** 2
+        step = 10 ** max(int(math.log10(num_images)) - 1, 0)
+        return math.ceil(num_images / step) * step
+
+
+def _candidates_by_size(results: SweepResults) -> dict[Size, list[Row]]:
+    """Return the rows that could be recommended at each size, smallest size first."""
+    # Without labels, a source whose outputs mean other things cannot be compared with the first.
+    comparable = [row for row in results.rows if row.source == results.native.source or row.versus_reference]
+    candidates: dict[Size, list[Row]] = {}
+    for row in sorted(comparable, key=lambda row: math.prod(row.size)):
+        candidates.setdefault(row.size, []).append(row)
+    for size, rows in candidates.items():
+        # `patch` and `rescale` cost the native compute, so they are the answer only where nothing else was tried.
+        candidates[size] = [row for row in rows if not has_native_cost(row)] or rows
+    return candidates
+
+
+def _pick_best_row(rows: list[Row], test: SignificanceTest) -> Row:
+    """Pick among the rows with the best verdict. The first row, the baseline, wins unless it is clearly beaten."""
+    best_verdict = min((test.verdict(row) for row in rows), key=_VERDICTS_BEST_FIRST.index)
+    contenders = [row for row in rows if test.verdict(row) == best_verdict]
+    above_baseline = [row for row in contenders if test.sign(row.versus_baseline) > 0]
+    if above_baseline:
+        return max(above_baseline, key=lambda row: row.score)
+    if contenders[0] is rows[0]:
+        return rows[0]
+    return max(contenders, key=lambda row: row.score)
+
+
+def _row_name(row: Row, name_source: bool) -> str:
+    return f"{row.source} by {row.method}" if name_source else row.method
+
+
+def _describe_best_row(best: Row, baseline: Row, test: SignificanceTest, name_source: bool) -> str:
+    """Say which method to use at one size, and whether that size needs training."""
+    line = f"At {format_size(best.size)}, use {_row_name(best, name_source)}: {best.score:.1f}% {test.native.measure}"
+    if best.versus_baseline and test.sign(best.versus_baseline) > 0:
+        line += f", {best.versus_baseline.points:.1f} points above {_row_name(baseline, name_source)}"
+    if best.method == "auto" and best.settings:
+        line += f" (export with {' '.join(_export_flags(best))})"
+    return f"{line}. {_describe_verdict(best, test)}"
+
+
+def _describe_verdict(row: Row, test: SignificanceTest) -> str:
+    verdict = test.verdict(row)
+    if verdict == "holds":
+        return "No training is needed."
+    difference = row.versus_reference
+    line = f"Against the native size, that is {difference} points"
+    if verdict == "loses":
+        return f"{line}; adapt or finetune can narrow the gap."
+
+    too_few = f"{row.n:,} images are too few to tell whether it loses more than {TOLERANCE:g}"
+    if difference and not difference.low <= -TOLERANCE <= difference.high:
+        # The row's own interval seems to settle the question, and the line would seem to contradict it.
+        too_few = f"Allowing for the number of rows compared, {too_few}"
+    images_needed = test.images_needed(row)
+    remedy = f"about {images_needed:,} would" if images_needed else "so near the line, more would hardly help"
+    return f"{line}. {too_few}; {remedy}."
+
+
+def _compare_sources(results: SweepResults, test: SignificanceTest) -> list[str]:
+    """Say at which sizes each other source is better or worse than the first, by the first method at each size."""
+    first_rows: dict[tuple[Size, str], Row] = {}
+    for row in sorted(results.rows, key=has_native_cost):
+        first_rows.setdefault((row.size, row.source), row)
+    reference = results.native.source
+    compared = [row for row in first_rows.values() if (row.size, reference) in first_rows and row.versus_baseline]
+
+    lines = []
+    for source in list_sources(results):
+        if source == reference:
+            continue
+        for sign, relation in ((1, "is better than"), (-1, "is worse than"), (0, "cannot be told apart from")):
+            rows = [row for row in compared if row.source == source and test.sign(row.versus_baseline) == sign]
+            if not rows:
+                continue
+            differences = ", and at ".join(f"{format_size(row.size)}: {row.versus_baseline}" for row in rows)
+            if sign == 0:
+                # A row's own interval may leave out zero, and the line would seem to contradict it.
+                differences += ", allowing for the number of rows compared"
+            lines.append(f"{source} {relation} {reference} at {differences}.")
+    return lines
+
+
+@dataclass(frozen=True)
+class CommandContext:
+    """What a suggested command has to repeat, so that it opens the model and the data as the sweep did.
+
+    Attributes:
+        in_memory: The names of the models that no command can open. For those, a Python call is suggested.
+        overrides: The user's `model` and `data` settings, and `native_size`.
+        sources: The SOURCE behind each model's name, where the name leaves out its path.
+    """
+
+    in_memory: Collection[str] = ()
+    overrides: Settings = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+
+    def format_command(self, command: str, name: str, flags: Sequence[str], omit: Collection[str]) -> str:
+        """Return a shell command on one of the models, with the user's settings as flags.
+
+        Args:
+            command: The subcommand of `vitpe`.
+            name: The model's name in the results.
+            flags: The command's own flags.
+            omit: Settings to leave out. Those of `data` are named without that prefix.
+        """
+        words = ["vitpe", command, self.sources.get(name, name), *flags]
+        for key, value in flatten(self.overrides):
+            if value in (None, {}) or key.removeprefix("data.") in omit:
+                continue
+            words += [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
+        return shlex.join(words)
+
+
+def suggest_next_step(
+    advice: Advice,
+    results: SweepResults,
+    model: ViT,
+    context: CommandContext,
+    *,
+    is_val_limited: bool,
+    num_train_images: int,
+) -> str:
+    """Return the line that ends the advice: a command, or a Python call, that exports, trains or scores more images.
+
+    Args:
+        advice: The sweep's advice.
+        results: The sweep.
+        model: The model of the advice's row, at its native size.
+        context: What a command has to repeat.
+        is_val_limited: Whether `data.limit_val` left images unscored.
+        num_train_images: How many images there are to learn from.
+    """
+    row = advice.row
+    as_python = row.source in context.in_memory or results.native.source in context.in_memory
+    if advice.verdict == "holds":
+        step = _export_step(row, model, context, as_python)
+    elif advice.verdict == "loses":
+        step = _training_step(row, model, num_train_images, context, as_python)
+    elif is_val_limited:
+        num_images = advice.images_needed or _DEFAULT_IMAGES_MULTIPLE * results.images
+        step = _evaluation_step(row, num_images, context, as_python)
+    else:
+        # Training is advised only after a clear loss. The native size is the one that is known to hold.
+        step = _export_step(results.native, model, context, as_python)
+    return f"Next: {step}"
+
+
+def _evaluation_step(row: Row, num_images: int, context: CommandContext, as_python: bool) -> str:
+    if as_python:
+        return f"evaluate again with limit_val={num_images}"
+    flags = ["--sizes", format_size(row.size), "--methods", row.method, "--data.limit_val", str(num_images)]
+    return context.format_command("eval", row.source, flags, omit=["limit_val"])
+
+
+def _training_step(row: Row, model: ViT, num_train_images: int, context: CommandContext, as_python: bool) -> str:
+    size = format_size(row.size)
+    can_adapt = model.relative is None and num_train_images >= ADAPT_MIN_IMAGES and row.size != model.size
+    if can_adapt:
+        if as_python:
+            return f"vitpe.adapt(model, data, size='{size}')"
+        return context.format_command("adapt", row.source, ["--size", size], omit=_SCORING_ONLY_KEYS)
+    if as_python:
+        return f"vitpe.finetune(model, {{'size': '{size}'}})"
+    return context.format_command("finetune", row.source, ["--size", size], omit=["native_size"])
+
+
+def _export_step(row: Row, model: ViT, context: CommandContext, as_python: bool) -> str:
+    # timm cannot hold a relative scheme.
+    needs_onnx = model.relative is not None
+    if as_python:
+        arguments = ["model", "folder"]
+        if needs_onnx:
+            arguments.append("'onnx'")
+        arguments += [f"{key}={value!r}" for key, value in _export_settings(row).items()]
+        return f"vitpe.export({', '.join(arguments)})"
+
+    flags = _export_flags(row)
+    if needs_onnx:
+        flags += ["--format", "onnx"]
+    flags += ["--out", str(unused_folder(f"{short_name(row.source)}_{format_size(row.size)}"))]
+    # Of the data settings, an export takes only the preprocessing.
+    data_keys = {key.removeprefix("data.") for key, _ in flatten(context.overrides) if key.startswith("data.")}
+    return context.format_command("export", row.source, flags, omit=data_keys - set(PREPROCESSING_KEYS))
+
+
+def _export_settings(row: Row) -> dict[str, str | float]:
     """Return the arguments of `export` that give the model which this row scored."""
     if row.method != "auto" or not row.settings:
         return {"size": format_size(row.size), "method": row.method}
-    # Without images, export's own auto may choose otherwise.
+    # Spelled out, because without images export's own auto may choose otherwise.
     return {
         "size": format_size(row.size),
         "span": format_grid(row.settings["span"]),
@@ -117,54 +336,13 @@ def export_settings(row: Row) -> dict[str, str | float]:
     }
 
 
-def export_flags(row: Row) -> list[str]:
-    return [word for key, value in export_settings(row).items() for word in (f"--{key}", str(value))]
+def _export_flags(row: Row) -> list[str]:
+    flags = []
+    for key, value in _export_settings(row).items():
+        flags += [f"--{key}", str(value)]
+    return flags
 
 
-def _pick(rows: list[Row], judge: Judge) -> Row:
-    """Of those with the best verdict, the first, unless another is ahead of it by more than the noise."""
-    order = ("holds", "unclear", "loses")
-    best = min((judge.verdict(row) for row in rows), key=order.index)
-    fitting = [row for row in rows if judge.verdict(row) == best]
-    ahead = [row for row in fitting if judge.side(row.versus_baseline) > 0]
-    return max(ahead or (rows[:1] if rows[0] is fitting[0] else fitting), key=lambda row: row.score)
-
-
-def _against_native(row: Row, judge: Judge) -> str:
-    verdict = judge.verdict(row)
-    if verdict == "holds":
-        return "No training is needed."
-    line = f"Against the native size, that is {row.versus_reference} points"
-    if verdict == "loses":
-        return f"{line}; adapt or finetune can narrow the gap."
-    needed = judge.images_needed(row)
-    more = f"about {needed:,} would" if needed else "so near the line, more would hardly help"
-    # Its own interval may seem to settle the question, and the line would seem to contradict it.
-    own = row.versus_reference
-    allowing = "Allowing for the number of rows compared, " if own and not own.low <= -TOLERANCE <= own.high else ""
-    return f"{line}. {allowing}{row.n:,} images are too few to tell whether it loses more than {TOLERANCE:g}; {more}."
-
-
-def _between_sources(results: SweepResults, judge: Judge) -> list[str]:
-    """Each other source against the first, at each size, by the first method."""
-    firsts: dict[tuple[Size, str], Row] = {}
-    for row in sorted(results.rows, key=lambda row: row.method in NATIVE_COST_METHODS):
-        firsts.setdefault((row.size, row.source), row)
-    lines, reference = [], results.native.source
-    for source in dict.fromkeys(row.source for row in results.rows if row.source != reference):
-        own = [
-            row
-            for (size, name), row in firsts.items()
-            if name == source and (size, reference) in firsts and row.versus_baseline
-        ]
-        words = {1: "is better than", -1: "is worse than", 0: "cannot be told apart from"}
-        for side, relation in words.items():
-            if found := [
-                f"{format_size(row.size)}: {row.versus_baseline}"
-                for row in own
-                if judge.side(row.versus_baseline) == side
-            ]:
-                # An interval of its own may leave out zero, and the line would seem to contradict it.
-                allowing = "" if side else ", allowing for the number of rows compared"
-                lines.append(f"{source} {relation} {reference} at {', and at '.join(found)}{allowing}.")
-    return lines
+# fmt: off  # SHIM
+# isort: off  # SHIM
+from vitpe.evaluation.intervals import SIGNIFICANCE_LEVEL as RISK  # noqa: F401, E402, E501, RUF100  # SHIM

@@ -1,19 +1,24 @@
-"""What a sweep finds. These are the fields of results.json."""
+"""The numbers that a sweep produces. The fields of these dataclasses are the keys of results.json.
+
+`report.results.Results`, which users are given, is a `SweepResults` that can also print and save itself.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vitpe.sizes import Size
+from vitpe.sizes import Size, by_area
 
-# Format 2 adds `orientation`, `transparency` and `crop_rounding` to a row's preprocessing.
+# The version of results.json. Format 2 adds `orientation`, `transparency` and `crop_rounding` to a row's preprocessing.
 FORMAT = 2
-# Whatever the size, these cost what the native size costs.
+# Whatever the image size, these methods cost what the native size costs.
 NATIVE_COST_METHODS = ("patch", "rescale")
+
+ScoredBy = Literal["head", "knn", "agreement"]
 
 
 @dataclass
 class Difference:
-    """Points gained over another row on the same images, with a 95% interval.
+    """The points gained over another row on the same images, with a 95% interval from `low` to `high`.
 
     Where each image is right or wrong, `won` counts those that only this row has right, and `lost` the reverse.
     """
@@ -26,6 +31,7 @@ class Difference:
 
     @property
     def clear(self) -> bool:
+        """Whether the difference is significant: its interval excludes zero."""
         return self.low > 0 or self.high < 0
 
     def __str__(self) -> str:
@@ -55,7 +61,7 @@ class Row:
     size: Size
     method: str
     n: int
-    scored_by: Literal["head", "knn", "agreement"]
+    scored_by: ScoredBy
     top1: float | None
     top1_interval: tuple[float, float] | None
     top5: float | None
@@ -77,20 +83,31 @@ class Row:
 
     @property
     def score(self) -> float:
-        return next(score for score in (self.map, self.top1, self.agreement) if score is not None)
+        """The metric by which rows are compared: mAP if there is one, else top-1, else agreement."""
+        if self.map is not None:
+            return self.map
+        if self.top1 is not None:
+            return self.top1
+        return self.agreement
 
     @property
     def measure(self) -> str:
-        return "mAP" if self.map is not None else "agreement" if self.top1 is None else "top-1"
+        """The name of the metric that `score` is."""
+        if self.map is not None:
+            return "mAP"
+        if self.top1 is not None:
+            return "top-1"
+        return "agreement"
 
     @property
     def interval(self) -> tuple[float, float] | None:
+        """The 95% interval of `score`. Agreement has none."""
         return self.map_interval or self.top1_interval
 
 
 @dataclass
-class Training:
-    """The run behind a closing sweep. `seconds` counts training, validation and saving, over all its jobs."""
+class TrainingSummary:
+    """The training run behind a closing sweep. `seconds` counts training, validation and saving, over all its jobs."""
 
     steps: int
     finished: bool
@@ -100,11 +117,12 @@ class Training:
 
 @dataclass
 class SweepResults:
-    """A whole sweep.
+    """The rows of a sweep, with what they were measured on.
 
     Attributes:
-        native: The first source at its own size, whether or not that size was asked for.
+        native: The first source at its native size, whether or not that size was asked for.
         images: How many the split holds. A row's `n` is lower if some were unreadable or the sweep is `partial`.
+        partial: Whether the sweep was interrupted.
         masked_logits: Whether outputs for classes that the data lacks were ruled out.
         before: For a fine-tune, the source at the new size before any training.
         change: For a fine-tune, what the last weights gain over `before`.
@@ -123,6 +141,39 @@ class SweepResults:
     notes: list[str] = field(default_factory=list)
     recommendation: list[str] = field(default_factory=list)
     before: Row | None = None
-    training: Training | None = None
+    training: TrainingSummary | None = None
     change: Difference | None = None
     classes: int | None = None
+
+
+def has_native_cost(row: Row) -> bool:
+    """Return whether the row's method costs the native size's compute at every size."""
+    return row.method in NATIVE_COST_METHODS
+
+
+def list_sizes(results: SweepResults) -> list[Size]:
+    """Return the sizes of the rows, smallest first."""
+    return by_area(row.size for row in results.rows)
+
+
+def list_sources(results: SweepResults) -> list[str]:
+    """Return the names of the rows' sources, in the order that they were given."""
+    return list(dict.fromkeys(row.source for row in results.rows))
+
+
+def best_row_by_size(results: SweepResults, source: str | None = None) -> dict[Size, Row]:
+    """Return a source's best row at each size, smallest size first. By default, it is the first source's.
+
+    Only methods whose compute follows the size count.
+    """
+    source = source or results.native.source
+    rows = [row for row in results.rows if row.source == source and not has_native_cost(row)]
+    best_rows = {}
+    for size in by_area(row.size for row in rows):
+        best_rows[size] = max((row for row in rows if row.size == size), key=lambda row: row.score)
+    return best_rows
+
+
+# fmt: off  # SHIM
+# isort: off  # SHIM
+Training = TrainingSummary  # SHIM

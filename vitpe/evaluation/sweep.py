@@ -1,11 +1,10 @@
-"""Scoring many sizes and methods in one pass over the images."""
+"""Scoring many models, sizes and methods together, so that each image is read and decoded once."""
 
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +15,17 @@ from torch import Tensor
 from vitpe.data.config import DataConfig
 from vitpe.data.loading.views import EvalTransform, ViewBatch, ViewBatches, read_batches
 from vitpe.data.split import Split
-from vitpe.evaluation.inference import ModelOutput, infer_with_patches
-from vitpe.evaluation.intervals import Outcome, accuracy_interval, gain, jackknife
+from vitpe.evaluation.inference import ModelOutput, infer_with_patches, shows_native_region
+from vitpe.evaluation.intervals import Outcome, accuracy_interval, compare_outcomes, jackknife
 from vitpe.evaluation.metrics import (
-    Tally,
-    agreement,
-    best_guess,
+    PerImageScores,
+    head_prediction,
     head_scores,
-    neighbour_scores,
-    neighbour_votes,
-    softmax_logits,
+    knn_scores,
+    output_agreement,
+    patch_agreement,
 )
-from vitpe.evaluation.patch_features import patch_agreement, shows_the_same
-from vitpe.evaluation.results import NATIVE_COST_METHODS, Difference, Row, SweepResults
+from vitpe.evaluation.results import NATIVE_COST_METHODS, Difference, Row, ScoredBy, SweepResults
 from vitpe.models.cost import forward_flops
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model
 from vitpe.models.vit import ViT
@@ -36,273 +33,404 @@ from vitpe.sizes import Size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware, to_device
 
-_BATCH_BYTES = 2**26
+_MAX_BATCH_BYTES = 2**26
 # About ten seconds of two cores, so that progress shows and an interrupted sweep has something to write.
-_CPU_BATCH_FLOPS = 1e12
+_MAX_CPU_BATCH_FLOPS = 1e12
+_MIN_CPU_BATCH_SIZE = 16
+# Two models are related if the cosine between their last weight matrices is above this.
+_RELATED_WEIGHTS_COSINE = 0.5
 
 
 @dataclass
 class EvalModel:
-    """A model to score.
+    """A model to score, with the resizes to score it at.
 
     Attributes:
-        cells: The move for each size and method.
-        outputs: For each class of the data, the index of the model's output. None if its head is not scored.
-        classifies: Its outputs are taken as logits. Otherwise its features are compared.
+        name: The `source` of its rows.
+        model: The model at its native size.
+        resizes: The resize for each size and method. Each gives a row.
+        output_indices: For each class of the data, the index of the model's output. None if the head is not scored
+            against labels.
+        uses_head: Whether its outputs are taken as logits. Otherwise its features are compared.
     """
 
     name: str
     model: ViT
-    cells: dict[tuple[Size, str], ResizeSpec]
-    outputs: Sequence[int] | None
-    classifies: bool
+    resizes: dict[tuple[Size, str], ResizeSpec]
+    output_indices: Sequence[int] | None
+    uses_head: bool
 
 
-class Scored(NamedTuple):
-    """A row, with the moved model and the per-image scores behind it."""
+class ScoredRow(NamedTuple):
+    """A row, with the resized model and the per-image scores behind it."""
 
     row: Row
-    subject: EvalModel
+    source: EvalModel
     model: ViT
-    tally: Tally
+    scores: PerImageScores
 
 
 @dataclass(eq=False)
-class _Pass:
-    """One moved model on one view. Cells that come to the same thing share a pass."""
+class _Variant:
+    """One resized model on images of one size. Methods that come to the same resize share a variant.
 
-    subject: EvalModel
-    move: ResizeSpec
-    view: EvalTransform
+    Attributes:
+        source: The model that it was resized from.
+        resize: What was done to that model.
+        transform: How images are prepared. With `rescale`, their size is not the model's.
+        model: The resized model.
+        native: The variant at a native size that its outputs are compared with, which may be itself.
+        scores: Its scores so far.
+        knn_bank: Its features of the training images, at unit length, if it is scored by nearest neighbours.
+    """
+
+    source: EvalModel
+    resize: ResizeSpec
+    transform: EvalTransform
     model: ViT
-    native: "_Pass | None" = None
-    tally: Tally = field(default_factory=Tally)
-    bank: Tensor | None = None
+    native: "_Variant" = field(init=False, repr=False)
+    scores: PerImageScores = field(default_factory=PerImageScores)
+    knn_bank: Tensor | None = None
 
-    def run(self, images: Tensor, hardware: Hardware) -> ModelOutput:
-        native = (self.native or self).model
-        skips_head = bool(self.model.spec.classes) and not self.subject.classifies
-        return infer_with_patches(self.model, images, hardware, native.grid_at(native.size), skips_head)
+    def __post_init__(self) -> None:
+        self.native = self
+
+    def infer(self, images: Tensor, hardware: Hardware) -> ModelOutput:
+        """Return its logits or features, and its patch features on a grid no finer than the native one."""
+        native_grid = self.native.model.grid_at(self.native.model.size)
+        skip_head = bool(self.model.spec.classes) and not self.source.uses_head
+        return infer_with_patches(self.model, images, hardware, max_grid=native_grid, pre_logits=skip_head)
 
     @cached_property
-    def has_the_native_regions(self) -> bool:
-        """Whether its patch features describe the regions that the native ones do, in the same space."""
-        native = self.native or self
-        crops = {(each.view.preprocessing.crop_pct, each.view.preprocessing.crop_mode) for each in (self, native)}
+    def has_comparable_patches(self) -> bool:
+        """Whether its patch features describe the regions that the native ones do, in the same feature space."""
+        preprocessing = self.transform.preprocessing
+        native_preprocessing = self.native.transform.preprocessing
         return (
-            len(crops) == 1
-            and shows_the_same(native.model, self.view.size)
-            and _share_features(self.model, native.model)
+            preprocessing.crop_pct == native_preprocessing.crop_pct
+            and preprocessing.crop_mode == native_preprocessing.crop_mode
+            and shows_native_region(self.native.model, self.transform.size)
+            and _share_feature_space(self.model, self.native.model)
         )
+
+    @property
+    def scored_by(self) -> ScoredBy:
+        """How its outputs were scored."""
+        if not self.scores.has("top1"):
+            return "agreement"
+        return "head" if self.knn_bank is None else "knn"
 
 
 class Sweep:
+    """One pass over a split that scores every model at each of its sizes and methods.
+
+    In a distributed job each rank scores its share of the batches, and every rank ends with all the results.
+
+    Args:
+        models: The models. The first, at its native size, is the reference for every row.
+        config: The data settings, for the batch size, the workers and the share of images that may be unreadable.
+        hardware: The device and precision to run at.
+        mask_logits: Rule out the outputs for classes that the data lacks.
+    """
+
     def __init__(
-        self, subjects: Sequence[EvalModel], config: DataConfig, hardware: Hardware, mask_logits: bool = False
+        self, models: Sequence[EvalModel], config: DataConfig, hardware: Hardware, mask_logits: bool = False
     ) -> None:
-        self.subjects, self.config, self.hardware, self.mask_logits = subjects, config, hardware, mask_logits
-        self.unreadable: list[str] = []
-        self._bank_labels = torch.empty(0)
-        self._passes: dict[tuple[int, Size, ResizeSpec], _Pass] = {}
-        self._cells: list[tuple[str, _Pass]] = []
-        self._native = self._own_native(subjects[0])
-        for subject in subjects:
+        self.config = config
+        self.hardware = hardware
+        self.mask_logits = mask_logits
+        self._unreadable: list[str] = []
+        self._knn_labels = torch.empty(0)
+        # Each native variant is added before those that are compared with it, and so it runs before them.
+        self._variants: dict[tuple[int, Size, ResizeSpec], _Variant] = {}
+        # The method and the variant of each row.
+        self._rows: list[tuple[str, _Variant]] = []
+
+        self._reference = self._add_native_variant(models[0])
+        for source in models:
             # Another model's outputs are comparable only if they mean the same, as after `adapt` or `finetune`.
-            native = self._native if _comparable(subject, subjects[0]) else self._own_native(subject)
-            for (size, method), move in subject.cells.items():
-                self._cells.append((method, self._pass(subject, size, move)))
-                self._cells[-1][1].native = native
+            if _have_comparable_outputs(source, models[0]):
+                native = self._reference
+            else:
+                native = self._add_native_variant(source)
+            for (size, method), resize in source.resizes.items():
+                variant = self._add_variant(source, size, resize)
+                variant.native = native
+                self._rows.append((method, variant))
 
-    def run(self, split: Split, bank: Split | None = None) -> SweepResults:
-        """Ctrl-C ends the sweep early, with results for the images that every pass has seen."""
-        passes, partial = list(self._passes.values()), False
-        if split.labelled and bank is not None:
-            self._fill_banks([item for item in passes if item.subject.outputs is None], bank)
-        unreadable_in_bank = len(self.unreadable)
-        firsts = []
+    def run(self, split: Split, knn_split: Split | None = None) -> SweepResults:
+        """Score a split. Ctrl-C ends the sweep early, with results for the images that every variant has seen.
+
+        Args:
+            split: The images to score.
+            knn_split: Labelled images, in which a model whose head is not scored finds its nearest neighbours.
+        """
+        variants = list(self._variants.values())
+        knn_variants = [variant for variant in variants if variant.source.output_indices is None]
+        if knn_variants and split.labelled and knn_split is not None:
+            self._build_knn_banks(knn_variants, knn_split)
+        num_unreadable_before = len(self._unreadable)
+
+        first_indices = []
+        interrupted = False
         try:
-            for batch, images in self._batches(passes, split, "Scoring"):
-                firsts.append(int(batch.indices[0]))
-                self._score(
-                    passes, images, batch.labels.to(self.hardware.device) if split.labelled else None, batch.indices
-                )
+            for batch, variant_images in self._read_batches(variants, split, "Scoring"):
+                first_indices.append(int(batch.indices[0]))
+                labels = batch.labels.to(self.hardware.device) if split.labelled else None
+                self._score(variants, variant_images, labels, batch.indices)
         except KeyboardInterrupt:
-            whole = min(len(item.tally.batches) for item in passes)
-            for item in passes:
-                del item.tally.batches[whole:], item.tally.seconds[whole:]
-            partial = True
+            _drop_unfinished_batch(variants)
+            interrupted = True
 
-        scored = _from_all_ranks(firsts, [item.tally.batches for item in passes])
-        seconds = _from_all_ranks(firsts, [item.tally.seconds for item in passes])
-        for item, batches, times in zip(passes, scored, seconds, strict=True):
-            item.tally = Tally(batches, times, split.group_numbers)
-        partial = any(distributed.all_gather(partial))
-        if not scored[0]:
-            raise KeyboardInterrupt if partial else split.nothing_readable()
-        unreadable = sum(distributed.all_gather(len(self.unreadable) - unreadable_in_bank))
-        split.require_enough_readable(unreadable, self.config.max_unreadable)
+        _gather_scores(variants, first_indices, split)
+        interrupted = any(distributed.all_gather(interrupted))
+        if not self._reference.scores.batches:
+            if interrupted:
+                raise KeyboardInterrupt
+            raise split.nothing_readable()
+        self._require_enough_readable(split, len(self._unreadable) - num_unreadable_before)
 
-        baselines: dict[Size, _Pass] = {}
-        for _, item in sorted(self._cells, key=lambda cell: cell[0] in NATIVE_COST_METHODS):
-            baselines.setdefault(item.view.size, item)
-        rows = [self._row(method, item, baselines[item.view.size]) for method, item in self._cells]
+        baselines = self._baseline_by_size()
         return SweepResults(
-            rows,
-            native=self._row(self._native.move.kernel, self._native, self._native),
+            rows=[self._make_row(method, variant, baselines[variant.transform.size]) for method, variant in self._rows],
+            native=self._make_row(self._reference.resize.kernel, self._reference, baseline=self._reference),
             dataset=self.config.dataset or "",
             split=split.name,
             images=len(split),
             hardware=str(self.hardware),
-            partial=partial,
+            partial=interrupted,
             masked_logits=self.mask_logits,
-            unreadable=sorted(chain.from_iterable(distributed.all_gather(self.unreadable))),
+            unreadable=sorted(chain.from_iterable(distributed.all_gather(self._unreadable))),
         )
 
     def native_outcome(self) -> Outcome:
-        return self._native.tally.outcome()
+        """Return the per-image outcome of the first model at its native size, after `run`."""
+        return self._reference.scores.outcome()
 
-    def scored(self, results: SweepResults) -> list[Scored]:
-        """The native model, and then each row."""
-        passes = [self._native, *(item for _, item in self._cells)]
+    def scored_rows(self, results: SweepResults) -> list[ScoredRow]:
+        """Return the native row of `run`'s results, and then each other row, with what is behind them."""
         rows = [results.native, *results.rows]
-        return [Scored(row, item.subject, item.model, item.tally) for row, item in zip(rows, passes, strict=True)]
+        variants = [self._reference, *(variant for _, variant in self._rows)]
+        return [
+            ScoredRow(row, variant.source, variant.model, variant.scores)
+            for row, variant in zip(rows, variants, strict=True)
+        ]
 
-    def _pass(self, subject: EvalModel, size: Size, move: ResizeSpec) -> _Pass:
-        key = (id(subject), size, move)
-        if key not in self._passes:
-            view = EvalTransform(size, subject.model.spec.preprocessing)
-            self._passes[key] = _Pass(subject, move, view, resize_model(subject.model, move))
-        return self._passes[key]
+    def _add_variant(self, source: EvalModel, size: Size, resize: ResizeSpec) -> _Variant:
+        """Return the variant for this image size and resize, which is created if it is new."""
+        key = (id(source), size, resize)
+        if key not in self._variants:
+            transform = EvalTransform(size, source.model.spec.preprocessing)
+            self._variants[key] = _Variant(source, resize, transform, resize_model(source.model, resize))
+        return self._variants[key]
 
-    def _own_native(self, subject: EvalModel) -> _Pass:
-        spec = subject.model.spec
-        return self._pass(subject, spec.size, plan_resize(subject.model, spec.size, spec.method))
+    def _add_native_variant(self, source: EvalModel) -> _Variant:
+        spec = source.model.spec
+        return self._add_variant(source, spec.size, plan_resize(source.model, spec.size, spec.method))
 
-    def _batches(self, passes: list[_Pass], split: Split, title: str) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
-        """This rank's batches, with their images for each pass, in a seeded order so that any part is a fair sample."""
-        views = list(dict.fromkeys(item.view for item in passes))
-        most = _BATCH_BYTES // sum(view.bytes_per_image for view in views)
-        if self.hardware.device.type == "cpu":
-            flops = sum(forward_flops(item.model, item.move.size) for item in passes)
-            most = min(most, max(int(_CPU_BATCH_FLOPS / flops), 16))
+    def _read_batches(
+        self, variants: list[_Variant], split: Split, title: str
+    ) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
+        """Yield this rank's batches, each with its images for every variant, on the device."""
+        transforms = list(dict.fromkeys(variant.transform for variant in variants))
+        # A seeded shuffle, so that what an interrupted sweep has scored is a fair sample.
         order = np.random.default_rng(0).permutation(len(split))
-        batches = ViewBatches(split, views, max(min(self.config.batch_size, most), 1), order)
-        device, own = self.hardware.device, range(distributed.rank(), len(batches), distributed.world_size())
-        for batch in read_batches(batches, f"{title} {split.name}", self.config.workers, device, self.unreadable, own):
-            on_device = [to_device(view, device) for view in batch.views]
-            yield batch, [on_device[views.index(item.view)] for item in passes]
+        batches = ViewBatches(split, transforms, self._batch_size(variants, transforms), order)
+        batch_numbers = range(distributed.rank(), len(batches), distributed.world_size())
+        device = self.hardware.device
+        title = f"{title} {split.name}"
+        for batch in read_batches(batches, title, self.config.workers, device, self._unreadable, batch_numbers):
+            views = [to_device(view, device) for view in batch.views]
+            yield batch, [views[transforms.index(variant.transform)] for variant in variants]
 
-    def _fill_banks(self, passes: list[_Pass], bank: Split) -> None:
-        if not passes:
-            return
-        firsts: list[int] = []
-        columns: list[list[Tensor]] = [[] for _ in range(1 + len(passes))]
-        for batch, images in self._batches(passes, bank, "Indexing"):
-            firsts.append(int(batch.indices[0]))
-            features = (item.run(own, self.hardware).outputs.cpu() for item, own in zip(passes, images, strict=True))
-            for column, part in zip(columns, (batch.labels, *features), strict=True):
-                column.append(part)
-        labels, *banks = _from_all_ranks(firsts, columns)
-        if not labels:
-            raise bank.nothing_readable()
-        bank.require_enough_readable(sum(distributed.all_gather(len(self.unreadable))), self.config.max_unreadable)
-        self._bank_labels = torch.cat(labels).to(self.hardware.device)
-        for item, parts in zip(passes, banks, strict=True):
-            item.bank = F.normalize(torch.cat(parts).to(self.hardware.device))
+    def _batch_size(self, variants: list[_Variant], transforms: list[EvalTransform]) -> int:
+        """Return the configured batch size, lowered to limit a batch's memory and, on a CPU, its time."""
+        bytes_per_image = sum(transform.bytes_per_image for transform in transforms)
+        batch_size = min(self.config.batch_size, _MAX_BATCH_BYTES // bytes_per_image)
+        if self.hardware.device.type == "cpu":
+            flops_per_image = sum(forward_flops(variant.model, variant.resize.size) for variant in variants)
+            batch_size = min(batch_size, max(int(_MAX_CPU_BATCH_FLOPS / flops_per_image), _MIN_CPU_BATCH_SIZE))
+        return max(batch_size, 1)
 
-    def _score(self, passes: list[_Pass], images: list[Tensor], labels: Tensor | None, indices: Tensor) -> None:
-        natives: dict[_Pass, ModelOutput] = {}
-        for item, own in zip(passes, images, strict=True):
+    def _require_enough_readable(self, split: Split, num_unreadable_on_rank: int) -> None:
+        num_unreadable = sum(distributed.all_gather(num_unreadable_on_rank))
+        split.require_enough_readable(num_unreadable, self.config.max_unreadable)
+
+    def _build_knn_banks(self, variants: list[_Variant], split: Split) -> None:
+        """Compute each variant's features of the images that k-NN searches."""
+        first_indices = []
+        label_batches = []
+        feature_batches: list[list[Tensor]] = [[] for _ in variants]
+        for batch, variant_images in self._read_batches(variants, split, "Indexing"):
+            first_indices.append(int(batch.indices[0]))
+            label_batches.append(batch.labels)
+            for variant, images, features in zip(variants, variant_images, feature_batches, strict=True):
+                features.append(variant.infer(images, self.hardware).outputs.cpu())
+
+        label_batches, *feature_batches = _gather_batches(first_indices, [label_batches, *feature_batches])
+        if not label_batches:
+            raise split.nothing_readable()
+        self._require_enough_readable(split, len(self._unreadable))
+        self._knn_labels = torch.cat(label_batches).to(self.hardware.device)
+        for variant, features in zip(variants, feature_batches, strict=True):
+            variant.knn_bank = F.normalize(torch.cat(features).to(self.hardware.device))
+
+    def _score(
+        self, variants: list[_Variant], variant_images: list[Tensor], labels: Tensor | None, indices: Tensor
+    ) -> None:
+        """Run every variant on one batch, and add the batch to its scores."""
+        native_outputs: dict[_Variant, ModelOutput] = {}
+        for variant, images in zip(variants, variant_images, strict=True):
             self.hardware.synchronize()
             start = time.perf_counter()
-            output, patches = item.run(own, self.hardware)
+            outputs, patches = variant.infer(images, self.hardware)
             self.hardware.synchronize()
             seconds = time.perf_counter() - start
-            if self.mask_logits and item.subject.outputs and output.shape[1] > 1:
-                present = list(item.subject.outputs)
-                output, unmasked = torch.full_like(output, -torch.inf), output
-                output[:, present] = unmasked[:, present]
-            if item.native in (None, item):
-                natives[item] = ModelOutput(output, patches)
-            native = natives[item.native or item]
-            scores = self._image_scores(item, output, native.outputs, labels) | {"index": indices}
-            if item.has_the_native_regions:
-                scores["patches"] = patch_agreement(patches, native.patches)
-            item.tally.seconds.append(seconds)
-            # Small tensors that are kept lie between the large freed ones, which glibc then cannot use again.
-            item.tally.batches.append({name: values.cpu().numpy().copy() for name, values in scores.items()})
 
-    def _image_scores(self, item: _Pass, output: Tensor, native: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
-        scores = {"agrees": agreement(output, native, item.subject.classifies)}
-        if labels is None and not item.subject.classifies:
-            return scores
+            if self.mask_logits:
+                outputs = _mask_absent_classes(outputs, variant.source.output_indices)
+            if variant.native is variant:
+                native_outputs[variant] = ModelOutput(outputs, patches)
+            native = native_outputs[variant.native]
+
+            scores = self._classification_scores(variant, outputs, labels)
+            scores["index"] = indices
+            scores["agrees"] = output_agreement(outputs, native.outputs, are_logits=variant.source.uses_head)
+            if variant.has_comparable_patches:
+                scores["patch_agreement"] = patch_agreement(patches, native.patches)
+            variant.scores.seconds.append(seconds)
+            # Copied, because small tensors that are kept lie between the large freed ones, which glibc then cannot
+            # use again.
+            variant.scores.batches.append({name: values.cpu().numpy().copy() for name, values in scores.items()})
+
+    def _classification_scores(self, variant: _Variant, outputs: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
+        """Return a batch's predictions, if the variant makes any, and their scores against the labels, if any."""
+        multi_label = variant.model.spec.multi_label
         if labels is None:
-            return scores | best_guess(softmax_logits(output), item.model.spec.multi_label and output.shape[1] > 1)
+            return head_prediction(outputs, multi_label) if variant.source.uses_head else {}
+        if variant.knn_bank is None:
+            output_indices = torch.tensor(variant.source.output_indices, device=labels.device)
+            scores = head_scores(outputs, labels, output_indices, multi_label)
+        else:
+            scores = knn_scores(outputs, labels, variant.knn_bank, self._knn_labels)
         scores["label"] = labels > 0 if labels.ndim == 2 else labels
-        if item.bank is None:
-            outputs = torch.tensor(item.subject.outputs, device=labels.device)
-            return scores | head_scores(output, labels, outputs, item.model.spec.multi_label)
-        votes = neighbour_votes(
-            output, item.bank, self._bank_labels, 1 + max(int(self._bank_labels.max()), int(labels.max()))
-        )
-        return scores | neighbour_scores(votes, labels)
+        return scores
 
-    def _row(self, method: str, item: _Pass, baseline: _Pass) -> Row:
-        tally, top1 = item.tally, item.tally.mean("top1")
-        hits = tally.in_order("top1")
-        count = sum(len(batch["agrees"]) for batch in tally.batches)
-        precision = jackknife(*tally.average_precisions) if tally.average_precisions else None
-        # Agreement with one model says nothing beside agreement with another.
-        comparable = top1 is not None or (item.native or item) is self._native
-        scored_by: Any = "agreement" if top1 is None else "head" if item.bank is None else "knn"
-        return Row(
-            source=item.subject.name,
-            size=item.view.size,
+    def _baseline_by_size(self) -> dict[Size, _Variant]:
+        """Return the first row's variant at each size. A method at the native cost counts only if there is no other."""
+        baselines: dict[Size, _Variant] = {}
+        for _, variant in sorted(self._rows, key=lambda row: row[0] in NATIVE_COST_METHODS):
+            baselines.setdefault(variant.transform.size, variant)
+        return baselines
+
+    def _make_row(self, method: str, variant: _Variant, baseline: _Variant) -> Row:
+        scores = variant.scores
+        resize = variant.resize
+        has_labels = scores.has("top1")
+        has_settings = method == "auto" or resize.patch is not None
+        row = Row(
+            source=variant.source.name,
+            size=variant.transform.size,
             method=method,
-            n=count,
-            scored_by=scored_by,
-            top1=top1,
-            top1_interval=None if hits is None else accuracy_interval(hits, tally.groups_in_order()),
-            top5=tally.mean("top5"),
-            loss=tally.mean("loss", scale=1),
-            calibration_error=tally.calibration_error(),
-            agreement=tally.mean("agrees") or 0.0,
-            tokens=item.model.tokens_at(item.move.size),
-            gflops=forward_flops(item.model, item.move.size) / 1e9,
-            images_per_second=tally.images_per_second(),
-            preprocessing=asdict(item.view.preprocessing),
-            settings=item.move.settings(item.model) if method == "auto" or item.move.patch else {},
-            versus_native=_difference(item, item.native or item),
-            versus_baseline=_difference(item, baseline) if comparable or item.subject is baseline.subject else None,
-            versus_reference=_difference(item, self._native) if comparable else None,
-            balanced_top1=tally.balanced_top1(),
-            map=precision.points if precision else None,
-            map_interval=(max(precision.low, 0), min(precision.high, 100)) if precision else None,
-            patch_agreement=tally.mean("patches"),
+            n=sum(scores.batch_sizes()),
+            scored_by=variant.scored_by,
+            top1=scores.mean("top1"),
+            top1_interval=None,
+            top5=scores.mean("top5"),
+            loss=scores.mean("loss", scale=1),
+            calibration_error=scores.calibration_error(),
+            agreement=scores.mean("agrees") or 0.0,
+            tokens=variant.model.tokens_at(resize.size),
+            gflops=forward_flops(variant.model, resize.size) / 1e9,
+            images_per_second=scores.images_per_second(),
+            preprocessing=asdict(variant.transform.preprocessing),
+            settings=resize.settings(variant.model) if has_settings else {},
+            versus_native=_difference(variant, variant.native),
+            balanced_top1=scores.balanced_top1(),
+            patch_agreement=scores.mean("patch_agreement"),
         )
+        if has_labels:
+            row.top1_interval = accuracy_interval(scores.in_split_order("top1"), scores.groups_in_split_order())
+        if scores.average_precisions:
+            precision = jackknife(*scores.average_precisions)
+            row.map = precision.points
+            row.map_interval = (max(precision.low, 0), min(precision.high, 100))
+
+        # Agreement with one model says nothing beside agreement with another.
+        is_comparable = has_labels or variant.native is self._reference
+        if is_comparable:
+            row.versus_reference = _difference(variant, self._reference)
+        if is_comparable or variant.source is baseline.source:
+            row.versus_baseline = _difference(variant, baseline)
+        return row
 
 
-def _from_all_ranks(firsts: list[int], columns: list[list[Any]]) -> list[list[Any]]:
-    """Join each column's batches, ordered by their first image, so that sums do not depend on the number of ranks."""
-    rows = sorted(
-        chain.from_iterable(distributed.all_gather(list(zip(firsts, *columns, strict=False)))), key=itemgetter(0)
-    )
-    return [[row[place] for row in rows] for place in range(1, len(columns) + 1)]
+def _difference(variant: _Variant, other: _Variant) -> Difference | None:
+    if variant is other:
+        return None
+    return compare_outcomes(variant.scores.outcome(), other.scores.outcome())
 
 
-def _comparable(subject: EvalModel, other: EvalModel) -> bool:
-    if subject.classifies or other.classifies:
-        return subject.classifies == other.classifies and subject.model.spec.classes == other.model.spec.classes
-    return subject.model.spec.projection == other.model.spec.projection and _share_features(subject.model, other.model)
+def _mask_absent_classes(logits: Tensor, output_indices: Sequence[int] | None) -> Tensor:
+    """Set the logits of classes that the data lacks to -inf. Features and a head of one logit are left as they are."""
+    if not output_indices or logits.shape[1] == 1:
+        return logits
+    present = list(output_indices)
+    masked = torch.full_like(logits, -torch.inf)
+    masked[:, present] = logits[:, present]
+    return masked
 
 
-def _share_features(model: ViT, other: ViT) -> bool:
-    """Features share a space only if one model came from the other, and then their matrices are nearly equal."""
-    ours, theirs = (
-        [weight for weight in each.adapter.blocks.parameters() if weight.ndim == 2][-1] for each in (model, other)
-    )
-    return ours.shape == theirs.shape and F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item() > 0.5
+def _drop_unfinished_batch(variants: list[_Variant]) -> None:
+    """Forget the batch that only some variants had scored when the sweep was interrupted."""
+    num_finished = min(len(variant.scores.batches) for variant in variants)
+    for variant in variants:
+        del variant.scores.batches[num_finished:]
+        del variant.scores.seconds[num_finished:]
 
 
-def _difference(item: _Pass, other: _Pass) -> Difference | None:
-    return None if item is other else gain(item.tally.outcome(), other.tally.outcome())
+def _gather_scores(variants: list[_Variant], first_indices: list[int], split: Split) -> None:
+    """Replace each variant's scores on this rank by those of all the ranks."""
+    all_batches = _gather_batches(first_indices, [variant.scores.batches for variant in variants])
+    all_seconds = _gather_batches(first_indices, [variant.scores.seconds for variant in variants])
+    for variant, batches, seconds in zip(variants, all_batches, all_seconds, strict=True):
+        variant.scores = PerImageScores(batches, seconds, split.group_numbers)
+
+
+def _gather_batches(first_indices: list[int], columns: list[list[Any]]) -> list[list[Any]]:
+    """Gather lists from all the ranks, in an order that makes their sums independent of the number of ranks.
+
+    Args:
+        first_indices: The index of the first image of each of this rank's batches, by which batches are ordered.
+            After an interrupt it may be one longer than the columns.
+        columns: Lists with one entry for each of this rank's batches.
+    """
+    local_batches = list(zip(first_indices, zip(*columns, strict=True), strict=False))
+    batches = sorted(chain.from_iterable(distributed.all_gather(local_batches)), key=lambda batch: batch[0])
+    return [[entries[column] for _, entries in batches] for column in range(len(columns))]
+
+
+def _have_comparable_outputs(first: EvalModel, second: EvalModel) -> bool:
+    """Return whether two models give logits for the same classes, or features in the same space."""
+    if first.uses_head != second.uses_head:
+        return False
+    if first.uses_head:
+        return first.model.spec.classes == second.model.spec.classes
+    same_projection = first.model.spec.projection == second.model.spec.projection
+    return same_projection and _share_feature_space(first.model, second.model)
+
+
+def _share_feature_space(first: ViT, second: ViT) -> bool:
+    """Return whether two models' features can be compared.
+
+    They can only if one model came from the other, and then their weight matrices are nearly equal.
+    """
+    first_weight = _last_weight_matrix(first)
+    second_weight = _last_weight_matrix(second)
+    if first_weight.shape != second_weight.shape:
+        return False
+    return F.cosine_similarity(first_weight.flatten(), second_weight.flatten(), dim=0).item() > _RELATED_WEIGHTS_COSINE
+
+
+def _last_weight_matrix(model: ViT) -> Tensor:
+    return [weight for weight in model.adapter.blocks.parameters() if weight.ndim == 2][-1]

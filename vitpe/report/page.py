@@ -1,7 +1,9 @@
-"""Self-contained pages: a template, and figures that are embedded in it."""
+"""Self-contained HTML pages: rendering the templates, and drawing the plots that are embedded in them."""
 
 import io
 from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +11,24 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoes
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vitpe.sizes import Size, format_size
 from vitpe.utils.atomic import write_atomically
+from vitpe.utils.console import printable
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
-_LEAST_POINTS = 5
+COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
+_MARKERS = "osD^vPX*"
+_LINE_STYLES = ("-", "--", "-.")
+
+_CHART_WIDTH_INCHES = 5
+_MIN_PERCENT_RANGE = 5
+_MAX_HORIZONTAL_TICKS = 7
+_MAX_LEGEND_COLUMNS = 4
+# These three are in characters.
+_MAX_LABEL_LENGTH = 48
+_LEGEND_WIDTH = 44
+_LEGEND_HANDLE_WIDTH = 5
+
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent),
     autoescape=select_autoescape(["html.jinja"]),
@@ -23,63 +38,117 @@ _TEMPLATES = Environment(
 )
 
 
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render a page as `render_page` does, and write it to `path` atomically."""
+    write_atomically(path, render_page(template, **values))
+
+
+def render_page(template: str, **values: Any) -> str:
+    """Render the page `<template>.html.jinja`, with the values escaped."""
+    return render_template(f"{template}.html", **values)
+
+
+def render_template(name: str, **values: Any) -> str:
+    """Render the template `<name>.jinja`. The values are escaped only if it is HTML."""
+    return _TEMPLATES.get_template(f"{name}.jinja").render(**values)
+
+
+def to_data_uri(content: bytes, media_type: str) -> str:
+    """Return a URI that holds the content itself, so that a page needs no other file."""
+    return f"data:{media_type};base64,{b64encode(content).decode()}"
+
+
 class Plot(NamedTuple):
-    """`caption` is one sentence that says how to read it."""
+    """A figure on a page. `caption` is one sentence that says how to read it."""
 
     title: str
     figure: Figure
     caption: str
 
     @property
-    def address(self) -> str:
-        return "data:image/svg+xml;base64," + b64encode(as_svg(self.figure)).decode()
-
-
-def new_chart(across: str, up: str, height: float = 3.4) -> tuple[Figure, Axes]:
-    figure = Figure((5, height), layout="constrained")
-    axes = figure.add_subplot(xlabel=across, ylabel=up)
-    axes.set_prop_cycle(color=COLOURS)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def widened(low: float, high: float, least: float) -> tuple[float, float]:
-    """A range at least that wide. Left to itself, matplotlib magnifies rounding into a pattern."""
-    extra = max(least - (high - low), 0) / 2
-    return low - extra, high + extra
-
-
-def scale_in_percent(axes: Axes) -> None:
-    """Once all is drawn. A marker at either end is still drawn whole."""
-    low, high = widened(*axes.get_ylim(), _LEAST_POINTS)
-    axes.set_ylim(max(min(low, 100 - _LEAST_POINTS), min(axes.dataLim.y0, 0)), min(max(high, _LEAST_POINTS), 100))
-    for line in axes.lines:
-        line.set(clip_on=False, in_layout=False)
-
-
-def add_legend(figure: Figure) -> None:
-    """Below the plot, in as many columns as fit. Labels are users' text, so none is read as mathematics."""
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = max(1, min(4, 44 // (max(map(len, labels)) + 5)))
-    for text in figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False).get_texts():
-        text.set_parse_math(False)
+    def data_uri(self) -> str:
+        """The figure as SVG, for the `src` of an `<img>`."""
+        return to_data_uri(as_svg(self.figure), "image/svg+xml")
 
 
 def as_svg(figure: Figure) -> bytes:
+    """Draw a figure as SVG, without the date or matplotlib's version."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
 
 
-def render(template: str, **values: Any) -> str:
-    return render_text(f"{template}.html", **values)
+def new_chart(xlabel: str, ylabel: str, height: float = 3.4) -> tuple[Figure, Axes]:
+    """Create a figure with one pair of axes, in the reports' style. `height` is in inches."""
+    figure = Figure((_CHART_WIDTH_INCHES, height), layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.set_prop_cycle(color=COLORS)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
 
 
-def render_text(name: str, **values: Any) -> str:
-    """Values are escaped only for HTML."""
-    return _TEMPLATES.get_template(f"{name}.jinja").render(**values)
+def line_styles() -> Iterator[dict[str, Any]]:
+    """Yield the keywords of `Axes.plot` for one line after another, without end.
+
+    Lines often coincide. Hollow markers and broken lines let the one underneath show.
+    """
+    for color, marker, linestyle in zip(cycle(COLORS), cycle(_MARKERS), cycle(_LINE_STYLES)):
+        yield {"color": color, "marker": marker, "fillstyle": "none", "linestyle": linestyle}
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    write_atomically(path, render(template, **values))
+def widen_range(low: float, high: float, min_width: float) -> tuple[float, float]:
+    """Widen a range about its centre to at least `min_width`.
+
+    Left to itself, matplotlib magnifies rounding errors into a pattern.
+    """
+    padding = max(min_width - (high - low), 0) / 2
+    return low - padding, high + padding
+
+
+def set_percent_axis(axes: Axes) -> None:
+    """Limit the y axis to a range that suits percentages. Call this after all the lines are drawn.
+
+    The axis ends at 100 or below, and goes under 0 only if the data does. A marker at either end is still drawn whole.
+    """
+    low, high = widen_range(*axes.get_ylim(), _MIN_PERCENT_RANGE)
+    low = min(low, 100 - _MIN_PERCENT_RANGE)
+    high = max(high, _MIN_PERCENT_RANGE)
+    floor = min(axes.dataLim.y0, 0)
+    axes.set_ylim(max(low, floor), min(high, 100))
+    for line in axes.lines:
+        line.set(clip_on=False, in_layout=False)
+
+
+def set_size_ticks(axes: Axes, sizes: Sequence[Size]) -> None:
+    """Label the x positions 0, 1, 2 and so on with image sizes."""
+    rotation = 45 if len(sizes) > _MAX_HORIZONTAL_TICKS else 0
+    axes.set_xticks(range(len(sizes)), [format_size(size) for size in sizes], rotation=rotation)
+
+
+def legend_label(name: str) -> str:
+    """Return a user's text, such as the path of a source, as a label for the legend."""
+    # A long path would squeeze the plot.
+    if len(name) > _MAX_LABEL_LENGTH:
+        name = "..." + name[len("...") - _MAX_LABEL_LENGTH :]
+    # The space is there because matplotlib hides a label that starts with an underscore.
+    return " " + printable(name)
+
+
+def add_legend(figure: Figure) -> None:
+    """Add a legend below the plot, in as many columns as fit."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    column_width = max(len(label) for label in labels) + _LEGEND_HANDLE_WIDTH
+    num_columns = max(1, min(_MAX_LEGEND_COLUMNS, _LEGEND_WIDTH // column_width))
+    legend = figure.legend(handles, labels, loc="outside lower center", ncols=num_columns, frameon=False)
+    # Labels are users' text, so none is read as mathematics.
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+# fmt: off  # SHIM
+# isort: off  # SHIM
+COLOURS = COLORS  # SHIM
+widened = widen_range  # SHIM
+scale_in_percent = set_percent_axis  # SHIM
+render_text = render_template  # SHIM

@@ -1,4 +1,4 @@
-"""Where a model is wrong: the tables and sentences of a page, and the files for each image and each class."""
+"""The parts of a report that show a model's mistakes: the page's section, predictions.csv and per_class.csv."""
 
 import math
 from collections.abc import Iterator
@@ -6,165 +6,215 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vitpe.evaluation.predictions import Predictions, TopPredictions
-from vitpe.evaluation.report import layout
-from vitpe.evaluation.results import Row, SweepResults
+from vitpe.evaluation.error_analysis import Predictions, TopPredictions
+from vitpe.evaluation.results import SweepResults, best_row_by_size
 from vitpe.sizes import format_size
 
-MATRIX_SIDE = 20
-_CLASSES_HURT = 10
+_MAX_MATRIX_CLASSES = 20
+_MAX_RECALL_DROPS = 10
 
 
-class ClassRow(NamedTuple):
+class ClassSummary(NamedTuple):
+    """One class's scores. `confused_with` names its commonest wrong prediction, with the count, or is empty."""
+
     name: str
-    images: int
+    num_images: int
     recall: float
     precision: float
-    taken_for: str
+    confused_with: str
 
 
-class Matrix(NamedTuple):
-    """`counts` has a row and a column for each of `names`, and a last column for all other classes."""
+class ConfusionMatrix(NamedTuple):
+    """A confusion matrix, of all the classes or of some.
+
+    Attributes:
+        names: The classes that are shown.
+        counts: A row for each as the label, a column for each as the prediction, and a last column for all the others.
+        is_complete: Whether every class that occurs is shown.
+    """
 
     names: list[str]
     counts: list[list[int]]
-    is_whole: bool
+    is_complete: bool
 
 
-class Hurt(NamedTuple):
-    """`changes` has the points of recall gained by each row, and whether that is clear of the noise."""
+class RecallDrop(NamedTuple):
+    """A class that loses recall at another size.
+
+    Attributes:
+        recall: Its recall at the native size.
+        changes: For each other size, the points of recall that it gains, and whether that is significant.
+    """
 
     name: str
-    images: int
+    num_images: int
     recall: float
     changes: list[tuple[float, bool]]
 
 
-class Mistakes:
-    """Of the native model, on labelled images."""
+class MistakeReport:
+    """The native model's mistakes on labelled images, and the classes that other sizes hurt.
 
-    def __init__(self, answers: Predictions, results: SweepResults) -> None:
-        self.answers, self.names = answers, answers.names
-        self.counts, self.confusions = answers.counts(answers.native), answers.confusions()
-        self.wrong = int((~answers.hits(answers.native)).sum())
-        best = [row for size, row in layout.best_by_size(results).items() if size != results.native.size]
-        self.others = [next(each for each in answers.guesses if each.row is row) for row in best]
-        self.shifts = [answers.shift(each, len(self.others)) for each in self.others]
+    Attributes:
+        other_sizes: The predictions of the first source's best row at each size but the native one.
+        recall_changes: What each of those gains over the native size.
+    """
+
+    def __init__(self, predictions: Predictions, results: SweepResults) -> None:
+        self.predictions = predictions
+        self.names = predictions.display_names
+        self.counts = predictions.class_counts(predictions.native)
+        self.confusions = predictions.confusions()
+        self.num_wrong = int((~predictions.hits(predictions.native)).sum())
+
+        best_rows = [row for size, row in best_row_by_size(results).items() if size != results.native.size]
+        self.other_sizes = [next(top for top in predictions.rows if top.row is row) for row in best_rows]
+        self.recall_changes = [predictions.recall_change(top, num_rows=len(best_rows)) for top in self.other_sizes]
 
     def headline(self) -> str:
-        if not self.wrong:
+        """Name the commonest mistake or, for multi-label data, the class that is missed most."""
+        if not self.num_wrong:
             return "No image is mistaken."
         if not self.confusions:
-            worst = self.by_class()[0]
-            found = f"{worst.recall:.0f}% of its {worst.images:,} images are found"
-            return f"The class that is missed most is {worst.name}: {found}."
-        label, guess, count = self.confusions[0]
-        if count == 1 and self.wrong > 1:
-            return f"No two of the {self.wrong:,} mistakes are alike."
+            worst = self.class_summaries()[0]
+            return (
+                f"The class that is missed most is {worst.name}: "
+                f"{worst.recall:.0f}% of its {worst.num_images:,} images are found."
+            )
+        label, prediction, count = self.confusions[0]
+        if count == 1 and self.num_wrong > 1:
+            return f"No two of the {self.num_wrong:,} mistakes are alike."
         return (
-            f"The commonest mistake is {self.names[label]} taken for {self.names[guess]}: "
-            f"{count:,} of its {self.counts.images[label]:,} images, and {count / self.wrong:.0%} of all mistakes."
+            f"The commonest mistake is {self.names[label]} taken for {self.names[prediction]}: {count:,} of its "
+            f"{self.counts.num_images[label]:,} images, and {count / self.num_wrong:.0%} of all mistakes."
         )
 
-    def by_class(self) -> list[ClassRow]:
-        """The classes that have images, lowest recall first."""
-        usual = {label: f"{self.names[guess]} ({count:,})" for label, guess, count in reversed(self.confusions)}
-        images, recall, precision = self.counts.images, self.counts.recall, self.counts.precision
-        order = sorted(np.flatnonzero(images).tolist(), key=lambda at: (recall[at], -images[at]))
-        return [ClassRow(self.names[at], int(images[at]), recall[at], precision[at], usual.get(at, "")) for at in order]
+    def class_summaries(self) -> list[ClassSummary]:
+        """Return the classes that have images, lowest recall first, and of equal recall the largest first."""
+        confused_with: dict[int, str] = {}
+        for label, prediction, count in self.confusions:
+            confused_with.setdefault(label, f"{self.names[prediction]} ({count:,})")
+        num_images = self.counts.num_images
+        recall = self.counts.recall
+        precision = self.counts.precision
+        labels = sorted(np.flatnonzero(num_images).tolist(), key=lambda label: (recall[label], -num_images[label]))
+        return [
+            ClassSummary(
+                name=self.names[label],
+                num_images=int(num_images[label]),
+                recall=recall[label],
+                precision=precision[label],
+                confused_with=confused_with.get(label, ""),
+            )
+            for label in labels
+        ]
 
-    def matrix(self) -> Matrix | None:
-        """Of many classes, only those of the commonest confusions."""
+    def confusion_matrix(self) -> ConfusionMatrix | None:
+        """Return the matrix, if anything is confused. Of many classes, it has those of the commonest confusions."""
         if not self.confusions:
             return None
-        shown = np.flatnonzero(self.counts.images + self.counts.predicted).tolist()
-        if not (is_whole := len(shown) <= MATRIX_SIDE):
-            shown = list(dict.fromkeys(at for pair in self.confusions for at in pair[:2]))[:MATRIX_SIDE]
-        places = np.full(len(self.names), len(shown))
-        places[shown] = range(len(shown))
+        shown = self.counts.occurring_classes()
+        is_complete = len(shown) <= _MAX_MATRIX_CLASSES
+        if not is_complete:
+            confused = [index for confusion in self.confusions for index in (confusion.label, confusion.prediction)]
+            shown = list(dict.fromkeys(confused))[:_MAX_MATRIX_CLASSES]
+
+        # Each class's row and column. Those that are not shown share the last ones.
+        positions = np.full(len(self.names), len(shown))
+        positions[shown] = range(len(shown))
         counts = np.zeros((len(shown) + 1, len(shown) + 1), int)
-        np.add.at(counts, (places[self.answers.labels], places[self.answers.native.classes]), 1)
-        return Matrix([self.names[at] for at in shown], counts[:-1].tolist(), is_whole)
+        np.add.at(counts, (positions[self.predictions.labels], positions[self.predictions.native.classes]), 1)
+        return ConfusionMatrix([self.names[index] for index in shown], counts[:-1].tolist(), is_complete)
 
-    def hurt(self) -> list[Hurt]:
-        """The classes with the surest losses at another size."""
-        if not self.shifts:
+    def recall_drops(self) -> list[RecallDrop]:
+        """Return the classes with the surest losses of recall at another size, surest first."""
+        if not self.recall_changes:
             return []
-        worst = np.min([shift.evidence for shift in self.shifts], axis=0)
-        order = [at for at in np.argsort(worst, kind="stable")[:_CLASSES_HURT].tolist() if worst[at] < 0]
-        images, recall = self.counts.images, self.counts.recall
+        lowest_z = np.min([change.z_scores for change in self.recall_changes], axis=0)
+        labels = np.argsort(lowest_z, kind="stable")[:_MAX_RECALL_DROPS].tolist()
+        recall = self.counts.recall
         return [
-            Hurt(
-                self.names[at],
-                int(images[at]),
-                recall[at],
-                [(each.points[at], bool(each.clear[at])) for each in self.shifts],
+            RecallDrop(
+                name=self.names[label],
+                num_images=int(self.counts.num_images[label]),
+                recall=recall[label],
+                changes=[(change.points[label], bool(change.is_significant[label])) for change in self.recall_changes],
             )
-            for at in order
+            for label in labels
+            if lowest_z[label] < 0
         ]
 
-    def hurt_headline(self) -> str:
-        losses = [
-            (shift.points[at], at, guesses.row)
-            for guesses, shift in zip(self.others, self.shifts, strict=True)
-            for at in np.flatnonzero(shift.clear & (shift.points < 0))
-        ]
-        if not losses:
+    def recall_drop_headline(self) -> str:
+        """Name the class with the largest significant loss of recall at another size."""
+        drops = []
+        for top, change in zip(self.other_sizes, self.recall_changes, strict=True):
+            for label in np.flatnonzero(change.is_significant & (change.points < 0)):
+                drops.append((change.points[label], label, top.row.size))
+        if not drops:
             return "No one class loses more at another size than chance could explain."
-        points, at, row = min(losses, key=lambda loss: loss[0])
-        before = self.counts.recall[at]
-        fall = f"from {before:.0f}% to {before + points:.0f}% at size {format_size(row.size)}"
-        return f"{self.names[at]} is hurt most: its recall falls {fall}."
-
-
-def image_rows(answers: Predictions, results: SweepResults) -> Iterator[dict[str, Any]]:
-    """The native model's answer, and then that of each other row."""
-    native, labels, others = answers.native, answers.labels, _other_rows(answers, results)
-    hits = None if labels is None else answers.hits(native)
-
-    def named(classes: Any) -> str:
+        points, label, size = min(drops, key=lambda drop: drop[0])
+        native_recall = self.counts.recall[label]
         return (
-            "; ".join(answers.classes[at] for at in np.flatnonzero(classes))
-            if np.ndim(classes)
-            else answers.classes[classes]
+            f"{self.names[label]} is hurt most: its recall falls from {native_recall:.0f}% "
+            f"to {native_recall + points:.0f}% at size {format_size(size)}."
         )
 
-    def said(guesses: TopPredictions, image: int) -> str:
-        return named((guesses.classes if guesses.chosen is None else guesses.chosen)[image])
 
-    for image, file in enumerate(answers.files):
-        yield {
+def image_csv_rows(predictions: Predictions, results: SweepResults) -> Iterator[dict[str, Any]]:
+    """Yield the rows of predictions.csv: for each image, the native model's prediction and then each other row's."""
+    native = predictions.native
+    labels = predictions.labels
+    hits = None if labels is None else predictions.hits(native)
+    other_rows = _other_rows_by_title(predictions, results)
+
+    def class_names(label: Any) -> str:
+        """Return the name of one class, or the names of those that a multi-hot vector has."""
+        if np.ndim(label):
+            return "; ".join(predictions.classes[index] for index in np.flatnonzero(label))
+        return predictions.classes[label]
+
+    for index, file in enumerate(predictions.files):
+        cells = {
             "file": file,
             "split": results.split,
-            "label": None if labels is None else named(labels[image]),
-            "prediction": said(native, image),
-            "probability": float(native.probabilities[image]),
-            "correct": None if hits is None else bool(hits[image]),
-        } | {f"prediction {words}": said(guesses, image) for words, guesses in others.items()}
-
-
-def class_rows(answers: Predictions, results: SweepResults) -> Iterator[dict[str, Any]]:
-    own = answers.counts(answers.native)
-    shares = {"precision": own.precision, "recall": own.recall}
-    shares |= {f"recall {words}": answers.counts(each).recall for words, each in _other_rows(answers, results).items()}
-    for at in np.flatnonzero(own.images + own.predicted).tolist():
-        counts = {
-            "class": answers.classes[at],
-            "images": own.images[at],
-            "predicted": own.predicted[at],
-            "right": own.right[at],
+            "label": None if labels is None else class_names(labels[index]),
+            "prediction": class_names(native.predicted_labels[index]),
+            "probability": float(native.probabilities[index]),
+            "correct": None if hits is None else bool(hits[index]),
         }
-        yield counts | {name: None if math.isnan(values[at]) else float(values[at]) for name, values in shares.items()}
+        for title, top in other_rows.items():
+            cells[f"prediction {title}"] = class_names(top.predicted_labels[index])
+        yield cells
 
 
-def _other_rows(answers: Predictions, results: SweepResults) -> dict[str, TopPredictions]:
-    def words(row: Row) -> str:
-        source = "" if row.source == results.native.source else f" of {row.source}"
-        return f"at {format_size(row.size)} by {row.method}{source}"
+def class_csv_rows(predictions: Predictions, results: SweepResults) -> Iterator[dict[str, Any]]:
+    """Yield the rows of per_class.csv: for each class, the native model's scores and then each other row's recall."""
+    counts = predictions.class_counts(predictions.native)
+    percentages = {"precision": counts.precision, "recall": counts.recall}
+    for title, top in _other_rows_by_title(predictions, results).items():
+        percentages[f"recall {title}"] = predictions.class_counts(top).recall
 
+    for index in counts.occurring_classes():
+        cells = {
+            "class": predictions.classes[index],
+            "images": counts.num_images[index],
+            "predicted": counts.num_predicted[index],
+            "right": counts.num_correct[index],
+        }
+        for column, values in percentages.items():
+            cells[column] = None if math.isnan(values[index]) else float(values[index])
+        yield cells
+
+
+def _other_rows_by_title(predictions: Predictions, results: SweepResults) -> dict[str, TopPredictions]:
+    """Return the predictions of all but the first source at its native size, by a title such as "at 96 by crop"."""
     native = results.native
-    return {
-        words(each.row): each
-        for each in answers.guesses
-        if (each.row.source, each.row.size) != (native.source, native.size)
-    }
+    by_title = {}
+    for top in predictions.rows:
+        row = top.row
+        title = f"at {format_size(row.size)} by {row.method}"
+        if row.source != native.source:
+            by_title[f"{title} of {row.source}"] = top
+        elif row.size != native.size:
+            by_title[title] = top
+    return by_title
