@@ -1,8 +1,10 @@
-"""`vitpe.export` and `vitpe.to_timm`: ending in stock timm, ONNX or transformers."""
+"""`vitpe.export` and `vitpe.to_timm`: resize a model, and hand it to stock timm, ONNX or transformers."""
 
+import dataclasses
 import logging
 import os
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,9 @@ from vitpe.evaluation.evaluate import evaluate
 from vitpe.evaluation.results import NATIVE_COST_METHODS
 from vitpe.evaluation.seen_images import record_as_learned
 from vitpe.exporters.card import write_card
-from vitpe.exporters.check import check_export
-from vitpe.exporters.formats import MODEL_FILES, TIMM, Format, format_named
-from vitpe.exporters.timm_writer import bake
+from vitpe.exporters.formats import MODEL_FILES, TIMM, ExportFormat, get_format
+from vitpe.exporters.timm import build_timm_model, check_timm_support
+from vitpe.exporters.verification import verify_export
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, sampled_resize
 from vitpe.models.vit import ViT
 from vitpe.sizes import SizeLike, format_size, parse_size
@@ -33,24 +35,9 @@ from vitpe.utils.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
-    """A plain timm model with the table baked in. It shares nothing with `model`.
-
-    Args:
-        model: What `vitpe.load` gives.
-        size: 48, "32x48" or (32, 48). By default, the model's own.
-        method: A resampling convention, "auto" or "patch". By default, "auto".
-    """
-    if not isinstance(model, ViT):
-        raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
-    return bake(
-        resize_model(model, ResizePlanner(model, Hardware(model.device, torch.float32)).plan_new_size(size, method))
-    )
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Export:
-    """What was written. It can stand wherever a path does.
+    """The folder or file that `export` wrote. It can be used wherever a path can.
 
     Attributes:
         difference: How far the written model's outputs are from vitpe's, as a share of the largest. None for a table.
@@ -66,7 +53,8 @@ class Export:
     def __fspath__(self) -> str:
         return str(self.path)
 
-    __str__ = __fspath__
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 @restore_global_state()
@@ -89,15 +77,16 @@ def export(
     device: str = "auto",
     precision: str = "auto",
 ) -> Export:
-    """Write a folder with a model card, for a library that knows nothing of vitpe, and check it in that library.
+    """Write a model and its model card for timm, ONNX or transformers, and verify its outputs in that library.
 
     Args:
-        model: A model, which is left as it was, or a SOURCE.
-        out: The folder. One that holds an export already is refused.
+        model: A model, which is left unchanged, or a SOURCE.
+        out: The folder to write. One that holds an export already is refused.
         format: timm, onnx or transformers.
-        size: The size that the table is baked in for. By default, the model's own.
+        size: The size that the table is baked in for. By default, the model's native size.
         method: A resampling convention, auto or patch. By default, auto, or with `table_only` the model's convention.
-        span: With `temperature`, the settings that `evaluate` reports for auto.
+        span: The grid to which the table is resampled before it is cropped, as `evaluate` reports it for auto.
+        temperature: A factor on the attention logits, as `evaluate` reports it for auto.
         calibration: Images on which auto chooses its settings.
         table_only: Write only the table and its grid, for `load_table`.
         with_preprocessing: For ONNX, write a graph that takes a decoded image of any size, and gives probabilities.
@@ -105,90 +94,168 @@ def export(
         preprocessing: Changes to the preprocessing that is recorded, such as `{"crop_pct": 1.0}`.
         native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
     """
-    kind = format_named(format, with_preprocessing)
-    if table_only and (kind is not TIMM or score_on is not None):
+    export_format = get_format(format, with_preprocessing)
+    if table_only and (export_format is not TIMM or score_on is not None):
         raise UserError(
             "A table alone has one format, and no score. Leave out --table-only, or --format and --score_on."
         )
-    check_methods([method] if method else [])
-    stated = span is not None or temperature is not None
-    if (calibration and method not in (None, "auto")) or (stated and method in ("crop", *NATIVE_COST_METHODS)):
-        raise UserError(f"--span, --temperature and --calibration do not apply to {method}. Leave --method out.")
-    if table_only and (method in ("auto", "patch") or temperature is not None or calibration):
-        raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
-    if not table_only:
-        claim = lock_dir(out, (*MODEL_FILES, ADAPT_STATE))
-    elif Path(out).suffix == ".safetensors":
-        claim = lock_file_for_writing(Path(out).expanduser())
-    else:
-        claim = lock_file_for_writing(Path(out, TABLE_FILE).expanduser())
-    with claim as target:
+    _check_resize_options(method, span, temperature, calibrates=bool(calibration), table_only=table_only)
+
+    with _lock_output(out, table_only) as out_path:
+        # Load the model, and the images on which auto calibrates.
         hardware = choose_hardware(device, precision)
         images = calibration_images(None if calibration is None else os.fspath(calibration))
-        loaded = open_source(model, architecture, preprocessing, native_size)
-        logger.info(loaded.report())
+        source = open_source(model, architecture, preprocessing, native_size)
+        logger.info(source.report())
+        original = source.model
         if images:
-            hardware = hardware.suited_to(loaded.model)
+            hardware = hardware.suited_to(original)
             logger.info(f"Calibrating on {hardware.explained}.")
+            original = original.to(hardware.device)
 
-        native = loaded.model.to(hardware.device) if images else loaded.model
-        if stated:
-            wanted = native.spec.size if size is None else parse_size(size)
-            grid = native.grid_at(wanted) if span is None else parse_size(span)
-            kernel = None if method == "auto" else method
-            move = sampled_resize(native, wanted, grid, 1.0 if temperature is None else temperature, kernel)
+        # Resize it.
+        if span is not None or temperature is not None:
+            resize = _plan_explicit_resize(original, size, method, span, temperature)
         else:
-            default = native.spec.method if table_only else "auto"
-            move = ResizePlanner(native, hardware, images).plan_new_size(size, method or default)
-        moved = resize_model(native, move).cpu()
-        logger.info(f"Size {format_size(move.size)}: {move}.")
+            default_method = original.spec.method if table_only else "auto"
+            resize = ResizePlanner(original, hardware, images).plan_new_size(size, method or default_method)
+        resized = resize_model(original, resize).cpu()
+        logger.info(f"Size {format_size(resize.size)}: {resize}.")
         if table_only:
-            write_table(moved, target)
-            return Export(target)
-        kind.require(moved)
-        story, score = _story(native, move)
+            write_table(resized, out_path)
+            return Export(out_path)
+        export_format.check_support(resized)
+
+        # Record what was done to it, and its score.
+        known_scores = _known_scores(original)
+        origin_notes = _describe_resize(original, resize, known_scores)
+        score = known_scores.get(resize)
         if images:
-            record_as_learned(moved, calibration_sample(images))
-            # A score that was measured before may have used them.
+            record_as_learned(resized, calibration_sample(images))
+            # A score that was measured earlier may have included the calibration images.
             score = None
         if score_on is not None:
-            results = evaluate(
-                moved, score_on, sizes=[move.size], methods=[moved.spec.method], device=device, precision=precision
-            )
-            if not (found := scores_in(asdict(results), moved)):
-                raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
-            score = found[0].words
-            for line in results.notes:
-                logger.info(line)
-        history = moved.provenance.history | {"moved": move.settings(moved)}
-        moved.provenance = replace(moved.provenance, history=history, scores=own_score(moved, score))
-        difference = write_export(moved, kind, target, loaded.name, story)
-        takes_rgb = moved.channels == 3 and moved.preprocessing.value_range is None
-        return Export(target, difference, bool(moved.classes), takes_rgb)
+            score = _measure_score(resized, score_on, device, precision)
+        history = resized.provenance.history | {"moved": resize.settings(resized)}
+        resized.provenance = dataclasses.replace(resized.provenance, history=history, scores=own_score(resized, score))
+
+        # Write it, verify it, and add its model card.
+        difference = write_export(resized, export_format, out_path, source.name, origin_notes)
+        takes_rgb = resized.channels == 3 and resized.preprocessing.value_range is None
+        return Export(out_path, difference, classifies=bool(resized.classes), takes_rgb=takes_rgb)
 
 
-def write_export(model: ViT, kind: Format, folder: Path, source: str, story: list[str], replace: bool = False) -> float:
-    """Only what passes the check reaches the folder. Gives the largest difference, over the largest output."""
-    with torch.no_grad(), atomic_dir(folder, kind.files[0], replace) as stage:
-        kind.write(model, stage)
-        distance = check_export(model, kind, stage, source)
-        write_card(model, kind, folder, stage, source, story)
-    return distance
+def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
+    """Return a plain timm model with the table baked in. It shares no weights with `model`.
+
+    Args:
+        model: A model from `vitpe.load`.
+        size: 48, "32x48" or (32, 48). By default, the model's native size.
+        method: A resampling convention, "auto" or "patch". By default, "auto".
+    """
+    if not isinstance(model, ViT):
+        raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
+    planner = ResizePlanner(model, Hardware(model.device, torch.float32))
+    resized = resize_model(model, planner.plan_new_size(size, method))
+    check_timm_support(resized)
+    return build_timm_model(resized)
 
 
-def _story(native: ViT, move: ResizeSpec) -> tuple[list[str], str | None]:
-    """What was done to the source, and the moved model's score if one is known."""
-    scores, story = native.provenance.scores, []
-    checksum = scores and native.checksum()
-    known = {
-        plan_resize(native, score.size, score.method): score.words
-        for score in scores
+def write_export(
+    model: ViT,
+    export_format: ExportFormat,
+    folder: Path,
+    source: str,
+    origin_notes: Sequence[str],
+    replace: bool = False,
+) -> float:
+    """Write a model and its card. Nothing reaches `folder` unless the written model passes verification.
+
+    Args:
+        model: The model, already resized. The caller has checked that the format supports it.
+        export_format: The format to write.
+        folder: The export's folder, which the caller has locked.
+        source: The name of the SOURCE that the model came from.
+        origin_notes: Sentences for the card, which say what was done to the source.
+        replace: Overwrite the files of an earlier export.
+
+    Returns:
+        The largest difference between the export's outputs and the model's, relative to the largest output.
+    """
+    with torch.no_grad(), atomic_dir(folder, export_format.files[0], replace) as staging_dir:
+        export_format.write(model, staging_dir)
+        difference = verify_export(model, export_format, staging_dir, source)
+        write_card(model, export_format, folder, staging_dir, source=source, origin_notes=origin_notes)
+    return difference
+
+
+def _check_resize_options(
+    method: str | None, span: SizeLike | None, temperature: float | None, *, calibrates: bool, table_only: bool
+) -> None:
+    """Refuse an unknown method, and resizing options that contradict each other."""
+    if method:
+        check_methods([method])
+    is_explicit = span is not None or temperature is not None
+    calibration_is_unused = calibrates and method not in (None, "auto")
+    settings_are_unused = is_explicit and method in ("crop", *NATIVE_COST_METHODS)
+    if calibration_is_unused or settings_are_unused:
+        raise UserError(f"--span, --temperature and --calibration do not apply to {method}. Leave --method out.")
+    changes_other_weights = method in ("auto", "patch") or temperature is not None or calibrates
+    if table_only and changes_other_weights:
+        raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
+
+
+def _lock_output(out: str | os.PathLike[str], table_only: bool) -> AbstractContextManager[Path]:
+    """Return a context manager that locks the export's folder, or the table's file, and yields its path."""
+    if not table_only:
+        return lock_dir(out, (*MODEL_FILES, ADAPT_STATE))
+    table_path = Path(out)
+    if table_path.suffix != ".safetensors":
+        table_path = table_path / TABLE_FILE
+    return lock_file_for_writing(table_path.expanduser())
+
+
+def _plan_explicit_resize(
+    model: ViT, size: SizeLike | None, method: str | None, span: SizeLike | None, temperature: float | None
+) -> ResizeSpec:
+    """Plan a resize from the user's span and temperature. Either may be missing."""
+    new_size = model.size if size is None else parse_size(size)
+    span_grid = model.grid_at(new_size) if span is None else parse_size(span)
+    if temperature is None:
+        temperature = 1.0
+    interpolation = None if method == "auto" else method
+    return sampled_resize(model, new_size, span_grid, temperature, interpolation)
+
+
+def _known_scores(model: ViT) -> dict[ResizeSpec, str]:
+    """Return the scores, as text, that these exact weights have earned, keyed by the resize that was scored."""
+    if not model.provenance.scores:
+        return {}
+    checksum = model.checksum()
+    return {
+        plan_resize(model, score.size, score.method): score.words
+        for score in model.provenance.scores
         if score.of == checksum and score.method != "rescale"
     }
-    unmoved = plan_resize(native, native.size, native.spec.method)
-    if move != unmoved:
-        story.append(
-            f"Moved from size {format_size(native.size)} to {format_size(move.size)}, with no training: {move}."
-        )
-        story += [f"Before that, it scored {known[unmoved]}."] if unmoved in known else []
-    return story, known.get(move)
+
+
+def _describe_resize(model: ViT, resize: ResizeSpec, known_scores: dict[ResizeSpec, str]) -> list[str]:
+    """Return the card's sentences about the resize and the score before it, or none if the model is unchanged."""
+    identity = plan_resize(model, model.size, model.spec.method)
+    if resize == identity:
+        return []
+    notes = [f"Resized from size {format_size(model.size)} to {format_size(resize.size)}, with no training: {resize}."]
+    if identity in known_scores:
+        notes.append(f"Before that, it scored {known_scores[identity]}.")
+    return notes
+
+
+def _measure_score(model: ViT, data: Any, device: str, precision: str) -> str:
+    """Evaluate the model at its native size, and return the score as text for its card."""
+    results = evaluate(model, data, sizes=[model.size], methods=[model.spec.method], device=device, precision=precision)
+    scores = scores_in(dataclasses.asdict(results), model)
+    if not scores:
+        raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
+    for note in results.notes:
+        logger.info(note)
+    return scores[0].words

@@ -1,4 +1,4 @@
-"""The formats that a model is exported to."""
+"""The export formats: which files each one has, and which functions check and write it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,52 +6,70 @@ from typing import NamedTuple
 
 from vitpe.checkpoints.lora import ADAPTER_CONFIG
 from vitpe.errors import UserError, did_you_mean
-from vitpe.exporters import onnx_writer, timm_writer, transformers_writer
+from vitpe.exporters import onnx, timm, transformers
 from vitpe.models.vit import ViT
 
 
-class Format(NamedTuple):
-    """One format.
+class ExportFormat(NamedTuple):
+    """A format that `export` can write.
 
     Attributes:
-        runner: The library that opens it.
-        files: What it may write. The first shows that a folder is whole.
-        require: Refuses a model that it cannot hold.
-        takes_images: Its input is a decoded image of any size, and its output is probabilities.
+        name: The value of `--format`.
+        runtime: The library that runs the export, as messages name it.
+        files: The files that it may write. The first reaches the folder last, and so marks a complete export.
+        check_support: Raises a `UserError` for a model that the format cannot hold.
+        write: Writes a supported model into a folder.
+        includes_preprocessing: Whether the export takes a decoded image of any size, and gives probabilities.
     """
 
     name: str
-    runner: str
+    runtime: str
     files: tuple[str, ...]
-    require: Callable[[ViT], None]
+    check_support: Callable[[ViT], None]
     write: Callable[[ViT, Path], None]
-    takes_images: bool = False
+    includes_preprocessing: bool = False
 
 
-TIMM = Format("timm", "stock timm", timm_writer.FILES, timm_writer.require_exportable, timm_writer.write_timm_folder)
-ONNX = Format("onnx", "onnxruntime", onnx_writer.FILES, onnx_writer.require_onnx, onnx_writer.write_onnx)
-TRANSFORMERS = Format(
-    "transformers",
-    "transformers",
-    transformers_writer.FILES,
-    transformers_writer.require_transformers,
-    transformers_writer.write_transformers_folder,
+TIMM = ExportFormat(
+    name="timm",
+    runtime="stock timm",
+    files=timm.TIMM_FILES,
+    check_support=timm.check_timm_support,
+    write=timm.write_timm,
 )
-_ONNX_WITH_PREPROCESSING = ONNX._replace(
-    require=onnx_writer.require_onnx_with_preprocessing,
-    write=onnx_writer.write_onnx_with_preprocessing,
-    takes_images=True,
+ONNX = ExportFormat(
+    name="onnx",
+    runtime="onnxruntime",
+    files=onnx.ONNX_FILES,
+    check_support=onnx.check_onnx_support,
+    write=onnx.write_onnx,
 )
-_FORMATS = {each.name: each for each in (TIMM, ONNX, TRANSFORMERS)}
-# A folder has one model card, so it may hold no other model, in any format.
-MODEL_FILES = (*dict.fromkeys(name for each in _FORMATS.values() for name in each.files), ADAPTER_CONFIG)
+ONNX_WITH_PREPROCESSING = ONNX._replace(
+    check_support=onnx.check_onnx_preprocessing_support,
+    write=onnx.write_onnx_with_preprocessing,
+    includes_preprocessing=True,
+)
+TRANSFORMERS = ExportFormat(
+    name="transformers",
+    runtime="transformers",
+    files=transformers.TRANSFORMERS_FILES,
+    check_support=transformers.check_transformers_support,
+    write=transformers.write_transformers,
+)
+_FORMATS = {export_format.name: export_format for export_format in (TIMM, ONNX, TRANSFORMERS)}
+
+# The files that show a folder to hold a model. It has one model card, so it may hold no second model, in any format.
+MODEL_FILES = tuple(dict.fromkeys([*TIMM.files, *ONNX.files, *TRANSFORMERS.files, ADAPTER_CONFIG]))
 
 
-def format_named(name: str, with_preprocessing: bool = False) -> Format:
+def get_format(name: str, with_preprocessing: bool = False) -> ExportFormat:
+    """Return the format that `--format` and `--with_preprocessing` select."""
     if name not in _FORMATS:
         raise UserError(
             f"vitpe cannot export to '{name}'.{did_you_mean(name, _FORMATS)} It writes {', '.join(_FORMATS)}."
         )
-    if with_preprocessing and name != ONNX.name:
+    if not with_preprocessing:
+        return _FORMATS[name]
+    if name != ONNX.name:
         raise UserError("--with_preprocessing puts the resizing into an ONNX graph. Add --format onnx.")
-    return _ONNX_WITH_PREPROCESSING if with_preprocessing else _FORMATS[name]
+    return ONNX_WITH_PREPROCESSING
