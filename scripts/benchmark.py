@@ -85,9 +85,8 @@ def same_work(options: argparse.Namespace, *layers: dict[str, Any]) -> RunConfig
 
 
 def report_speed(options: argparse.Namespace, hardware: Hardware) -> None:
-    from vitpe.models.cost import forward_flops
-    from vitpe.models.vit import ViT
-    from vitpe.training.start import check_new_model
+    from vitpe.models.vit import ViT, forward_flops
+    from vitpe.training.checks import check_new_model
 
     def config(steps: int, **data: Any) -> RunConfig:
         trainer = {"max_epochs": -1, "max_steps": steps, "compile": hardware.device.type == "cuda"}

@@ -24,7 +24,7 @@ from timm.data import create_dataset, resolve_model_data_config
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.evaluation.intervals import paired_difference, wilson_interval
-from vitpe.training.new_head import fit_head
+from vitpe.training.linear_probe import fit_head
 from vitpe.utils.hardware import choose_hardware
 
 STAGES = ("vitpe", "native", "tuning", "timm")
@@ -40,7 +40,7 @@ class Benchmark:
         self.options = options
         self.few_shot = options.out / "data"
         self.source = vitpe.load(options.source)
-        self.hardware = choose_hardware().suited_to(self.source)
+        self.hardware = choose_hardware().with_auto_precision(self.source)
         if not self.few_shot.exists():
             copy_few_shot(options.data, self.few_shot, options.per_class)
 
@@ -83,7 +83,7 @@ class Benchmark:
         data = vitpe.ImageDataModule(self.few_shot)
         model = vitpe.create_model(self.options.source, pretrained=True, num_classes=data.num_classes).eval()
         data.follow(model)
-        fit_head(model.to(self.hardware.device), data.train_split, self.hardware, workers=None)
+        fit_head(model.to(self.hardware.device), data.train_split, self.hardware, num_workers=None)
         return {"top1": vitpe.evaluate(model, data, sizes=[model.size], methods=["timm"]).native.top1}
 
     def run_tuning(self) -> dict[str, Any]:

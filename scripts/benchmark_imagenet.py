@@ -75,7 +75,7 @@ def train_timm(out: Path, lr: float, seconds: float) -> dict[str, Any]:
     model = timm.create_model(
         recipe["model"]["name"], img_size=SIZE, num_classes=classes, drop_path_rate=0.1, **MODEL_ARGS
     )
-    hardware = hardware.suited_to(model)
+    hardware = hardware.with_auto_precision(model)
     mixup = Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, label_smoothing=0.1, num_classes=classes)
     batches = loader("data/train", is_training=True, **TIMM_AUGMENTATION)
     images = loops.train_within(loops.Budget(seconds=seconds), model, batches, lr, hardware, mixup)

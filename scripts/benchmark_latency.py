@@ -23,13 +23,12 @@ from token_merging import TokenMerging
 
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
-from vitpe.data.class_map import head_outputs
+from vitpe.data.classes import match_classes_to_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset
 from vitpe.evaluation.intervals import paired_difference
-from vitpe.evaluation.report.plots import line_styles
-from vitpe.report.page import add_legend, as_svg, new_chart
+from vitpe.report.page import add_legend, as_svg, line_styles, new_chart
 from vitpe.utils.hardware import Hardware, choose_hardware
 
 
@@ -116,7 +115,7 @@ def main() -> None:
     config = DataConfig(dataset=options.data, limit_val=options.limit_val)
     splits = choose_splits(read_dataset(config), config, need_both=False)
     assert splits.val is not None
-    labels = np.array(head_outputs(splits, source.spec)[0])[splits.val.labels]
+    labels = np.array(match_classes_to_outputs(splits, source.spec)[0])[splits.val.labels]
     for first in range(0, len(labels), options.batch_size):
         indices = range(first, min(first + options.batch_size, len(labels)))
         images = [splits.val.images.open(index, source.preprocessing.decoding) for index in indices]

@@ -16,10 +16,10 @@ from pathlib import Path
 from PIL import Image
 
 from vitpe.data.config import AugmentConfig, DataConfig
-from vitpe.data.images.files import ImageFiles
-from vitpe.data.loading.schedule import BatchSchedule, Stage
-from vitpe.data.loading.train_batches import TrainBatches
 from vitpe.data.readers.dataset import read_dataset
+from vitpe.data.sampler import BatchSchedule, SizeSchedule
+from vitpe.data.storage import ImageFiles
+from vitpe.data.train_batches import TrainBatches
 from vitpe.preprocessing import Preprocessing
 
 CLASSES = 1000
@@ -50,10 +50,8 @@ def main() -> None:
         print(f"Listed {walked:,} files in {seconds:.1f} s, {seconds / baseline:.1f} times as long as os.walk.")
         print(f"Names and labels take {(split.images.paths.nbytes + split.labels.nbytes) / walked:.0f} bytes an image.")
 
-        batches, plans = (
-            TrainBatches(split, AugmentConfig(), Preprocessing(), classes=0),
-            BatchSchedule(walked, [Stage((64, 64), 1, 100)], seed=0, max_epochs=1).plans(0),
-        )
+        batches = TrainBatches(split, AugmentConfig(), Preprocessing(), num_classes=0)
+        plans = BatchSchedule(walked, SizeSchedule(((64, 64),)), [100], seed=0, max_epochs=1).plans(0)
         streamed = 0
         for count in (20, 180):
             streamed += sum(len(batches[plan].labels) for plan in islice(plans, count))

@@ -101,7 +101,7 @@ class Budget:
 
 def timm_loader(dataset: Any, batch_size: int, hardware: Hardware, **options: Any) -> Any:
     """Return timm's loader, with as many workers as vitpe gives itself on that device."""
-    from vitpe.data.loading.workers import default_workers
+    from vitpe.data.workers import default_workers
 
     workers = default_workers(hardware.device, math.ceil(len(dataset) / batch_size))
     return create_loader(
@@ -168,21 +168,21 @@ def bare(config: RunConfig, steps: int) -> Outcome:
     from vitpe.cli.allocator import keep_freed_memory
     from vitpe.models.param_groups import parameters_with_roles
     from vitpe.models.vit import ViT
-    from vitpe.training.optimiser import create_optimiser
-    from vitpe.training.start import check_new_model
+    from vitpe.training.checks import check_new_model
+    from vitpe.training.optim import create_optimizer
 
     hardware, spec = config.trainer.start_hardware(), check_new_model(config)
     if hardware.device.type == "cpu":
         keep_freed_memory()
     classes = tuple(path.name for path in Path(config.data.dataset or "", "train").iterdir())
     model = ViT(replace(spec, classes=classes)).to(hardware.device)
-    forward = partial(torch.compile(model) if config.trainer.compile is True else model, lean=True)
+    forward = partial(torch.compile(model) if config.trainer.compile is True else model, prune_last_block=True)
     images = torch.randn(config.data.batch_size, 3, *spec.size, device=hardware.device)
     batch = (images, torch.randint(len(classes), (len(images),), device=hardware.device))
     started = time.perf_counter()
     speeds = _loop(
         forward,
-        create_optimiser(parameters_with_roles(model), config.optim, fused=True),
+        create_optimizer(parameters_with_roles(model), config.optim, fused=True),
         itertools.repeat(batch),
         steps,
         hardware,
@@ -193,12 +193,12 @@ def bare(config: RunConfig, steps: int) -> Outcome:
 def ours(config: RunConfig) -> Outcome:
     """`vitpe train`, timed up to its last checkpoint."""
     from vitpe.cli.allocator import keep_freed_memory
-    from vitpe.training.start import start_run
+    from vitpe.training.train import run_training
 
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         started = time.time()
-        results = start_run(replace(config, out=folder)).results
+        results = run_training(replace(config, out=folder)).results
         seconds = Path(folder, "last.ckpt").stat().st_mtime - started
         with Path(folder, "metrics.csv").open() as file:
             rows = [row for row in csv.DictReader(file) if row["images_per_second"] and int(row["step"]) > WARM_STEPS]

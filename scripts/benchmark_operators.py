@@ -13,11 +13,11 @@ from unittest.mock import patch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vitpe.config.schema import RunConfig
-from vitpe.data.loading.train_batches import TrainBatches
-from vitpe.data.transforms.augment import apply_draws
+from vitpe.data.augment import apply_augmentation
+from vitpe.data.train_batches import TrainBatches
 from vitpe.training.classifier import Classifier
-from vitpe.training.monitor import Monitor
-from vitpe.training.start import start_run
+from vitpe.training.monitor import TrainingMonitor
+from vitpe.training.train import run_training
 
 PARTS = ("augmentation", "model and loss", "clipping and optimiser", "loading and the loop")
 # Of a run of twenty. It writes no log and records no table.
@@ -54,7 +54,7 @@ class Operators(TorchDispatchMode):
 
 def count_operators(config: RunConfig) -> Counter[tuple[str, bool]]:
     """For one step of `vitpe train`, which runs uncompiled with labels where the compiled functions would be."""
-    mode, ended = Operators(), Monitor.on_train_batch_end
+    mode, ended = Operators(), TrainingMonitor.on_train_batch_end
     augmentation, model, optimiser, _ = PARTS
 
     def label(module: Any, *_: Any) -> bool:
@@ -63,7 +63,7 @@ def count_operators(config: RunConfig) -> Counter[tuple[str, bool]]:
         module.backward = mode.labelled(module.backward, model, True)
         return False
 
-    def end_step(monitor: Monitor, trainer: Any, *rest: Any) -> None:
+    def end_step(monitor: TrainingMonitor, trainer: Any, *rest: Any) -> None:
         ended(monitor, trainer, *rest)
         if trainer.global_step == _COUNTED_STEP:
             raise _Counted(mode.counts.copy())
@@ -73,15 +73,15 @@ def count_operators(config: RunConfig) -> Counter[tuple[str, bool]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("vitpe.training.trainer.compile_run", label),
-        patch("vitpe.data.loading.train_batches.apply_draws", mode.labelled(apply_draws, augmentation, True)),
-        patch.object(Monitor, "on_train_batch_end", end_step),
+        patch("vitpe.data.loading.train_batches.apply_draws", mode.labelled(apply_augmentation, augmentation, True)),
+        patch.object(TrainingMonitor, "on_train_batch_end", end_step),
         patch.object(TrainBatches, "finish", mode.labelled(TrainBatches.finish, augmentation)),
         patch.object(Classifier, "training_step", mode.labelled(Classifier.training_step, model)),
         patch.object(Classifier, "optimizer_step", mode.labelled(Classifier.optimizer_step, optimiser)),
         mode,
     ):
         try:
-            start_run(replace(config, out=folder, trainer=trainer))
+            run_training(replace(config, out=folder, trainer=trainer))
         except _Counted as counted:
             return counted.args[0]
     raise AssertionError("The run ended before the step that is counted.")

@@ -41,7 +41,7 @@ def write_formats(data: str, folder: Path, copies: int) -> int:
 def ours(folder: Path) -> Iterable[Any]:
     split = read_dataset(DataConfig(dataset=str(folder), root=str(folder.parent))).train
     assert split is not None
-    return split.readable(np.random.default_rng(0).permutation(len(split)), [])
+    return split.iter_readable(np.random.default_rng(0).permutation(len(split)), [])
 
 
 def timm_shards(folder: Path, count: int) -> Iterable[Any]:

@@ -12,7 +12,7 @@ import vitpe
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_dataset
-from vitpe.evaluation.scoring import score
+from vitpe.evaluation.evaluate import score_models
 from vitpe.sizes import scaled_sizes
 from vitpe.utils.hardware import choose_hardware
 
@@ -42,7 +42,7 @@ def main() -> None:
         bare += time.perf_counter() - started
 
     started = time.perf_counter()
-    score({options.source: model}, splits, config, hardware, sizes, [model.spec.method])
+    score_models({options.source: model}, splits, config, hardware, sizes, [model.spec.method])
     swept = time.perf_counter() - started
     print(f"{hardware}: stock timm {bare:.1f} s, the sweep {swept:.1f} s, which is {bare / swept:.0%} of its speed.")
 

@@ -11,7 +11,7 @@ from vitpe.evaluation.report.results import Results
 from vitpe.evaluation.results import Row
 from vitpe.exporters.export import Export
 from vitpe.models.vit import ViT
-from vitpe.training.run import Run
+from vitpe.training.train import Run
 
 INTRODUCTION = """# Python reference
 

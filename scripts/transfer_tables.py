@@ -14,8 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vitpe.evaluation.evaluate import evaluate
-from vitpe.evaluation.report import layout, plots
+from vitpe.evaluation.report import summary
 from vitpe.evaluation.report.results import Results
+from vitpe.evaluation.results import list_sizes
 from vitpe.report.page import as_svg
 from vitpe.sizes import format_size
 from vitpe.utils.atomic import unused_folder
@@ -36,7 +37,7 @@ def main() -> None:
 
     markdown = format_markdown(results)
     (options.out / "table.md").write_text(markdown)
-    (options.out / "plot.svg").write_bytes(as_svg(plots.sweep_plots(results)[0].figure))
+    (options.out / "plot.svg").write_bytes(as_svg(summary.sweep_plots(results)[0].figure))
     print(markdown)
 
 
@@ -81,22 +82,23 @@ def run_evaluation(options: argparse.Namespace, source: str, sizes: list[str], m
 
 def format_markdown(results: Results) -> str:
     """Format the scores with a row for each size and a column for each method."""
-    rows_by_method = layout.series(results)
+    rows_by_method = summary.group_into_series(results)
     num_columns = len(rows_by_method) + 3
     lines = [
-        f"{layout.measure(results)} on {layout.scope(results)}; {results.hardware}. GFLOPs are in brackets.",
+        f"{summary.describe_metric(results)} on {summary.describe_images(results)}; {results.hardware}. "
+        "GFLOPs are in brackets.",
         f"At {format_size(results.native.size)}: {results.native.score:.1f} ({results.native.gflops:.3g}).\n",
         f"| Size | {' | '.join(rows_by_method)} | auto over timm | auto's choice |",
         "|---" * num_columns + "|",
     ]
-    for size in layout.sizes(results):
+    for size in list_sizes(results):
         cells = [format_size(size)]
         for rows_by_size in rows_by_method.values():
             row = rows_by_size.get(size)
             cells.append("" if row is None else f"{row.score:.1f} ({row.gflops:.3g})")
         auto_row = rows_by_method["auto"][size]
-        cells.append(layout.difference(auto_row.versus_baseline) or "the same")
-        cells.append(layout.settings(auto_row))
+        cells.append(str(auto_row.versus_baseline or "the same"))
+        cells.append(summary.format_settings(auto_row))
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 

@@ -57,8 +57,3 @@ def check_methods(methods: list[str]) -> None:
         if method not in ALL_METHODS and method not in UNLISTED_METHODS:
             suggestion = did_you_mean(method, ALL_METHODS)
             raise UserError(f"Unknown method '{method}'.{suggestion} Methods: {', '.join(ALL_METHODS)}.")
-
-
-Combine = CombineMode  # SHIM
-Offsets = OffsetMode  # SHIM
-Order = SizeOrder  # SHIM

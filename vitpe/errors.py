@@ -21,20 +21,13 @@ class RetryableError(UserError):
     """A failure of the disk, such as a full one. The job will work once that is fixed.
 
     Attributes:
-        then: The message's last sentence, which says how to go on. A caller that knows a better way may replace it.
+        hint: The message's last sentence, which says how to go on. A caller that knows a better way may replace it.
     """
 
-    then = "Then run the command again."
+    hint = "Then run the command again."
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.then}".rstrip()
-
-
-class Stopped(Exception):
-    """A signal ended the job in good order. The command line exits with the shell's status for it."""
-
-    def __init__(self, signal_number: int) -> None:
-        self.status = 128 + signal_number
+        return f"{super().__str__()} {self.hint}".rstrip()
 
 
 def require_range(key: str, value: float | None, low: float, high: float = math.inf) -> None:

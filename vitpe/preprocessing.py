@@ -122,21 +122,21 @@ class Preprocessing:
         """Return a copy that decodes images upright and on white. That suits any data, however a model was trained."""
         return replace(self, orientation="upright", transparency="white")
 
-    def for_timm(self) -> dict[str, Any]:
+    def timm_fields(self) -> dict[str, Any]:
         """Return the fields that belong in timm's `pretrained_cfg`."""
         return {name: getattr(self, name) for name in _TIMM_FIELDS}
 
-    def beyond_timm(self) -> dict[str, Any]:
+    def non_timm_fields(self) -> dict[str, Any]:
         """Return the fields that timm's `pretrained_cfg` has no place for, except those at their default."""
         return {
             field.name: getattr(self, field.name)
             for field in fields(self)
-            if field.name not in _TIMM_FIELDS and getattr(self, field.name) != field.default
+            if field.name in NON_TIMM_FIELDS and getattr(self, field.name) != field.default
         }
 
     def __repr__(self) -> str:
         # A model's stored checksum covers this text, so it must not change: a new field must not show at its default.
-        values = self.for_timm() | {"value_range": self.value_range} | self.beyond_timm()
+        values = self.timm_fields() | {"value_range": self.value_range} | self.non_timm_fields()
         arguments = ", ".join(f"{name}={value!r}" for name, value in values.items())
         return f"Preprocessing({arguments})"
 
@@ -147,7 +147,7 @@ class Preprocessing:
         if self.value_range is not None:
             black, white = self.value_range
             parts.append(f"values from {black:g} to {white:g}")
-        parts += [f"{name} {value}" for name, value in self.beyond_timm().items() if name != "value_range"]
+        parts += [f"{name} {value}" for name, value in self.non_timm_fields().items() if name != "value_range"]
         return ", ".join(parts)
 
 
@@ -166,3 +166,7 @@ def _check_mean_and_std(mean: tuple[float, ...], std: tuple[float, ...]) -> None
 def _check_value_range(value_range: tuple[float, ...]) -> None:
     if len(value_range) != 2 or not -math.inf < value_range[0] < value_range[1] < math.inf:
         raise UserError(f"value_range is {list(value_range)}, but needs black and then white, such as [0, 4095].")
+
+
+# The fields for which timm's `pretrained_cfg` has no place.
+NON_TIMM_FIELDS = tuple(field.name for field in fields(Preprocessing) if field.name not in _TIMM_FIELDS)

@@ -99,7 +99,3 @@ def _format_nearest_multiples(size: Size, patch: Size) -> str:
     if below == above:
         return format_size(below)
     return f"{format_size(below)} or {format_size(above)}"
-
-
-by_area = sort_by_area  # SHIM
-check_pixels = check_pixel_limit  # SHIM

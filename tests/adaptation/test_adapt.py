@@ -24,10 +24,10 @@ from tests.support.builders import (
 )
 from tests.support.mishaps import interrupt_at
 from vitpe.adaptation import school
-from vitpe.adaptation.course import Course
-from vitpe.adaptation.distiller import Distiller
-from vitpe.adaptation.teacher import Teacher
-from vitpe.evaluation.patch_features import on_grid
+from vitpe.adaptation.data import DistillationDataModule
+from vitpe.adaptation.module import DistillationModule
+from vitpe.adaptation.targets import TargetStream
+from vitpe.evaluation.inference import pool_to_grid
 
 
 def exported(folder):
@@ -87,7 +87,7 @@ def test_a_stopped_job_writes_a_model_and_resumes_to_the_same_weights(cli, train
 def test_a_job_stopped_before_it_trains_writes_auto_and_can_go_on(cli, trained, monkeypatch):
     with monkeypatch.context() as patched:
         # Not the signal itself, which is ignored where a shell has started the suite in the background.
-        patched.setattr(Teacher, "teach", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patched.setattr(TargetStream, "teach", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         assert cli.attempt("adapt", trained, "--size", 8, "--steps", 5, "--out", "job").status == 130
     assert (read_adaptation("job")["kept"], vitpe.load("job").size) == ("auto", (8, 8))
     cli("adapt", "--resume", "job")
@@ -114,8 +114,8 @@ def test_a_resume_notices_other_images_or_weights(trained, stripes, monkeypatch)
 
 @pytest.mark.parametrize("factor", [-1, torch.nan])
 def test_a_result_worse_than_auto_is_never_returned(cli, trained, monkeypatch, factor):
-    step = Distiller.training_step
-    monkeypatch.setattr(Distiller, "training_step", lambda *arguments: factor * step(*arguments))
+    step = DistillationModule.training_step
+    monkeypatch.setattr(DistillationModule, "training_step", lambda *arguments: factor * step(*arguments))
     assert "did not improve" in cli("adapt", trained, "--size", 12, "--steps", 30, "--out", "adapted").out
     assert read_adaptation("adapted")["kept"] == "auto"
     assert_close(vitpe.load("adapted").backbone.norm.state_dict(), vitpe.load(trained).backbone.norm.state_dict())
@@ -133,14 +133,14 @@ def test_labels_tell_whether_training_helped(cli, trained):
 
 
 def test_the_clock_ends_training_with_the_rate_run_down(cli, trained, monkeypatch):
-    now, batch = [0.0], Course.batch
+    now, batch = [0.0], DistillationDataModule.batch
 
     def a_second_a_step(course, step):
         now[0] += 1
         return batch(course, step)
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    monkeypatch.setattr(Course, "batch", a_second_a_step)
+    monkeypatch.setattr(DistillationDataModule, "batch", a_second_a_step)
     cli("adapt", trained, "--size", 8, "--minutes", 0.5, "--data.memory_gb", 0.001, "--out", "adapted")
     rates = column("adapted/adaptation", "lr")
     assert read_adaptation("adapted")["steps"] == 30 and rates[-1] < 0.1 * max(rates)
@@ -156,7 +156,7 @@ def test_only_a_long_job_is_held_near_its_start(trained, monkeypatch, passes, fu
         moved.append((start - bias).mean().item())
         return bias.sum()
 
-    monkeypatch.setattr(Distiller, "training_step", steady)
+    monkeypatch.setattr(DistillationModule, "training_step", steady)
     vitpe.adapt(trained, {"batch_size": 80}, size=8, steps=passes, out="adapted")
     assert read_adaptation("adapted")["images"] == 80
     assert moved[-1] / 2e-3 == pytest.approx(full_steps, rel=0.15)
@@ -196,7 +196,7 @@ def test_unreadable_images_are_left_out_and_too_few_are_refused(cli, trained, st
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_lessons_are_cropped_only_if_the_teacher_sees_a_crop_as_it_sees_the_whole(monkeypatch, plain):
-    rng, batch, same = np.random.default_rng(0), Course.batch, []
+    rng, batch, same = np.random.default_rng(0), DistillationDataModule.batch, []
     Path("images").mkdir()
     for number in range(48):
         pixels = rng.integers(256, size=(1, 1, 3) if plain else (4, 4, 3), dtype=np.uint8)
@@ -205,9 +205,9 @@ def test_lessons_are_cropped_only_if_the_teacher_sees_a_crop_as_it_sees_the_whol
     def watched(course, step):
         shown, outputs = batch(course, step), course.lessons_at(step).outputs
         lessons = course.lessons_at(step).take(torch.cdist(shown.outputs, outputs).argmin(1))
-        same.append(torch.allclose(shown.tokens, on_grid(lessons.tokens, course.grid).float(), atol=0.01))
+        same.append(torch.allclose(shown.tokens, pool_to_grid(lessons.tokens, course.grid).float(), atol=0.01))
         return shown
 
-    monkeypatch.setattr(Course, "batch", watched)
+    monkeypatch.setattr(DistillationDataModule, "batch", watched)
     vitpe.adapt(tiny_vit(), "images", size=20, steps=2, flip=False)
     assert same == [not plain] * 2

@@ -16,33 +16,36 @@ from torch.testing import assert_close
 import vitpe
 from tests.support.builders import NAME, assert_same_outputs, save_timm, tiny_timm, tiny_vit
 from vitpe.adaptation import int8
-from vitpe.adaptation.lessons import Lessons, coin_flips, random_boxes
-from vitpe.adaptation.student import Capacity, folded, make_student
+from vitpe.adaptation.student import TrainableWeights, create_student, merge_lora
+from vitpe.adaptation.targets import TeacherTargets, random_boxes, random_flip_mask
 from vitpe.data.config import AugmentConfig
-from vitpe.evaluation.patch_features import on_grid
+from vitpe.evaluation.inference import pool_to_grid
 
 SIDES = st.integers(1, 9)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_lessons_tokens_follow_its_crop_and_its_mirroring(seed):
-    def places(height, width):
+    def patch_positions(height, width):
         axes = ((torch.arange(side) + 0.5) * 255 / side for side in (height, width))
         return torch.stack(torch.meshgrid(*axes, indexing="ij")).expand(6, -1, -1, -1)
 
-    rng, lessons = np.random.default_rng(seed), Lessons(places(32, 48), torch.zeros(6), torch.zeros(6), places(8, 12))
+    rng, lessons = (
+        np.random.default_rng(seed),
+        TeacherTargets(places(32, 48), torch.zeros(6), torch.zeros(6), places(8, 12)),
+    )
     boxes = random_boxes(lessons.pictures, (16, 16), AugmentConfig(crop_scale=0.3), rng)
-    batch = lessons.cropped(boxes, (16, 16), (4, 4), "bilinear").mirrored(coin_flips(boxes, rng))
+    batch = lessons.cropped(boxes, (16, 16), (4, 4), "bilinear").mirrored(random_flip_mask(boxes, rng))
     # A cell is 64 wide, and the filter is lopsided at the image's edge.
-    assert (batch.tokens - on_grid(batch.pictures, (4, 4))).abs().max() < 8
-    assert (batch.tokens - on_grid(lessons.tokens, (4, 4))).abs().max() > 30
+    assert (batch.tokens - pool_to_grid(batch.pictures, (4, 4))).abs().max() < 8
+    assert (batch.tokens - pool_to_grid(lessons.tokens, (4, 4))).abs().max() > 30
 
 
 @given(SIDES, SIDES, SIDES, SIDES)
 def test_a_region_is_the_mean_of_the_area_that_it_covers(rows, columns, new_rows, new_columns):
     features = torch.randn(1, 2, rows, columns)
     fine = features.repeat_interleave(new_rows, 2).repeat_interleave(new_columns, 3)
-    assert_close(on_grid(features, (new_rows, new_columns)), F.avg_pool2d(fine, (rows, columns)))
+    assert_close(pool_to_grid(features, (new_rows, new_columns)), F.avg_pool2d(fine, (rows, columns)))
 
 
 def test_patch_agreement_is_what_timm_gives(stripes):
@@ -67,14 +70,14 @@ def test_patch_agreement_is_what_timm_gives(stripes):
 def test_what_a_student_learns_folds_into_a_plain_model_and_leaves_the_first_alone(name, rank):
     start, images = tiny_vit(name=name), torch.randn(2, 3, 16, 16)
     before = copy.deepcopy(start.state_dict())
-    student, groups = make_student(start, Capacity(1, rank), seed=0)
+    student, groups = create_student(start, TrainableWeights(1, rank), seed=0)
     student(images).sum().backward()
     learning = [weight for group in groups for weight in group["params"]]
     # DDP would wait for a gradient that never comes.
     assert all(weight.grad is not None for weight in learning)
     for weight in learning:
         weight.data += 0.05 * torch.randn_like(weight)
-    assert_same_outputs(vitpe.to_timm(folded(student, start))(images), student(images))
+    assert_same_outputs(vitpe.to_timm(merge_lora(student, start))(images), student(images))
     assert not torch.allclose(student(images), start(images), atol=1e-3)
     assert_close(start.state_dict(), before, rtol=0, atol=0)
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import vitpe
 from tests.support.builders import read_adaptation, tiny_vit, write_stripes
 from vitpe.adaptation import job
-from vitpe.adaptation.exam import Marks
-from vitpe.adaptation.search import compute_share, grids_below, patches_for, search
-from vitpe.adaptation.teacher import Teacher
-from vitpe.evaluation.auto import first_guess
-from vitpe.evaluation.metrics import expected_loss
-from vitpe.models.cost import forward_flops
-from vitpe.models.resize import resize_model, with_patch
+from vitpe.adaptation.search import candidate_patches, compute_share, search, smaller_grids
+from vitpe.adaptation.targets import TargetStream
+from vitpe.adaptation.validation import ValidationMetrics
+from vitpe.evaluation.auto import initial_resize
+from vitpe.evaluation.metrics import expected_accuracy_loss
+from vitpe.models.resize import resize_model, with_patch_size
+from vitpe.models.vit import forward_flops
 
 
 def test_the_best_at_a_share_of_the_compute_is_scored_as_eval_scores_it(cli, trained):
@@ -38,13 +38,13 @@ def test_the_best_at_a_share_of_the_compute_is_scored_as_eval_scores_it(cli, tra
 
 
 def test_the_search_the_training_and_the_score_share_no_image(trained, monkeypatch):
-    used, set_exam, teach = [], job.set_exam, Teacher.teach
+    used, set_exam, teach = [], job.set_exam, TargetStream.teach
 
     def names(split):
         used.append({split.images.name(index) for index in range(len(split))})
 
     monkeypatch.setattr(job, "set_exam", lambda *given, **more: names(given[1]) or set_exam(*given, **more))
-    monkeypatch.setattr(Teacher, "teach", lambda *given: names(given[0].split) or teach(*given))
+    monkeypatch.setattr(TargetStream, "teach", lambda *given: names(given[0].split) or teach(*given))
     data = write_stripes(Path("more"), counts=(("unused", 60), ("new", 32))) / "new"
     final = vitpe.adapt(trained, data, within=100, steps=2).provenance.history["adapted"]["final"]
     assert len(used) == 3 and sum(map(len, used)) == len(set.union(*used)) == 96
@@ -65,9 +65,9 @@ def test_the_search_finds_a_planted_grid_and_patch(within, compute, side):
 
     def mark(moved):
         loss = torch.tensor([(12 - moved.grid_at(moved.size)[0]) / 100])
-        return Marks(1 - loss, torch.tensor([-abs(moved.patch[0] - 3.0)]), loss, loss)
+        return ValidationMetrics(1 - loss, torch.tensor([-abs(moved.patch[0] - 3.0)]), loss, loss)
 
-    calibration = SimpleNamespace(choose=lambda size: first_guess(model, size))
+    calibration = SimpleNamespace(choose=lambda size: initial_resize(model, size))
     move, _ = search(SimpleNamespace(teacher=model, mark=mark, calibration=lambda: calibration), within, compute)
     assert (move.size, move.patch) == ((3 * side, 3 * side), (3, 3))
 
@@ -75,9 +75,9 @@ def test_the_search_finds_a_planted_grid_and_patch(within, compute, side):
 @given(st.integers(3, 9), st.integers(1, 9), st.data())
 def test_every_candidate_is_smaller_and_costs_what_the_search_says(rows, columns, data):
     model = tiny_vit((4 * rows, 4 * columns))
-    grid = data.draw(st.sampled_from(grids_below(model)))
-    patch = data.draw(st.sampled_from(patches_for(model, grid)))
-    moved = resize_model(model, with_patch(first_guess(model, (4 * grid[0], 4 * grid[1])), model, patch))
+    grid = data.draw(st.sampled_from(smaller_grids(model)))
+    patch = data.draw(st.sampled_from(candidate_patches(model, grid)))
+    moved = resize_model(model, with_patch_size(initial_resize(model, (4 * grid[0], 4 * grid[1])), model, patch))
     assert (moved.grid_at(moved.size), moved.patch) == (grid, patch)
     assert moved.size[0] <= model.size[0] and moved.size[1] <= model.size[1]
     share = forward_flops(moved, moved.size) / forward_flops(model, model.size)
@@ -88,7 +88,7 @@ def test_the_estimate_is_near_the_true_loss_of_a_calibrated_model_and_not_below_
     native = 4 * torch.randn(40_000, 10)
     truth, other = torch.multinomial(native.softmax(1), 1)[:, 0], native + 2 * torch.randn_like(native)
     lost = np.subtract(*((logits.argmax(1) == truth).double().mean().item() for logits in (native, other)))
-    assert lost <= expected_loss(other, native, True).mean() < 1.3 * lost
+    assert lost <= expected_accuracy_loss(other, native, True).mean() < 1.3 * lost
 
 
 @pytest.mark.parametrize(

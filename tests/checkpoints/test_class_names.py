@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
 import vitpe
-from tests.support.answers import predicted
 from tests.support.builders import NAME, TINY, create_tiny, own_trainer, read_csv, tiny_timm, write_image
+from tests.support.predictions import predict_with_cli
 from vitpe.checkpoints.class_names import parse_class_names
 from vitpe.errors import UserError
 
@@ -66,7 +66,7 @@ def test_the_order_is_asked_for_where_timm_and_torchvision_sort_differently(cli,
         assert phrase in message
     Path("names.txt").write_text("\n".join(dataset.classes))
     assert top1("a.pth", **BARE, classes="names.txt") == 100
-    predictions = predicted(
+    predictions = predict_with_cli(
         cli, "a.pth", [f"data/val/{classes[2]}/0.png"], *FLAGS, "--model.classes", f"[{','.join(dataset.classes)}]"
     )
     assert next(iter(predictions[0])) == classes[2]
@@ -171,7 +171,11 @@ def test_names_that_do_not_fit_are_refused(content, message):
 def test_names_on_the_command_line_stay_text(cli):
     torch.save(tiny_timm(num_classes=3).state_dict(), "a.pth")
     write_image("a.png")
-    assert set(predicted(cli, "a.pth", ["a.png"], *FLAGS, "--model.classes=[no, 010, 1e3]")[0]) == {"no", "010", "1e3"}
+    assert set(predict_with_cli(cli, "a.pth", ["a.png"], *FLAGS, "--model.classes=[no, 010, 1e3]")[0]) == {
+        "no",
+        "010",
+        "1e3",
+    }
 
 
 def test_one_logit_is_the_second_of_two_classes(cli):
@@ -180,7 +184,7 @@ def test_one_logit_is_the_second_of_two_classes(cli):
     assert top1("a.pth", **BARE) == top1("a.pth", **BARE, classes=["dog"]) == 100
     assert top1("a.pth", **BARE, classes=["dog", "cat"]) == 0
     files = ["data/val/cat/0.png", "data/val/dog/0.png"]
-    cat, dog = predicted(cli, "a.pth", files, *FLAGS, "--model.classes", "[cat, dog]")
+    cat, dog = predict_with_cli(cli, "a.pth", files, *FLAGS, "--model.classes", "[cat, dog]")
     assert cat["dog"] < 0.01
     assert dog["dog"] > 0.99
 

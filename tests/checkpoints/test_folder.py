@@ -10,8 +10,8 @@ import transformers
 from huggingface_hub import constants, errors
 
 import vitpe
-from tests.support.answers import HF
 from tests.support.builders import assert_same_outputs, save_timm, shake
+from tests.support.predictions import HF_VISION_CONFIG
 from vitpe.errors import UserError
 
 COMMIT = "0" * 40
@@ -81,7 +81,7 @@ def test_a_timm_name_and_a_hub_id_load_pretrained_weights(monkeypatch):
 
 
 def test_a_transformers_id_is_fetched_with_its_shards_and_class_names(monkeypatch):
-    config = transformers.ViTConfig(**HF, intermediate_size=50, id2label={0: "cat", 1: "dog"})
+    config = transformers.ViTConfig(**HF_VISION_CONFIG, intermediate_size=50, id2label={0: "cat", 1: "dog"})
     transformers.ViTForImageClassification(config).save_pretrained("folder", max_shard_size="20KB")
 
     def download(repository, name, revision):

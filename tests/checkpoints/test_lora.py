@@ -11,22 +11,22 @@ import timm
 import torch
 import transformers
 
-from tests.support.answers import (
-    FAMILIES,
-    NAMES,
-    ORDINARY,
-    RESIZE_TOLERANCE,
-    assert_same_answers,
-    draw_classifier,
-    draw_files_for,
-    draw_ordinary_files,
-    draw_processor,
-    pipeline_answers,
-    predicted,
-    sharpen,
-)
 from tests.support.builders import save_timm, tiny_timm
 from tests.support.checkpoint_files import draw_timm_data_config, read_tiny, timm_predictions
+from tests.support.predictions import (
+    CLASS_NAMES,
+    HF_FAMILIES,
+    IMAGE_KINDS,
+    RESIZE_TOLERANCE,
+    assert_same_predictions,
+    make_input_sensitive,
+    predict_with_cli,
+    predict_with_pipeline,
+    random_hf_classifier,
+    random_image_processor,
+    write_images_for_processor,
+    write_random_images,
+)
 from vitpe.checkpoints.lora import KNOWN_SETTINGS
 from vitpe.errors import UserError
 
@@ -56,9 +56,9 @@ def train_adapter(model, config):
 @pytest.mark.parametrize("seed", range(14))
 def test_a_peft_adapter_predicts_as_its_pipeline(cli, seed):
     rng = random.Random(seed)
-    family = FAMILIES[seed % len(FAMILIES)]
-    draw_classifier(rng, family).save_pretrained("base")
-    processor = draw_processor(rng)
+    family = HF_FAMILIES[seed % len(HF_FAMILIES)]
+    random_hf_classifier(rng, family).save_pretrained("base")
+    processor = random_image_processor(rng)
     processor.save_pretrained("base")
     kernel = "patch_embedding" if family in ("CLIP", "Siglip") else "projection"
     targets = rng.choice([["q_proj", "v_proj"], ["v_proj", "k_proj", kernel], ["q_proj", "fc1", "fc2"]])
@@ -66,34 +66,36 @@ def test_a_peft_adapter_predicts_as_its_pipeline(cli, seed):
     tuned = train_adapter(base, draw_lora(rng, targets, modules_to_save=["classifier"]))
     folder = rng.choice(["base", "adapter"])
     tuned.save_pretrained(folder, safe_serialization=rng.random() < 0.7)
-    files = draw_files_for(rng, processor)
-    expected = pipeline_answers(files, model=tuned, image_processor=processor)
-    assert_same_answers(predicted(cli, folder, files), expected, RESIZE_TOLERANCE)
+    files = write_images_for_processor(rng, processor)
+    expected = predict_with_pipeline(files, model=tuned, image_processor=processor)
+    assert_same_predictions(predict_with_cli(cli, folder, files), expected, RESIZE_TOLERANCE)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_timm_folder_and_an_adapter_on_it_predict_as_timm(cli, seed):
     rng = random.Random(seed)
     data_args = draw_timm_data_config(rng)
-    model = sharpen(
+    model = make_input_sensitive(
         tiny_timm(img_size=data_args["input_size"][1:], num_classes=3, global_pool=rng.choice(["token", "avg"]))
     )
-    names = rng.sample(NAMES, 3)
+    names = rng.sample(CLASS_NAMES, 3)
     data_config = timm.data.resolve_data_config(data_args, model=model)
     save_timm(model, "model", label_names=names, pretrained_cfg=data_config)
-    files = draw_ordinary_files(rng, "images", [kind for kind in ORDINARY if kind != "turned"])
-    assert_same_answers(predicted(cli, "model", files), timm_predictions(model, files, names, data_config), 1e-4)
+    files = write_random_images(rng, "images", [kind for kind in IMAGE_KINDS if kind != "turned"])
+    assert_same_predictions(
+        predict_with_cli(cli, "model", files), timm_predictions(model, files, names, data_config), 1e-4
+    )
 
     tuned = train_adapter(model, draw_lora(rng, ["qkv", "fc2"], modules_to_save=["head"]))
     tuned.save_pretrained("adapter")
     assert "--model.base" in cli.refusal("predict", "adapter", *files)
     expected = timm_predictions(tuned, files, names, data_config)
-    assert_same_answers(predicted(cli, "adapter", files, "--model.base", "model"), expected, 1e-4)
+    assert_same_predictions(predict_with_cli(cli, "adapter", files, "--model.base", "model"), expected, 1e-4)
 
 
 def save_adapter_with_new_head(**settings):
     rng = random.Random(0)
-    draw_classifier(rng, "ViT", labels=5).vit.save_pretrained("base")
+    random_hf_classifier(rng, "ViT", labels=5).vit.save_pretrained("base")
     processor = transformers.ViTImageProcessor(size=16)
     processor.save_pretrained("base")
     model = transformers.ViTForImageClassification.from_pretrained(
@@ -101,13 +103,13 @@ def save_adapter_with_new_head(**settings):
     )
     tuned = train_adapter(model, peft.LoraConfig(**{"target_modules": ["q_proj", "v_proj"]} | settings))
     tuned.save_pretrained("adapter")
-    files = draw_ordinary_files(rng, "images")
-    return files, pipeline_answers(files, model=tuned, image_processor=processor)
+    files = write_random_images(rng, "images")
+    return files, predict_with_pipeline(files, model=tuned, image_processor=processor)
 
 
 def test_an_adapter_with_a_new_head_old_keys_and_a_base_that_moved(cli):
     files, expected = save_adapter_with_new_head(modules_to_save=["classifier"], lora_bias=True)
-    assert set(predicted(cli, "adapter", files)[0]) == {"LABEL_0", "LABEL_1"}
+    assert set(predict_with_cli(cli, "adapter", files)[0]) == {"LABEL_0", "LABEL_1"}
     version_4_state = {
         key.replace("layers.", "encoder.layer.")
         .replace("q_proj", "attention.query")
@@ -119,7 +121,9 @@ def test_an_adapter_with_a_new_head_old_keys_and_a_base_that_moved(cli):
     Path("base").rename("moved")
     assert "--model.base" in cli.refusal("predict", "adapter", *files)
     flags = ["--model.base", "moved", "--model.classes", "[dog, cat]"]
-    assert_same_answers(predicted(cli, "adapter/adapter_model.bin", files, *flags), expected, RESIZE_TOLERANCE)
+    assert_same_predictions(
+        predict_with_cli(cli, "adapter/adapter_model.bin", files, *flags), expected, RESIZE_TOLERANCE
+    )
 
 
 def test_an_adapter_that_lost_its_head_says_so(cli):

@@ -24,7 +24,7 @@ TARGETS = [
 
 
 def resampled_by_timm(model, grid):
-    patch_rows = model.position()[:, model.prefix_rows :]
+    patch_rows = model.position()[:, model.num_prefix_rows :]
     return resample_abs_pos_embed(patch_rows, list(grid), list(model.position.grid), num_prefix_tokens=0)
 
 
@@ -38,7 +38,7 @@ def test_the_table_lands_on_the_targets_grid_whatever_the_prefixes(name, args, p
     vitpe.load_table(target, source)
     assert target.pos_embed is parameter
     assert_close(parameter[:, prefix:], resampled_by_timm(source, (8, 8)))
-    copied = min(prefix, source.prefix_rows)
+    copied = min(prefix, source.num_prefix_rows)
     assert torch.equal(parameter[:, :copied], source.position()[:, :copied])
     assert torch.equal(parameter[:, copied:prefix], before[:, copied:prefix])
 

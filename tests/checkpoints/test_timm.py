@@ -11,9 +11,15 @@ import torch
 import transformers
 
 import vitpe
-from tests.support.answers import assert_same_answers, draw_ordinary_files, pipeline_answers, predicted, sharpen
 from tests.support.builders import assert_same_outputs, save_timm, tiny_timm
 from tests.support.checkpoint_files import IMAGES
+from tests.support.predictions import (
+    assert_same_predictions,
+    make_input_sensitive,
+    predict_with_cli,
+    predict_with_pipeline,
+    write_random_images,
+)
 from vitpe.errors import UserError
 
 TIMM_FAMILIES = [
@@ -56,9 +62,9 @@ def test_a_timm_model_that_transformers_trained_predicts_as_its_pipeline(cli):
     Path("base/config.json").write_text(json.dumps(config))
     head = {"num_labels": 2, "id2label": {0: "dog", 1: "cat"}, "problem_type": "multi_label_classification"}
     model = transformers.AutoModelForImageClassification.from_pretrained("base", ignore_mismatched_sizes=True, **head)
-    sharpen(model).save_pretrained("model")
-    files = draw_ordinary_files(random.Random(0), "images")
-    assert_same_answers(predicted(cli, "model", files), pipeline_answers(files, model="model"), 1e-4)
+    make_input_sensitive(model).save_pretrained("model")
+    files = write_random_images(random.Random(0), "images")
+    assert_same_predictions(predict_with_cli(cli, "model", files), predict_with_pipeline(files, model="model"), 1e-4)
 
 
 def write_npz(path, prefix="", **extra_shapes):

@@ -11,33 +11,35 @@ from torch import nn
 from transformers.processing_utils import ImagesKwargs
 
 import vitpe
-from tests.support.answers import (
-    FAMILIES,
-    HF,
-    RESIZE_TOLERANCE,
-    assert_same_answers,
-    draw_classifier,
-    draw_files_for,
-    draw_processor,
-    pipeline_answers,
-    predicted,
-)
 from tests.support.builders import assert_same_outputs, assert_same_pixels, shake
 from tests.support.checkpoint_files import IMAGES
+from tests.support.predictions import (
+    HF_FAMILIES,
+    HF_VISION_CONFIG,
+    RESIZE_TOLERANCE,
+    assert_same_predictions,
+    predict_with_cli,
+    predict_with_pipeline,
+    random_hf_classifier,
+    random_image_processor,
+    write_images_for_processor,
+)
 from vitpe.checkpoints.image_processor import PROCESSOR_DEFAULTS
 from vitpe.checkpoints.load import read_source
 from vitpe.errors import UserError
 
-HF_VIT = HF | {"intermediate_size": 50, "num_labels": 5}
+HF_VIT = HF_VISION_CONFIG | {"intermediate_size": 50, "num_labels": 5}
 HF_MODELS = {
     "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**HF_VIT)),
     "vit without a head": lambda: transformers.ViTModel(transformers.ViTConfig(**HF_VIT, hidden_act="gelu_new")),
     "deit": lambda: transformers.DeiTForImageClassification(transformers.DeiTConfig(**HF_VIT)),
     "distilled deit": lambda: transformers.DeiTForImageClassificationWithTeacher(transformers.DeiTConfig(**HF_VIT)),
-    "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**HF)),
-    "dinov2 with swiglu": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**HF, use_swiglu_ffn=True)),
+    "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**HF_VISION_CONFIG)),
+    "dinov2 with swiglu": lambda: transformers.Dinov2Model(
+        transformers.Dinov2Config(**HF_VISION_CONFIG, use_swiglu_ffn=True)
+    ),
     "dinov2 with registers": lambda: transformers.Dinov2WithRegistersModel(
-        transformers.Dinov2WithRegistersConfig(**HF)
+        transformers.Dinov2WithRegistersConfig(**HF_VISION_CONFIG)
     ),
 }
 
@@ -59,34 +61,36 @@ def test_each_transformers_model_matches_transformers(kind):
 @pytest.mark.parametrize("seed", range(28))
 def test_a_transformers_folder_predicts_as_its_pipeline(cli, seed):
     rng = random.Random(seed)
-    model = draw_classifier(rng, FAMILIES[seed % len(FAMILIES)])
+    model = random_hf_classifier(rng, HF_FAMILIES[seed % len(HF_FAMILIES)])
     model.save_pretrained("model", save_original_format=rng.random() < 0.5)
-    processor = draw_processor(rng)
+    processor = random_image_processor(rng)
     processor.save_pretrained("model")
-    files = draw_files_for(rng, processor)
-    assert_same_answers(predicted(cli, "model", files), pipeline_answers(files, model="model"), RESIZE_TOLERANCE)
+    files = write_images_for_processor(rng, processor)
+    assert_same_predictions(
+        predict_with_cli(cli, "model", files), predict_with_pipeline(files, model="model"), RESIZE_TOLERANCE
+    )
 
 
 def test_the_drawn_models_notice_one_pixel_and_a_hidden_color(cli):
     """Without this, the tolerance could hide what the other tests are for."""
     rng = random.Random(0)
-    draw_classifier(rng, "ViT", labels=3).save_pretrained("model")
+    random_hf_classifier(rng, "ViT", labels=3).save_pretrained("model")
     processor = transformers.BitImageProcessor(size={"shortest_edge": 19}, crop_size=16)
     processor.save_pretrained("model")
-    files = draw_files_for(rng, processor)
-    expected = pipeline_answers(files, model="model")
-    assert_same_answers(predicted(cli, "model", files), expected, RESIZE_TOLERANCE)
+    files = write_images_for_processor(rng, processor)
+    expected = predict_with_pipeline(files, model="model")
+    assert_same_predictions(predict_with_cli(cli, "model", files), expected, RESIZE_TOLERANCE)
     for flags in (
         ["--data.crop_rounding", "nearest"],
         ["--data.transparency", "white"],
         ["--data.orientation", "stored"],
     ):
         with pytest.raises(AssertionError):
-            assert_same_answers(predicted(cli, "model", files, *flags), expected, RESIZE_TOLERANCE)
+            assert_same_predictions(predict_with_cli(cli, "model", files, *flags), expected, RESIZE_TOLERANCE)
 
 
 def test_a_transformers_classifier_behind_dropout_is_one_linear_layer():
-    oracle = draw_classifier(random.Random(0), "ViT", labels=3)
+    oracle = random_hf_classifier(random.Random(0), "ViT", labels=3)
     oracle.classifier = nn.Sequential(nn.Dropout(), oracle.classifier).eval()
     oracle.save_pretrained("model")
     assert_same_outputs(vitpe.load("model")(IMAGES), oracle(IMAGES).logits)
@@ -135,7 +139,7 @@ def test_a_processors_defaults_match_transformers(kind):
     ],
 )
 def test_an_unsupported_setting_is_named_but_can_be_fine_tuned_from(cli, stripes, file, settings, name_in_message):
-    draw_classifier(random.Random(0), "ViT", labels=2).save_pretrained("model")
+    random_hf_classifier(random.Random(0), "ViT", labels=2).save_pretrained("model")
     transformers.ViTImageProcessor(size=16).save_pretrained("model")
     path = Path("model", f"{file}.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))

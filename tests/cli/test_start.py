@@ -7,13 +7,13 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from vitpe.training.run import Runner
 
 from vitpe.cli.main import COMMANDS
-from vitpe.config.parsing import SHIPPED
-from vitpe.data.loading.schedule import BatchSchedule, Stage
+from vitpe.config.parsing import SHIPPED_CONFIG_DIR
+from vitpe.data.sampler import BatchSchedule
 from vitpe.errors import UserError
 from vitpe.training import monitor
-from vitpe.training.run import Runner
 
 WITHOUT_TORCH = """
 import sys
@@ -55,10 +55,12 @@ def test_a_gpu_recipe_names_configs_for_a_cpu_with_the_users_data(before_the_dat
     (folder := tmp_path / "my photos").mkdir()
     notes = before_the_data("--config", "vit_small.yaml", "--data.dataset", "my photos")
     assert "meant for a GPU" in notes and "--config cifar10_cpu.yaml --data.dataset 'my photos'" in notes
-    assert all((SHIPPED / name).is_file() for name in re.findall(r"--config (\S+)", notes)) and folder.is_dir()
+    assert (
+        all((SHIPPED_CONFIG_DIR / name).is_file() for name in re.findall(r"--config (\S+)", notes)) and folder.is_dir()
+    )
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(SHIPPED_CONFIG_DIR.glob("*.yaml")), ids=lambda path: path.name)
 def test_a_shipped_config_gives_its_command_and_its_result_and_is_advised_as_its_header_says(
     path, before_the_data, stripes
 ):

@@ -12,7 +12,7 @@ import vitpe
 from tests.support.builders import read_adaptation, read_csv, read_results
 from tests.support.mishaps import zero
 from tests.support.stored import holds, wave
-from vitpe.adaptation.state import read_job
+from vitpe.adaptation.state import load_state
 from vitpe.data.config import DataConfig
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
@@ -64,6 +64,6 @@ def test_a_stopped_adaptation_resumes_to_its_result(cli):
 
 
 def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():
-    request, _ = read_job((Path(__file__).parents[1] / "format_1_with_images") / "adapting")
+    request, _ = load_state((Path(__file__).parents[1] / "format_1_with_images") / "adapting")
     config = build_config(DataConfig, request.data)
     assert config.preprocessing(Preprocessing(transparency="ignored", crop_rounding="down")) == Preprocessing()

@@ -11,10 +11,10 @@ from torchvision.transforms.v2 import functional as TF
 from tests.support.builders import RAW, noise
 from vitpe.data.augment import GEOMETRIC_OPS, PHOTOMETRIC_OPS, apply_policy_ops, draw_crop_boxes
 from vitpe.data.config import AugmentConfig
-from vitpe.data.loading.schedule import BatchPlan
-from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
 from vitpe.data.storage import ImageArray
+from vitpe.data.train_batches import TrainBatches
 
 NO_AUGMENTATION = {"crop_scale": 1, "crop_ratio": 1, "flip": 0}
 OPS = [*GEOMETRIC_OPS, *PHOTOMETRIC_OPS]

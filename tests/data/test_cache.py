@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from tests.support.builders import RAW, read_results, weights, write_image
 from vitpe.data.cache import cache_on_disk, preload_split
 from vitpe.data.config import AugmentConfig
-from vitpe.data.loading.schedule import BatchPlan
-from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
+from vitpe.data.train_batches import TrainBatches
 from vitpe.errors import UserError
 
 CACHE = Path("cache")
@@ -24,7 +24,7 @@ def write_red_split(count, size=(6, 4)):
     """Each image's label is its index, and so is its shade of red."""
     for index in range(count):
         write_image(f"set/{index}.png", (index % 256, 0, 0), size)
-    return Split.of_files("train", "set", [f"{index}.png" for index in range(count)], range(count))
+    return Split.from_files("train", "set", [f"{index}.png" for index in range(count)], range(count))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -35,7 +35,7 @@ def test_every_preloaded_image_keeps_its_label_and_shape(workers, odd_shape_at):
         write_image(f"set/{odd_shape_at}.png", (odd_shape_at, 0, 0), (3, 5))
     Path("set/7.png").write_bytes(b"")
     preloaded = preload_split(split, max_bytes=2**30, workers=workers)
-    assert bool(preloaded.stack) == (odd_shape_at is None)
+    assert bool(preloaded.stacked_images) == (odd_shape_at is None)
     assert preloaded.labels.tolist() == [index for index in range(300) if index != 7]
     for pixels, label in zip(preloaded.images.pixels, preloaded.labels, strict=True):
         assert np.array_equal(pixels, split.images.open(label))
@@ -52,7 +52,7 @@ def test_a_crop_from_the_cache_is_the_crop_from_the_file(shape):
     coarse = np.random.default_rng(0).integers(256, size=(5, 5, 3), dtype=np.uint8)
     Path("set").mkdir()
     Image.fromarray(coarse).resize(shape, Image.Resampling.BICUBIC).save("set/a.png")
-    files = Split.of_files("train", "set", ["a.png"], [0])
+    files = Split.from_files("train", "set", ["a.png"], [0])
 
     def crop(split, seed):
         batches = TrainBatches(split, AugmentConfig(crop_scale=0.2), RAW, 1)

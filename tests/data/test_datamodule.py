@@ -22,10 +22,10 @@ from torch.testing import assert_close
 import vitpe
 from tests.support.builders import create_tiny, noise, own_trainer, shake, weights, write_stripes, write_tree
 from vitpe.data.config import DataConfig
-from vitpe.data.images.arrays import ImageArray
-from vitpe.data.loading.loaders import EvalLoader, Placement
-from vitpe.data.loading.views import EvalTransform
+from vitpe.data.eval_batches import EvalTransform
+from vitpe.data.loader import EvalLoader, Placement
 from vitpe.data.split import Split
+from vitpe.data.storage import ImageArray
 
 HALF = vitpe.Preprocessing((0.5,) * 3, (0.5,) * 3, crop_pct=0.8)
 

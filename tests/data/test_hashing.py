@@ -50,8 +50,8 @@ def test_preloading_gives_the_same_pixel_hashes_as_a_separate_pass():
     Path("set/g.png").write_text("not an image")
     paths = sorted(path.name for path in Path("set").iterdir())
 
-    expected = Split.of_files("set", "set", paths).pixel_hashes
-    preloaded = Split.of_files("set", "set", paths)
+    expected = Split.from_files("set", "set", paths).pixel_hashes
+    preloaded = Split.from_files("set", "set", paths)
     preload_split(preloaded, max_bytes=1e6, short_side=20)
     assert np.array_equal(vars(preloaded)["pixel_hashes"], expected)
     # Only the two grey files hold the same picture.

@@ -20,7 +20,7 @@ from tests.support.builders import column, create_tiny, own_trainer, read_result
 from vitpe.data.config import DataConfig
 from vitpe.data.readers.dataset import read_dataset
 from vitpe.evaluation.intervals import jackknife
-from vitpe.evaluation.metrics import Tally, mean_average_precision
+from vitpe.evaluation.metrics import PerImageScores, mean_average_precision
 
 COLOURS = ("red", "green", "blue")
 
@@ -93,15 +93,11 @@ def test_the_interval_of_mean_average_precision_covers_it():
     true, tallies = (
         mean_average_precision(*draw(100_000)),
         [
-            Tally([dict(zip(("class_scores", "label"), draw(200), strict=True), index=np.arange(200))])
+            PerImageScores([dict(zip(("class_scores", "label"), draw(200), strict=True), index=np.arange(200))])
             for _ in range(200)
         ],
     )
-    assert (
-        0.9
-        <= np.mean([(found := jackknife(*tally.average_precisions)).low < true < found.high for tally in tallies])
-        < 1
-    )
+    assert 0.9 <= np.mean([(found := jackknife(*tally.jackknife_map)).low < true < found.high for tally in tallies]) < 1
 
 
 def test_a_run_learns_several_labels_and_everything_after_it_knows(cli, train, tinted):

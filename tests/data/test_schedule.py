@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.builders import column, read_checkpoint, read_results
+from vitpe.data.augment import draw_augmentation
 from vitpe.data.config import ResolutionConfig
-from vitpe.data.loading.schedule import BatchSchedule, Stage
-from vitpe.data.transforms.augment import draw_augmentation
+from vitpe.data.sampler import BatchSchedule
 from vitpe.training.classifier import Classifier
 
 ORDERS = ["even", "random", "progressive"]

@@ -9,7 +9,7 @@ from vitpe.data.split import Split
 def test_a_part_of_a_split_inherits_its_hashes_and_opens_no_file():
     paths = ["a.png", "b.png", "c.png"]
     write_tree("set", *paths)
-    split = Split.of_files("train", "set", paths)
+    split = Split.from_files("train", "set", paths)
     content_hashes = split.content_hashes
     pixel_hashes = split.pixel_hashes
     shutil.rmtree("set")

@@ -16,17 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torch.testing import assert_close
+from vitpe.data.images import source
+from vitpe.data.loading import loaders, memory, workers
 
 import vitpe
 from tests.support.builders import RAW, weights
 from vitpe.data.config import AugmentConfig
-from vitpe.data.images import source
-from vitpe.data.images.decode import UnreadableImage, decode, decode_array
-from vitpe.data.loading import loaders, memory, workers
-from vitpe.data.loading.schedule import BatchPlan
-from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.decode import UnreadableImage, decode_array, decode_image
+from vitpe.data.resize import resized_crop
+from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
-from vitpe.data.transforms.resize import resized_crop
+from vitpe.data.train_batches import TrainBatches
 from vitpe.preprocessing import Decoding
 from vitpe.utils import host
 
@@ -105,7 +105,7 @@ def test_a_jpeg_is_unreadable_for_training_exactly_when_it_is_for_scoring():
             decode_array(content, Decoding(), "a.jpg")
     # libjpeg warns of these stray bytes, and Pillow reads on.
     padded = whole.replace(b"\xff\xda", b"\0\0\xff\xda")
-    assert np.array_equal(decode_array(padded, Decoding(), "a.jpg"), decode("a.jpg"))
+    assert np.array_equal(decode_array(padded, Decoding(), "a.jpg"), decode_image("a.jpg"))
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
@@ -123,7 +123,7 @@ def test_a_large_file_is_decoded_small_and_upright(name, orientation):
 
 def test_shrinking_a_file_costs_its_smallest_crops_no_detail():
     photo(1600, 1200, cell=16).save("a.jpg", quality=95)
-    split = Split.of_files("train", ".", ["a.jpg"], [0])
+    split = Split.from_files("train", ".", ["a.jpg"], [0])
     config = AugmentConfig(crop_scale=0.08)
     plan = BatchPlan(np.zeros(20, int), (64, 64), seed=0)
     shrinking = TrainBatches(split, config, RAW, 1, sizes=[(64, 64)])

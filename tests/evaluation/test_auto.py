@@ -13,13 +13,13 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.support.builders import NAME, noise, shake, tiny_vit
-from vitpe.data.images.arrays import ImageArray
-from vitpe.data.loading.views import EvalTransform, read_view
+from vitpe.data.eval_batches import EvalTransform, read_all_images
 from vitpe.data.split import Split
+from vitpe.data.storage import ImageArray
 from vitpe.evaluation import auto
 from vitpe.evaluation.auto import Calibrator, choose_without_images, initial_resize, synthetic_images
 from vitpe.evaluation.inference import infer, infer_with_patches
-from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, sampled_resize
+from vitpe.models.resize import ResizeSpec, plan_resize, plan_span_resize, resize_model
 from vitpe.utils.hardware import choose_hardware
 
 
@@ -57,7 +57,7 @@ def test_a_span_runs_from_the_stretch_to_the_crop():
     model = tiny_vit((32, 32))
 
     def table_with_span(span):
-        return resize_model(model, sampled_resize(model, (16, 16), (span, span), 1)).position()
+        return resize_model(model, plan_span_resize(model, (16, 16), (span, span), 1)).position()
 
     assert_close(table_with_span(4), model.position((4, 4)))
     assert_close(table_with_span(8), model.position((4, 4), "crop"))
@@ -82,8 +82,8 @@ def test_calibration_finds_a_planted_span_and_nearly_its_outputs(span, temperatu
     model.position.weight.data = type(model.position)((8, 8), 32, prefix=1, init="sincos", scale=2).weight.data
     hardware = choose_hardware("cpu")
     split = Split("train", ImageArray(noise(32)), np.zeros(32))
-    images = read_view(split, EvalTransform((16, 16), model.preprocessing))
-    planted = sampled_resize(model, (16, 16), (span, span), temperature)
+    images = read_all_images(split, EvalTransform((16, 16), model.preprocessing))
+    planted = plan_span_resize(model, (16, 16), (span, span), temperature)
     target = infer_with_patches(resize_model(model, planted), images, hardware, max_grid=(4, 4))
 
     def squared_error(resize):

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import torchvision
 from scipy.spatial import cKDTree
 from torchmetrics.functional.classification import multiclass_calibration_error
+from vitpe.data.images import files
 
 import vitpe
 from tests.support.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
 from vitpe.choices import ALL_METHODS
-from vitpe.data.images import files
 from vitpe.evaluation import sweep
 from vitpe.evaluation.metrics import top1_hits
 

@@ -48,9 +48,9 @@ def test_pairing_finds_a_gain_that_separate_intervals_would_hide():
     better = np.arange(500) < 262
     gain = paired_difference(better, baseline)
     assert gain.points == pytest.approx(2.4)
-    assert gain.clear
-    assert not paired_difference(np.roll(better, 100), baseline).clear
-    assert not paired_difference(np.ones(2, bool), np.zeros(2, bool)).clear
+    assert gain.is_significant
+    assert not paired_difference(np.roll(better, 100), baseline).is_significant
+    assert not paired_difference(np.ones(2, bool), np.zeros(2, bool)).is_significant
 
 
 @pytest.mark.parametrize("num_patients", [3, 10, 60])
@@ -67,7 +67,7 @@ def test_over_many_draws_the_intervals_cover_the_truth_and_no_winner_is_named(nu
         low, high = accuracy_interval(hits, groups)
         difference = paired_difference(hits, baseline, groups=groups)
         num_misses += not low <= 80 <= high
-        num_false_differences += difference.clear
+        num_false_differences += difference.is_significant
         num_false_winners += abs(z_score(difference, len(groups), margin=0)) > 1.96
     assert max(num_misses, num_false_differences, num_false_winners) / NUM_DRAWS < MAX_ERROR_RATE
 

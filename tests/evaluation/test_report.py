@@ -18,11 +18,11 @@ import vitpe
 from tests.support.builders import create_tiny, read_csv, read_results, tiny_vit, write_stripes
 from vitpe.analysis import table_plots, table_words
 from vitpe.analysis.profile import StoredTable, inspect_table
-from vitpe.data.class_map import unnamed
+from vitpe.data.classes import placeholder_names
 from vitpe.evaluation.report.mistakes import MistakeReport
 from vitpe.evaluation.report.summary import sweep_plots
 from vitpe.report.page import as_svg
-from vitpe.training.plots import curves_plot
+from vitpe.training.plots import plot_curves
 
 TOP5_HEADING = "Top\u20115"
 
@@ -186,7 +186,7 @@ def test_many_classes_give_a_small_matrix_and_outputs_that_the_data_lacks_keep_t
 
 @pytest.mark.parametrize(
     ("head_classes", "in_the_file", "on_the_page"),
-    [("abcd", "3", "a taken for d"), ("0175", "5", "0 taken for 5"), (unnamed(4), "3", "0 taken for 3")],
+    [("abcd", "3", "a taken for d"), ("0175", "5", "0 taken for 5"), (placeholder_names(4), "3", "0 taken for 3")],
 )
 def test_numbered_labels_stay_numbers_in_the_files_and_are_named_on_the_page(
     stripes, head_classes, in_the_file, on_the_page
@@ -224,7 +224,7 @@ def test_rounding_errors_are_not_drawn_as_a_pattern():
     for title in ("Row norms", "The leading components", "Similarity to the neighbours, by position"):
         image = figures[title].axes[0].images[0]
         assert np.ptp(image.norm(image.get_array())) < 0.01
-    flat_curve = curves_plot({"a": ([0, 1], [0.8, 0.800001])}, {"a": ""}, "", "Mean cosine", "")
+    flat_curve = plot_curves({"a": ([0, 1], [0.8, 0.800001])}, {"a": ""}, "", "Mean cosine", "")
     assert np.ptp(flat_curve.figure.axes[0].get_ylim()) > 0.1
 
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+from vitpe.training.run import Runner
 
 import vitpe
 from tests.support.builders import column, read_checkpoint, read_results, save_timm, tiny_timm, weights
 from tests.support.mishaps import at_batch, contents, disk_full_at, interrupt_at, killed_at, suggested, zero
 from vitpe.errors import UserError
 from vitpe.evaluation.sweep import Sweep
-from vitpe.training.run import Runner
 
 
 def uses(source, stripes):
@@ -121,14 +121,14 @@ def test_the_best_weights_in_place_of_the_last_point_to_finetune(cli, run):
 
 def test_an_interrupted_second_sweep_leaves_the_first(cli, train, monkeypatch):
     train()
-    before, score, calls = contents("run"), Sweep._score, []
+    before, score, calls = contents("run"), Sweep._score_batch, []
 
     def interrupted(*args):
         if calls:
             raise KeyboardInterrupt
         calls.append(score(*args))
 
-    monkeypatch.setattr(Sweep, "_score", interrupted)
+    monkeypatch.setattr(Sweep, "_score_batch", interrupted)
     assert cli.attempt("train", "--resume", "run").status == 130
     assert contents("run") == before
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import vitpe
 from tests.support.builders import read_checkpoint, write_tree
 from tests.support.mishaps import interrupt_at
-from vitpe.adaptation.state import read_job
+from vitpe.adaptation.state import load_state
 from vitpe.config.parsing import read_settings
 from vitpe.config.resolve import resolve_run
 from vitpe.data.config import DataConfig
@@ -222,7 +222,7 @@ def test_the_state_of_an_interrupted_adaptation(cli, trained):
     def read(folder, content):
         (folder / "adaptation").mkdir()
         (folder / "adaptation/plan.json").write_text(json.dumps(content))
-        return read_job(folder)
+        return load_state(folder)
 
     def assert_well_typed(job):
         request, plan = job

@@ -21,10 +21,10 @@ from tests.support.builders import (
     tiny_vit,
 )
 from vitpe.data.config import AugmentConfig
-from vitpe.data.images.arrays import ImageArray
-from vitpe.data.loading.schedule import BatchPlan
-from vitpe.data.loading.train_batches import TrainBatches
+from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
+from vitpe.data.storage import ImageArray
+from vitpe.data.train_batches import TrainBatches
 from vitpe.training.classifier import Classifier
 
 pytestmark = pytest.mark.gpu

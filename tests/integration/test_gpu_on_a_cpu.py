@@ -12,23 +12,22 @@ from torchvision.transforms.v2 import functional as TF
 
 from tests.support.builders import column, tiny_vit, weights, write_stripes
 from tests.support.pretend_gpu import HARDWARE, META, Watch, watch_training
-from vitpe.adaptation.course import Course, Timetable
-from vitpe.adaptation.distiller import Distiller
-from vitpe.adaptation.lessons import Lessons, activations
-from vitpe.adaptation.student import Capacity, make_student
-from vitpe.adaptation.teacher import Teacher
-from vitpe.config.parsing import SHIPPED, read_config
+from vitpe.adaptation.budget import DistillationSchedule
+from vitpe.adaptation.data import DistillationDataModule
+from vitpe.adaptation.module import DistillationModule
+from vitpe.adaptation.student import TrainableWeights, create_student
+from vitpe.adaptation.targets import TargetStream, TeacherTargets, forward_activations
+from vitpe.config.parsing import SHIPPED_CONFIG_DIR, read_config
 from vitpe.config.schema import OptimConfig
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
-from vitpe.evaluation.auto import first_guess
+from vitpe.evaluation.auto import initial_resize
 from vitpe.models.param_groups import parameters_with_roles
 from vitpe.models.resize import resize_model
 from vitpe.training import compiling
-from vitpe.training.muon import orthogonalise_all
-from vitpe.training.optimiser import create_optimiser
+from vitpe.training.optim import create_optimizer, orthogonalize_stacks
 
-GPU_RECIPES = sorted(path.name for path in SHIPPED.glob("*.yaml") if "for one GPU" in path.read_text())
+GPU_RECIPES = sorted(path.name for path in SHIPPED_CONFIG_DIR.glob("*.yaml") if "for one GPU" in path.read_text())
 SMALL = ("--model.args.embed_dim", 32, "--model.args.depth", 1, "--model.args.num_heads", 2)
 
 
@@ -89,14 +88,14 @@ def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, recipe,
 @pytest.mark.parametrize("size", [8, 32])
 def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size):
     model, dense = tiny_vit(), size > 16
-    start = resize_model(model, first_guess(model, (size, size)))
-    student, groups = make_student(start, Capacity(1, 4), seed=0)
-    teacher = Teacher(model, start, Split.of_files("none", "", ["a"]), DataConfig(), HARDWARE, dense, flip=True)
+    start = resize_model(model, initial_resize(model, (size, size)))
+    student, groups = create_student(start, TrainableWeights(1, 4), seed=0)
+    teacher = TargetStream(model, start, Split.from_files("none", "", ["a"]), DataConfig(), HARDWARE, dense, flip=True)
     pixels = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)
     with torch.no_grad():
-        lessons = Lessons(*(part.to(META) for part in (pixels, *activations(model, pixels, dense))))
-    course = Course(teacher, start, Timetable(8, [20], None, 5), lessons)
-    module = Distiller(student, groups, SimpleNamespace(dense=dense)).to(META)
+        lessons = TeacherTargets(*(part.to(META) for part in (pixels, *forward_activations(model, pixels, dense))))
+    course = DistillationDataModule(teacher, start, DistillationSchedule(8, [20], None, 5), lessons)
+    module = DistillationModule(student, groups, SimpleNamespace(dense=dense)).to(META)
     module.prepare(lessons, 8, 20)
     with Watch() as watch:
         for step in range(4):
@@ -131,10 +130,10 @@ def test_muon_compiles_to_one_graph_with_the_same_updates(monkeypatch):
     models = [tiny_vit(depth=1), tiny_vit(depth=1)]
     models[1].load_state_dict(models[0].state_dict())
     optimisers = [
-        create_optimiser(parameters_with_roles(model), OptimConfig(name="muon", lr=0.1, layer_decay=0.5))
+        create_optimizer(parameters_with_roles(model), OptimConfig(name="muon", lr=0.1, layer_decay=0.5))
         for model in models
     ]
-    optimisers[0].orthogonalise_all = compiling.Compiled(orthogonalise_all, "Muon")
+    optimisers[0].orthogonalise_all = compiling.Compiled(orthogonalize_stacks, "Muon")
     for images in torch.randn(2, 4, 3, 16, 16):
         for model, optimiser in zip(models, optimisers, strict=True):
             optimiser.zero_grad()

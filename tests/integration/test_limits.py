@@ -14,10 +14,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.builders import read_checkpoint, read_results, write_image
-from vitpe.data.loading.views import EvalTransform, read_view
+from vitpe.data.eval_batches import EvalTransform, read_all_images
 from vitpe.data.split import Split
 from vitpe.preprocessing import Preprocessing
-from vitpe.training.new_head import linear_probe
+from vitpe.training.linear_probe import linear_probe
 
 CAPPED = """
 import contextlib, io, json, re, resource, sys
@@ -106,10 +106,10 @@ def test_an_image_of_any_shape_is_shown(crop_mode, channels):
     shapes = [(600, 10), (10, 600), (200_000, 1), (1, 200_000), (1, 1)]
     for number, shape in enumerate(shapes):
         write_image(f"{number}.png", (255, 255, 255), shape)
-    split = Split.of_files("thin", "", [f"{number}.png" for number in range(len(shapes))])
+    split = Split.from_files("thin", "", [f"{number}.png" for number in range(len(shapes))])
     how = Preprocessing(crop_mode=crop_mode, crop_pct=0.9).with_channels(channels)
     for size in ((16, 16), (224, 96)):
-        pixels = read_view(split, EvalTransform(size, how))
+        pixels = read_all_images(split, EvalTransform(size, how))
         assert pixels.shape == (len(shapes), channels, *size) and (pixels.flatten(1).amax(1) == 255).all()
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from vitpe.adaptation.job import Job
 
 import vitpe
 from tests.support.builders import assert_same_outputs, read_adaptation, read_results
 from tests.support.mishaps import suggested
-from vitpe.adaptation.job import Job
 from vitpe.evaluation.results import Difference
 
 RUINOUS = {"optim.lr": 0.5, "optim.warmup": 0, "trainer.max_steps": 6, "sweep.sizes": [16]}

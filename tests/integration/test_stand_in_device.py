@@ -22,7 +22,7 @@ from tests.support.builders import (
     weights,
 )
 from tests.support.stand_in_device import DEVICE, StandInDevice
-from vitpe.adaptation.distiller import Distiller
+from vitpe.adaptation.module import DistillationModule
 
 
 @pytest.fixture
@@ -142,8 +142,8 @@ def test_adapt_a_model_without_a_head(goal, device, cli, stripes):
 
 
 def test_a_search_that_diverges_before_its_first_save_gives_autos_model(device, cli, trained, monkeypatch):
-    step = Distiller.training_step
-    monkeypatch.setattr(Distiller, "training_step", lambda *arguments: step(*arguments) * torch.nan)
+    step = DistillationModule.training_step
+    monkeypatch.setattr(DistillationModule, "training_step", lambda *arguments: step(*arguments) * torch.nan)
     cli("adapt", trained, "--compute", 0.3, "--steps", 3, "--out", "adapted")
     record = read_adaptation("adapted")
     assert record["kept"] == "auto" and record["final"]["top1"] > 50

@@ -2,18 +2,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from timm.layers import PatchDropout
+from timm.layers import PatchDropout as TimmPatchDropout
 
 import vitpe
 from tests.support.builders import RELATIVE, assert_same_outputs, grids, read_results, tiny_timm, tiny_vit
 from vitpe.models.vit import ViT
-from vitpe.training.patch_drop import PatchDrop
+from vitpe.training.patch_dropout import PatchDropout
 
 
 @given(grids, st.floats(0, 0.99), st.none() | st.integers(1, 40))
 def test_each_image_keeps_different_patches_within_both_limits(grid, drop_rate, max_patches):
     num_patches = grid[0] * grid[1]
-    keep_indices = PatchDrop(drop_rate, max_patches).draw(64, grid, "cpu")
+    keep_indices = PatchDropout(drop_rate, max_patches).sample(64, grid, "cpu")
     num_kept = keep_indices.shape[1]
     expected = min(num_patches * (1 - drop_rate), max_patches or num_patches)
     assert num_kept == pytest.approx(max(expected, 1), abs=0.5)
@@ -29,11 +29,11 @@ def test_keep_indices_match_timms_patch_dropout(args):
     model = tiny_vit(**args)
     images = torch.randn(3, 3, 16, 16)
     stock = vitpe.to_timm(model)
-    stock.patch_drop = PatchDropout(0.5, stock.num_prefix_tokens)
+    stock.patch_drop = TimmPatchDropout(0.5, stock.num_prefix_tokens)
     torch.manual_seed(1)
     keep_indices = torch.randn(3, 16).argsort(1)[:, :8]
     torch.manual_seed(1)
-    assert_same_outputs(model(images, keep_indices, lean=True), stock(images))
+    assert_same_outputs(model(images, keep_indices, prune_last_block=True), stock(images))
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_a_relative_scheme_knows_where_the_kept_patches_are(scheme):
     model = tiny_vit(position="none", scheme=scheme | {"offsets": "extend"}, depth=3)
     images = torch.randn(2, 3, 16, 16)
     shuffled = torch.stack([torch.randperm(16), torch.randperm(16)])
-    assert_same_outputs(model(images, shuffled, lean=True), model(images))
+    assert_same_outputs(model(images, shuffled, prune_last_block=True), model(images))
     top_left = torch.arange(16).view(4, 4)[:2, :3].flatten()[torch.randperm(6)].expand(2, -1)
-    assert_same_outputs(model(images, top_left, lean=True), model(images[:, :, :8, :12]))
+    assert_same_outputs(model(images, top_left, prune_last_block=True), model(images[:, :, :8, :12]))
 
 
 def test_only_training_drops_patches(train, monkeypatch):

@@ -122,4 +122,4 @@ def test_pruning_the_last_block_changes_no_output_or_gradient(name, args, checkp
 
     expected = logits_and_gradients()
     model.set_grad_checkpointing(checkpointing)
-    assert_close(logits_and_gradients(lean=True), expected)
+    assert_close(logits_and_gradients(prune_last_block=True), expected)

@@ -14,7 +14,7 @@ from lightning import Trainer
 from PIL import Image
 
 import vitpe
-from vitpe.data.loading.views import EvalTransform, read_view
+from vitpe.data.eval_batches import EvalTransform, read_all_images
 from vitpe.data.split import Split
 from vitpe.models.spec import ModelSpec
 from vitpe.models.vit import ViT
@@ -131,7 +131,7 @@ def assert_same_pixels(folder, processor):
     image = Image.linear_gradient("L").resize((60, 40)).rotate(30).convert("RGB")
     image.save("a.png")
     spec = vitpe.load(folder).spec
-    pixels = read_view(Split.of_files("a", "", ["a.png"]), EvalTransform(spec.size, spec.preprocessing))
+    pixels = read_all_images(Split.from_files("a", "", ["a.png"]), EvalTransform(spec.size, spec.preprocessing))
     expected = processor(image, return_tensors="pt").pixel_values
     assert (spec.preprocessing.normalize(pixels) - expected).abs().mean() < 0.01
 

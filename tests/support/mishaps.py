@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from vitpe.adaptation.course import Course
+from vitpe.adaptation.data import DistillationDataModule
 from vitpe.training.classifier import Classifier
 
 
@@ -113,15 +113,15 @@ def at_batch(number, action, monkeypatch):
 
 
 def interrupt_at(monkeypatch, step, number=signal.SIGINT):
-    batch = Course.batch
+    batch = DistillationDataModule.batch
 
     def interrupted(course, own):
         if own == step:
-            monkeypatch.setattr(Course, "batch", batch)
+            monkeypatch.setattr(DistillationDataModule, "batch", batch)
             signal.raise_signal(number)
         return batch(course, own)
 
-    monkeypatch.setattr(Course, "batch", interrupted)
+    monkeypatch.setattr(DistillationDataModule, "batch", interrupted)
 
 
 def interrupt_after(epochs, monkeypatch):

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 
 import vitpe
 from tests.support.builders import own_trainer, shake
-from vitpe.checkpoints.image_processor import PROCESSORS
+from vitpe.checkpoints.image_processor import PROCESSOR_DEFAULTS
 
 IMAGE_KINDS = ("jpeg", "turned", "transparent", "grey", "palette", "grey and alpha")
 CLASS_NAMES = ("type10", "Normal", "bacterial", "type2", "COVID")
@@ -161,7 +161,7 @@ def random_image_processor(rng):
             {"do_normalize": False},
         ]
     )
-    processor_class = getattr(transformers, f"{rng.choice(list(PROCESSORS))}ImageProcessor")
+    processor_class = getattr(transformers, f"{rng.choice(list(PROCESSOR_DEFAULTS))}ImageProcessor")
     return processor_class(**geometry, **scaling, resample=rng.choice([1, 2, 3]))
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vitpe.training import trainer
-from vitpe.training.monitor import Monitor
+from vitpe.training.monitor import TrainingMonitor
 from vitpe.utils.hardware import Hardware
 
 META = torch.device("meta")
@@ -123,7 +123,7 @@ def watch_training(run, steps, monkeypatch):
     # Neither can be computed without values, and each is part of logging.
     monkeypatch.setattr("vitpe.training.monitor.table_statistics", lambda model: {})
     monkeypatch.setattr("vitpe.training.monitor.table_map", lambda model: logged.add(watch.step))
-    monkeypatch.setattr(Monitor, "_log", lambda *_: logged.add(watch.step))
+    monkeypatch.setattr(TrainingMonitor, "_log", lambda *_: logged.add(watch.step))
 
     class Counter(Callback):
         def on_train_epoch_start(self, *_):

@@ -9,8 +9,7 @@ import scipy.stats
 from tests.support.builders import TINY_FLAGS, read_csv, read_results
 from vitpe.config.schema import OptimConfig
 from vitpe.training.classifier import Classifier
-from vitpe.training.comparison import Comparison, Spread, Variant, welch_p_value
-from vitpe.training.comparison_report import verdict
+from vitpe.training.comparison import Comparison, SeedScores, VariantSummary, describe_winners, welch_p_value
 
 STUDY = """
 seeds: [3, 4]
@@ -101,8 +100,8 @@ def simulated_study(rng, seeds, means, spreads, images, sizes):
         rows = []
         for side in range(1, sizes + 1):
             top1 = (100 * np.round(rng.normal(mean, spread, seeds) * images / 100) / images).tolist()
-            rows.append(Spread((side, side), "timm", top1, statistics.fmean(top1), statistics.stdev(top1)))
-        variants.append(Variant(f"variant {number}", {}, 1, [1.0], "set", "val", images, rows))
+            rows.append(SeedScores((side, side), "timm", top1, statistics.fmean(top1), statistics.stdev(top1)))
+        variants.append(VariantSummary(f"variant {number}", {}, 1, [1.0], "set", "val", images, rows))
     return Comparison(list(range(seeds)), [], variants)
 
 
@@ -114,13 +113,13 @@ def simulated_study(rng, seeds, means, spreads, images, sizes):
 def test_equal_variants_get_a_winner_no_more_often_than_is_stated(seeds, spreads, images, sizes):
     rng = np.random.default_rng(0)
     studies = (simulated_study(rng, seeds, [70] * len(spreads), spreads, images, sizes) for _ in range(400))
-    assert np.mean([any(" wins " in line for line in verdict(study)) for study in studies]) <= 0.05
+    assert np.mean([any(" wins " in line for line in describe_winners(study)) for study in studies]) <= 0.05
 
 
 def test_a_real_gain_wins_and_a_tie_does_not():
     rng = np.random.default_rng(0)
-    assert "variant 1 wins" in verdict(simulated_study(rng, 3, (60, 70), (1, 1), 10_000, 1))[0]
-    assert "no winner" in verdict(simulated_study(rng, 3, (70, 70), (0, 0), 10_000, 1))[0]
+    assert "variant 1 wins" in describe_winners(simulated_study(rng, 3, (60, 70), (1, 1), 10_000, 1))[0]
+    assert "no winner" in describe_winners(simulated_study(rng, 3, (70, 70), (0, 0), 10_000, 1))[0]
 
 
 def test_the_p_value_is_scipys():

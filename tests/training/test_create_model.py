@@ -114,4 +114,4 @@ def test_a_wrapped_layer_is_never_bypassed():
 
     model, images = shake(create_tiny()), torch.randn(2, 3, 16, 16)
     model.backbone.blocks[1].attn.qkv = Doubled(32, 96)
-    assert_close(model(images, lean=True), model(images))
+    assert_close(model(images, prune_last_block=True), model(images))

@@ -73,14 +73,14 @@ def test_a_scheduler_that_signals_the_workers_too_loses_nothing(train, monkeypat
 
 
 def test_sigterm_ends_a_sweep_with_what_it_has(cli, trained, monkeypatch):
-    calls, original = [], Sweep._score
+    calls, original = [], Sweep._score_batch
 
     def score(*args):
         if len(calls) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
         calls.append(original(*args))
 
-    monkeypatch.setattr(Sweep, "_score", score)
+    monkeypatch.setattr(Sweep, "_score_batch", score)
     assert cli.attempt("eval", trained, "--sizes", 16, "--data.batch_size", 16, "--out", "report").status == 143
     assert read_results("report")["partial"] and read_results("report")["native"]["n"] == 32
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 import vitpe
 from tests.support.builders import EVERYTHING, column, read_checkpoint, read_results, weights, write_tree
 from tests.support.mishaps import interrupt_after
+from vitpe.training.checkpointing import RunCheckpoint
 from vitpe.training.classifier import Classifier
-from vitpe.training.saving import SaveCheckpoints
 
 
 def test_a_run_learns_and_fills_its_folder(trained):
@@ -83,13 +83,13 @@ def test_resuming_at_another_size_points_to_finetune(cli, trained):
 
 
 def test_last_is_the_last_epoch_and_best_the_best(train, monkeypatch):
-    original = SaveCheckpoints.on_validation_end
+    original = RunCheckpoint.on_validation_end
 
     def worsening(callback, trainer, module):
         trainer.callback_metrics["val_top1"] = torch.tensor(90.0 - trainer.current_epoch)
         original(callback, trainer, module)
 
-    monkeypatch.setattr(SaveCheckpoints, "on_validation_end", worsening)
+    monkeypatch.setattr(RunCheckpoint, "on_validation_end", worsening)
     train("--trainer.max_epochs", 3)
     assert [read_checkpoint(f"run/{name}.ckpt")["global_step"] for name in ("best", "last")] == [6, 18]
     assert vitpe.load("run/best.ckpt").spec.size == (16, 16)

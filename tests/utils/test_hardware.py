@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from vitpe.config.stored import as_it_was_trained
 
 import vitpe
 from tests.support.builders import RELATIVE, assert_same_outputs, read_results, tiny_vit, weights
 from vitpe.config.schema import RunConfig, TrainerConfig
-from vitpe.config.stored import as_it_was_trained
 from vitpe.errors import UserError
-from vitpe.training.muon import orthogonalise
+from vitpe.training.optim import orthogonalize
 from vitpe.utils import hardware
 from vitpe.utils.hardware import choose_hardware, to_device
 
@@ -65,7 +65,7 @@ def test_a_listed_gpu_that_cannot_run_gives_its_cause_and_both_cures(cause, capa
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "16-mixed"), ((8, 0), "bf16-mixed")])
 def test_a_gpu_gets_the_half_precision_that_it_has(capability, precision, card):
     card(lambda: capability)
-    assert choose_hardware().suited_to(tiny_vit()).precision == precision
+    assert choose_hardware().with_auto_precision(tiny_vit()).precision == precision
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def test_a_bf16_run_resumes_in_a_precision_that_the_card_has(capability, precisi
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float16, 0.005), (torch.bfloat16, 0.04)])
 def test_muon_in_half_precision_is_near_float32_whatever_the_gradients_scale(dtype, most, scale):
     matrices = scale * torch.randn(2, 48, 96)
-    exact = orthogonalise(matrices)
-    assert (orthogonalise(matrices, dtype) - exact).norm() < most * exact.norm()
+    exact = orthogonalize(matrices)
+    assert (orthogonalize(matrices, dtype) - exact).norm() < most * exact.norm()
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cuda", ["pinned", True]), ("mps", [False]), ("cpu", [False])])
@@ -139,9 +139,9 @@ def test_a_copy_goes_on_in_the_background_only_where_that_is_safe(device, expect
 )
 def test_a_cpu_takes_bf16_if_it_has_it_and_the_model_is_large(has_bf16, width, asked, chosen, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: has_bf16)
-    found = choose_hardware("auto", asked).suited_to(tiny_vit(embed_dim=width))
+    found = choose_hardware("auto", asked).with_auto_precision(tiny_vit(embed_dim=width))
     assert found.precision == chosen
-    assert ("(auto: " in found.explained) == (asked == "auto")
+    assert ("(auto: " in found.description) == (asked == "auto")
 
 
 def test_every_command_says_its_choice_and_export_compares_in_float32(bf16_cpu, train, cli, trained, stripes):
@@ -204,7 +204,7 @@ def test_training_in_bf16_on_a_cpu_gives_timms_outputs_without_the_fused_kernel(
     expected = vitpe.to_timm(model)(images)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     with torch.autocast("cpu"):
-        assert_same_outputs(model(images, lean=True).float(), expected, 0.03)
+        assert_same_outputs(model(images, prune_last_block=True).float(), expected, 0.03)
 
 
 @pytest.mark.parametrize("scheme", RELATIVE, ids=lambda scheme: "-".join(scheme.values()))

@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from vitpe.data.loading.memory import cache_bytes, preload_bytes
-from vitpe.data.loading.workers import default_workers
+from vitpe.data.cache import cache_bytes, preload_bytes
+from vitpe.data.workers import default_workers
 from vitpe.utils import distributed, host
 from vitpe.utils.host import GB
 

@@ -97,4 +97,4 @@ def test_a_token_cannot_be_matched_to_a_guessed_path_and_one_of_format_1_still_o
     ],
 )
 def test_only_the_end_of_a_path_is_kept(path, text, redacted):
-    assert PathRedactor([path]).hide(text) == redacted
+    assert PathRedactor([path]).redact(text) == redacted

@@ -25,29 +25,28 @@ from vitpe.adaptation.state import (
 )
 from vitpe.adaptation.validation import MIN_VAL_IMAGES, ValidationSet, check_labels, final_score, mean_percent
 from vitpe.checkpoints import native
-from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.folder import read_json
 from vitpe.checkpoints.load import ModelLike, open_source
-from vitpe.checkpoints.scores import own_score
+from vitpe.checkpoints.native import scores_from_text
 from vitpe.choices import ADAPT_MINUTES
 from vitpe.data.config import LOCATION_KEYS
-from vitpe.data.leakage import NoScore, without_leaks
+from vitpe.data.leakage import TooFewImagesToScore, without_leaks
 from vitpe.data.readers.dataset import data_settings
 from vitpe.errors import UserError
-from vitpe.evaluation.patch_features import is_for_patches
-from vitpe.evaluation.seen_images import leaks_of, record_as_learned
+from vitpe.evaluation.inference import is_for_patch_features
+from vitpe.evaluation.seen_images import find_model_leaks, record_as_learned
 from vitpe.exporters.card import remove_card
 from vitpe.exporters.export import write_export
 from vitpe.exporters.formats import MODEL_FILES, TIMM
-from vitpe.exporters.timm_writer import require_exportable
-from vitpe.models.cost import forward_flops, relative_cost
-from vitpe.models.resize import plan_resize, resize_model, with_patch
-from vitpe.models.vit import ViT
+from vitpe.exporters.timm import check_timm_support
+from vitpe.models.resize import plan_resize, resize_model, with_patch_size
+from vitpe.models.vit import ViT, forward_flops, relative_cost
 from vitpe.sizes import Size, SizeLike, format_size, parse_size, patch_grid
 from vitpe.training.checkpointing import rescue_weights
 from vitpe.utils import distributed
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware, launch
-from vitpe.utils.image_record import NO_CONTENT
+from vitpe.utils.image_record import NO_HASH
 from vitpe.utils.private_paths import public_name
 from vitpe.utils.run_folder import ADAPT_STATE, BEST, LAST, METRICS, RunFolder, require_absent
 from vitpe.utils.settings import Settings, to_jsonable
@@ -173,7 +172,7 @@ def _run(
     )
     teacher = source.model
     _check_target(teacher, config)
-    hardware = hardware.suited_to(teacher)
+    hardware = hardware.with_auto_precision(teacher)
 
     splits = read_splits(teacher, config.data, config.is_search)
     fingerprint = job_fingerprint(teacher, splits.train)
@@ -181,7 +180,7 @@ def _run(
     config = replace(config, data=to_jsonable(asdict(splits.config)), fingerprint=fingerprint)
     if config.flip is None:
         config = replace(config, flip=splits.allows_flip)
-    logger.info(f"{source.report()}\nRunning on {hardware.explained}, on the images of '{splits.train.name}'.")
+    logger.info(f"{source.report()}\nRunning on {hardware.description}, on the images of '{splits.train.name}'.")
     splits = shuffle_splits(splits)
     require_enough_images(splits, teacher, config.is_search)
 
@@ -201,14 +200,14 @@ def _run(
         results = _summarize(outcome, start, len(train), val_set, config, state)
         images_read = splits.train.take(np.arange(state.num_val_images + results.images))
         record_as_learned(teacher, images_read)
-        results.images -= int((images_read.pixel_hashes[state.num_val_images :] == NO_CONTENT).sum())
+        results.images -= int((images_read.pixel_hashes[state.num_val_images :] == NO_HASH).sum())
         model = _score(outcome.model, start, val_set, splits, config, state, results)
 
         model.provenance = replace(
             teacher.provenance,
             name=f"{teacher.provenance.name}, adapted",
             history={"adapted": results.to_dict()},
-            scores=own_score(model, card_score(results)),
+            scores=scores_from_text(model, card_score(results)),
         )
         model.cpu().requires_grad_().zero_grad()
         if folder.is_kept:
@@ -225,7 +224,7 @@ def _run(
 
 def _check_target(model: ViT, config: AdaptConfig) -> None:
     """Refuse a size, a patch or a budget that the model cannot reach, before any image is read."""
-    require_exportable(model)
+    check_timm_support(model)
     if config.size is None:
         affordable_grids(model, config.compute)
         return
@@ -255,7 +254,7 @@ def _validation_set(
     compute = _EXPECTED_SEARCH_COMPUTE
     if config.size is not None:
         size = _size_at_native_patch(teacher, config.size, config.patch)
-        dense = is_for_patches(teacher, size)
+        dense = is_for_patch_features(teacher, size)
         compute = forward_flops(teacher, size) / forward_flops(teacher, teacher.size)
 
     share = _SEARCH_VAL_SHARE if config.is_search else _VAL_SHARE
@@ -278,11 +277,11 @@ def _choose_start(
         resize, candidates = search(val_set, config.within, config.compute)
     else:
         calibrated = val_set.calibration().choose(_size_at_native_patch(teacher, config.size, config.patch))
-        resize = with_patch(calibrated, teacher, config.patch or teacher.patch)
+        resize = with_patch_size(calibrated, teacher, config.patch or teacher.patch)
         candidates = []
     start = resize_model(teacher, resize)
     interpolated = plan_resize(teacher, image_size(start.grid_at(start.size), teacher.patch), "timm")
-    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch(interpolated, teacher, start.patch)))
+    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch_size(interpolated, teacher, start.patch)))
     auto_metrics = val_set.evaluate(start)
 
     num_test_images = len(splits.test or ())
@@ -367,8 +366,8 @@ def _score(
             results.finished = False
 
     # The validation images chose the weights. Their labels can show a drop, but give no true score.
-    labelled_set = test_set if test_set and test_set.split.labelled else val_set
-    if splits.class_outputs is not None and labelled_set.split.labelled:
+    labelled_set = test_set if test_set and test_set.split.has_labels else val_set
+    if splits.class_outputs is not None and labelled_set.split.has_labels:
         compare = partial(check_labels, labelled_set, start, model, splits.class_outputs)
         label_check, is_worse = distributed.run_on_rank_zero(compare)
         if labelled_set is test_set:
@@ -378,7 +377,7 @@ def _score(
             results.kept = "auto"
             results.less_accurate = True
     if test_set and config.is_search:
-        class_outputs = splits.class_outputs if test_set.split.labelled else None
+        class_outputs = splits.class_outputs if test_set.split.has_labels else None
         results.final = final_score(test_set, model, class_outputs, config.within)
     return model
 
@@ -390,8 +389,8 @@ def _test_set(val_set: ValidationSet, splits: AdaptSplits, max_images: int) -> V
     teacher = val_set.teacher
     images = splits.test.take(np.arange(min(max_images, len(splits.test))))
     try:
-        images, messages = without_leaks(images, leaks_of("the model", teacher))
-    except NoScore as error:
+        images, messages = without_leaks(images, find_model_leaks("the model", teacher))
+    except TooFewImagesToScore as error:
         logger.info(str(error))
         return None
     for message in messages:

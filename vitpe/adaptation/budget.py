@@ -136,7 +136,7 @@ def plan_distillation(
     targets, num_views = stream.compute(0, max_views, is_late if deadline else None)
     end_time = time.monotonic()
     if not all(distributed.all_gather(targets is not None)) or targets is None:
-        raise stream.split.nothing_readable()
+        raise stream.split.nothing_readable_error()
     views_per_rank = distributed.all_gather(num_views)
     is_memory_full = num_views < max_views and not is_late(num_views)
 

@@ -13,10 +13,9 @@ from vitpe.adaptation.budget import DistillationSchedule
 from vitpe.adaptation.targets import TargetStream, TeacherTargets, random_boxes, random_flip_mask
 from vitpe.adaptation.validation import ValidationSet
 from vitpe.data.config import AugmentConfig
-from vitpe.data.transforms.resize import crop_batch
-from vitpe.evaluation.inference import infer
-from vitpe.evaluation.metrics import similarity
-from vitpe.evaluation.patch_features import shared_grid
+from vitpe.data.resize import crop_batch
+from vitpe.evaluation.inference import coarser_grid, infer
+from vitpe.evaluation.metrics import output_similarity
 from vitpe.models.vit import ViT
 from vitpe.utils import distributed
 from vitpe.utils.hardware import to_device
@@ -46,7 +45,7 @@ class DistillationDataModule(LightningDataModule):
         self.stream = stream
         self.schedule = schedule
         self.size = student.size
-        self.grid = shared_grid(student.grid_at(student.size), stream.grid)
+        self.grid = coarser_grid(student.grid_at(student.size), stream.grid)
         self._round = 0
         self._targets = first_round
 
@@ -72,7 +71,7 @@ class DistillationDataModule(LightningDataModule):
             self._targets, _ = self.stream.compute(round_index * num_views, num_views)
             self._round = round_index
         if self._targets is None:
-            raise self.stream.split.nothing_readable()
+            raise self.stream.split.nothing_readable_error()
         return self._targets
 
     def batch(self, step: int) -> TeacherTargets:
@@ -138,6 +137,6 @@ def should_crop(val_set: ValidationSet, student_similarity: float, seed: int) ->
     crops = crop_batch(images, boxes, teacher.size, teacher.preprocessing.interpolation).round().clamp(0, 255).byte()
     crop_outputs = infer(teacher, crops, val_set.hardware)
     crop_error = (
-        1 - similarity(crop_outputs, val_set.teacher_output.outputs[:count], bool(teacher.classes)).mean().item()
+        1 - output_similarity(crop_outputs, val_set.teacher_output.outputs[:count], bool(teacher.classes)).mean().item()
     )
     return crop_error < _MAX_CROP_ERROR_SHARE * (1 - student_similarity / 100)

@@ -14,13 +14,12 @@ from vitpe.adaptation.state import SUBFOLDER, AdaptConfig, AdaptState, save_stat
 from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merge_lora
 from vitpe.adaptation.targets import TargetStream, TeacherTargets
 from vitpe.adaptation.validation import ValidationSet, mean_percent
-from vitpe.checkpoints.files import read_weights_file
+from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.config.schema import TrainerConfig
 from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.models.cost import relative_cost
-from vitpe.models.vit import ViT
+from vitpe.models.vit import ViT, relative_cost
 from vitpe.training.checkpointing import RunCheckpoint
 from vitpe.training.metrics_file import Curves, MetricsFile
 from vitpe.training.monitor import DivergenceError

@@ -19,7 +19,9 @@ _MIN_COSINE_SIMILARITY = 0.98
 
 def should_quantize(model: ViT, hardware: Hardware) -> bool:
     """Return whether int8 would be faster here. It is used only where the precision was left to `auto`."""
-    is_auto_float32_cpu = bool(hardware.reason) and hardware.device.type == "cpu" and hardware.dtype == torch.float32
+    is_auto_float32_cpu = (
+        bool(hardware.precision_reason) and hardware.device.type == "cpu" and hardware.dtype == torch.float32
+    )
     return is_auto_float32_cpu and model.embed_dim >= _MIN_EMBED_DIM and torch.cpu._is_vnni_supported()
 
 

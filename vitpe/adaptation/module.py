@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitpe.adaptation.targets import TeacherTargets, forward_activations
 from vitpe.adaptation.validation import ValidationSet, mean_percent
-from vitpe.evaluation.patch_features import on_grid
+from vitpe.evaluation.inference import pool_to_grid
 from vitpe.models.vit import ViT
 from vitpe.training.optim import can_fuse_optimizer, clip_gradients
 
@@ -79,7 +79,7 @@ class DistillationModule(LightningModule):
     def training_step(self, batch: TeacherTargets, batch_idx: int) -> Tensor:
         activations = forward_activations(self.student, batch.images, self.val_set.dense)
         grid = (batch.tokens.shape[2], batch.tokens.shape[3])
-        student_tokens = self._standardize(on_grid(activations.tokens, grid))
+        student_tokens = self._standardize(pool_to_grid(activations.tokens, grid))
         teacher_tokens = self._standardize(batch.tokens.float())
         loss = TOKEN_LOSS_WEIGHT * (1 - F.cosine_similarity(student_tokens, teacher_tokens, dim=2).mean())
         loss = loss + FEATURE_LOSS_WEIGHT * F.mse_loss(activations.features, batch.features) / self.feature_variance

@@ -8,10 +8,12 @@ from vitpe.adaptation.state import AdaptResults
 from vitpe.adaptation.validation import FinalScore, LabelCheck
 from vitpe.errors import UserError
 from vitpe.report.page import write_page
+from vitpe.report.text import render_terminal_table
 from vitpe.sizes import format_size
 from vitpe.training.plots import PlotText, plot_curves
 
 PAGE = "report.html"
+_TABLE_WIDTH = 60
 
 _AGREEMENT_DEFINITIONS = {
     "class": "the percentage of images that get the same class",
@@ -38,13 +40,17 @@ def format_results(results: AdaptResults) -> str:
     lines = []
     if results.candidates:
         lines.append(f"The search, before any training, on {results.held_out} held-out images:")
-        lines += [render_table(_candidates_table(results)), ""]
+        lines += [_render(_candidates_table(results)), ""]
     lines.append(f"{_agreement_heading(results)}, before and after {results.steps:,} steps:")
     table = Table(box=None, show_header=False)
     for name, agreement in results.agreement.items():
         table.add_row(name, f"{agreement:.1f}", "(kept)" if name == results.kept else "")
     table.columns[1].justify = "right"
-    return "\n".join([*lines, render_table(table), "", *summary_lines(results)])
+    return "\n".join([*lines, _render(table), "", *summary_lines(results)])
+
+
+def _render(table: Table) -> str:
+    return render_terminal_table(table, _TABLE_WIDTH).rstrip()
 
 
 def _candidates_table(results: AdaptResults) -> Table:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.errors import UserError
-from vitpe.evaluation.auto import first_guess
-from vitpe.models.cost import forward_flops
-from vitpe.models.resize import ResizeSpec, resize_model, with_patch
-from vitpe.models.vit import ViT
+from vitpe.evaluation.auto import initial_resize
+from vitpe.models.resize import ResizeSpec, resize_model, with_patch_size
+from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size, format_size
 
 # Adapting ViT-B wins back 31% to 47% of what auto loses.
@@ -65,7 +64,7 @@ def search(val_set: ValidationSet, within: float | None, compute: float | None) 
     # The loss falls as the grid grows, so a binary search finds the smallest that will do.
     while within is not None and low < high:
         middle = (low + high) // 2
-        untrained = evaluate(first_guess(model, image_size(grids[middle], model.patch)))
+        untrained = evaluate(initial_resize(model, image_size(grids[middle], model.patch)))
         if untrained.loss * (1 - _RECOVERED_SHARE) <= within:
             high = middle
         else:
@@ -74,7 +73,7 @@ def search(val_set: ValidationSet, within: float | None, compute: float | None) 
 
     calibrated = val_set.calibration().choose(image_size(grid, model.patch))
     patches = [patch for patch in candidate_patches(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
-    resizes = [with_patch(calibrated, model, patch) for patch in patches]
+    resizes = [with_patch_size(calibrated, model, patch) for patch in patches]
     best = max(resizes, key=lambda resize: evaluate(resize).similarity)
     # A calibrated resize replaces the first guess at its size.
     by_shape = {(candidate.size, candidate.patch): candidate for candidate in candidates.values()}
@@ -124,7 +123,7 @@ def compute_share(model: ViT, grid: Size, patch: Size) -> float:
     """Return the cost of a grid and a patch size, as a share of the native FLOPs."""
     # Only the patch layer's cost depends on the patch.
     extra_pixels = patch[0] * patch[1] / (model.patch[0] * model.patch[1]) - 1
-    extra_flops = 2 * grid[0] * grid[1] * model.adapter.patch_kernel_size * extra_pixels
+    extra_flops = 2 * grid[0] * grid[1] * model.adapter.patch_weight_numel * extra_pixels
     return (forward_flops(model, image_size(grid, model.patch)) + extra_flops) / forward_flops(model, model.size)
 
 

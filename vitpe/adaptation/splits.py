@@ -8,17 +8,17 @@ import numpy as np
 
 from vitpe.choices import ADAPT_MIN_IMAGES
 from vitpe.config.resolve import resolve_data
-from vitpe.data.class_map import UnknownClassOrder, head_outputs
+from vitpe.data.classes import UnknownClassOrder, match_classes_to_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.depth import require_decodable, require_unclipped
 from vitpe.data.holdout import choose_splits
 from vitpe.data.readers.dataset import read_images
-from vitpe.data.readers.named import are_known_to_allow_flips
+from vitpe.data.readers.named import are_flip_invariant
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.value_range import require_decodable, require_unclipped
 from vitpe.errors import UserError
-from vitpe.evaluation.seen_images import complete_record
+from vitpe.evaluation.seen_images import infer_image_record
 from vitpe.models.vit import ViT
-from vitpe.utils.image_record import NO_CONTENT
+from vitpe.utils.image_record import NO_HASH
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> Adapt
     config = resolve_data([teacher.provenance], data_settings)
     splits = read_images(config)
     require_unclipped(splits, config, teacher)
-    complete_record(teacher, splits, config)
+    infer_image_record(teacher, splits, config)
     record = teacher.provenance.images
 
     stored = splits
@@ -65,24 +65,24 @@ def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> Adapt
 
     class_outputs = _class_outputs(splits, teacher, is_search)
     test = splits.val if splits.train else None
-    if not is_search and not (test and test.labelled and class_outputs):
+    if not is_search and not (test and test.has_labels and class_outputs):
         test = None
     return AdaptSplits(
         config=replace(config, dataset=stored.location),
         train=train.balanced_subset(config.limit_train, config.seed),
         test=test,
         class_outputs=class_outputs,
-        allows_flip=stored.allows_flip or are_known_to_allow_flips(teacher.classes),
+        allows_flip=stored.allows_flip or are_flip_invariant(teacher.classes),
     )
 
 
 def _class_outputs(splits: DatasetSplits, model: ViT, is_search: bool) -> list[int] | None:
     """Match the data's classes to the model's outputs. Only a search, which must end in a score, says why it cannot."""
-    has_labels = any(split.labelled for split in (splits.train, splits.val) if split)
+    has_labels = any(split.has_labels for split in (splits.train, splits.val) if split)
     if not (model.classes and has_labels):
         return None
     try:
-        class_outputs, assumptions = head_outputs(splits, model.spec)
+        class_outputs, assumptions = match_classes_to_outputs(splits, model.spec)
     except UnknownClassOrder as error:
         logger.info(f"The labels are not used. {error}")
         return None
@@ -109,7 +109,7 @@ def require_enough_images(splits: AdaptSplits, teacher: ViT, is_search: bool) ->
     train = splits.train
     require_decodable(train, teacher.preprocessing)
     unreadable: list[str] = []
-    readable = train.readable(np.arange(len(train)), unreadable, teacher.preprocessing.decoding)
+    readable = train.iter_readable(np.arange(len(train)), unreadable, teacher.preprocessing.decoding)
     num_readable = sum(1 for _ in itertools.islice(readable, ADAPT_MIN_IMAGES))
     if num_readable < ADAPT_MIN_IMAGES:
         beside_test = ", beside those kept for the final score" if is_search else ""
@@ -121,5 +121,5 @@ def require_enough_images(splits: AdaptSplits, teacher: ViT, is_search: bool) ->
     if len(unreadable) > splits.config.max_unreadable * ADAPT_MIN_IMAGES / 4:
         for problem in unreadable[:_MAX_UNREADABLE_LISTED]:
             logger.warning(f"Left out {problem}")
-        num_unreadable = int((train.pixel_hashes == NO_CONTENT).sum())
+        num_unreadable = int((train.pixel_hashes == NO_HASH).sum())
         train.require_enough_readable(num_unreadable, splits.config.max_unreadable)

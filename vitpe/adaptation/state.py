@@ -12,7 +12,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from vitpe.adaptation.budget import Budget, DistillationSchedule
 from vitpe.adaptation.search import Candidate
 from vitpe.adaptation.validation import FinalScore, LabelCheck
-from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.folder import read_json
 from vitpe.config import migrations
 from vitpe.data.split import Split
 from vitpe.errors import UserError, check_format, first_line, require_range

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitpe.data.augment import draw_crop_boxes
+from vitpe.data.cache import preload_bytes
 from vitpe.data.config import AugmentConfig, DataConfig
-from vitpe.data.loading.memory import preload_bytes
-from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches
+from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
+from vitpe.data.resize import crop_batch, resize_batch
 from vitpe.data.split import Split
-from vitpe.data.transforms.crops import draw_boxes
-from vitpe.data.transforms.resize import crop_batch, resize_batch
-from vitpe.evaluation.inference import images_per_pass
-from vitpe.evaluation.patch_features import as_map, on_grid, shared_grid
+from vitpe.evaluation.inference import coarser_grid, inference_batch_size, pool_to_grid, tokens_to_feature_map
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size
 from vitpe.utils import distributed
@@ -52,7 +51,7 @@ class Activations(NamedTuple):
 def forward_activations(model: ViT, pixels: Tensor, dense: bool) -> Activations:
     """Run a model on NCHW pixels from 0 to 255. If `dense`, the last tokens are the patch features themselves."""
     images = model.preprocessing.normalize(pixels)
-    positions = model.places(images)
+    positions = model.patch_positions(images)
     depth = len(model.adapter.blocks)
     deepest = depth if dense else depth - 1
     depth_shares = _DENSE_TOKEN_DEPTHS if dense else _TOKEN_DEPTHS
@@ -61,12 +60,12 @@ def forward_activations(model: ViT, pixels: Tensor, dense: bool) -> Activations:
     hidden = model.embed(images)
     token_maps = []
     for block in range(1, depth + 1):
-        hidden = model.run_block(block - 1, hidden, positions, lean=block not in compared_blocks)
+        hidden = model.run_block(block - 1, hidden, positions, prune_last_block=block not in compared_blocks)
         if block == depth:
             hidden = model.adapter.after_blocks(hidden)
         if block in compared_blocks:
             normalized = hidden.float() if block == depth else F.layer_norm(hidden.float(), (model.embed_dim,))
-            token_maps.append(as_map(model, normalized, positions.grid))
+            token_maps.append(tokens_to_feature_map(model, normalized, positions.grid))
     outputs = model.forward_head(hidden)
     features = model.forward_head(hidden, pre_logits=True)
     return Activations(outputs.float(), features.float(), torch.cat(token_maps, dim=1))
@@ -88,7 +87,7 @@ class TeacherTargets(NamedTuple):
         """Cut the images to `size` and the tokens to `grid` by the same boxes, so that they still match."""
         if boxes is None:
             boxes = F.pad(self.outputs.new_ones(len(self.outputs), 2), (2, 0))  # (0, 0, 1, 1) is the whole image.
-            tokens = on_grid(self.tokens, grid)
+            tokens = pool_to_grid(self.tokens, grid)
         else:
             tokens = crop_batch(self.tokens.float(), boxes, grid, "bilinear")
         images = crop_batch(self.images.float(), boxes, size, interpolation).clamp_(0, 255)
@@ -112,7 +111,7 @@ def random_flip_mask(images: Tensor, rng: np.random.Generator) -> Tensor:
 def random_boxes(images: Tensor, shape: Size | None, crops: AugmentConfig, rng: np.random.Generator) -> Tensor:
     """Draw a crop for each image, on its device, in the aspect ratio of `shape` or else of the image."""
     image_shapes = np.tile(images.shape[2:], (len(images), 1))
-    return to_device(torch.from_numpy(draw_boxes(image_shapes, shape, crops, rng)).float(), images.device)
+    return to_device(torch.from_numpy(draw_crop_boxes(image_shapes, shape, crops, rng)).float(), images.device)
 
 
 class TargetStream:
@@ -139,7 +138,7 @@ class TargetStream:
         self.hardware = hardware
         self.dense = dense
         self.flip = flip
-        self.batch_size = min(max(images_per_pass(teacher, hardware), _MIN_BATCH_SIZE), _MAX_BATCH_SIZE)
+        self.batch_size = min(max(inference_batch_size(teacher, hardware), _MIN_BATCH_SIZE), _MAX_BATCH_SIZE)
 
         height, width = teacher.size
         margin = 1 if dense else _CROP_MARGIN
@@ -147,7 +146,7 @@ class TargetStream:
         self.view_size = (math.ceil(scale * height), math.ceil(scale * width))
         # Tokens up to twice as fine as the student's are enough to place a crop.
         rows, columns = student.grid_at(student.size)
-        self.grid = shared_grid(teacher.grid_at(teacher.size), (2 * rows + 2, 2 * columns + 2))
+        self.grid = coarser_grid(teacher.grid_at(teacher.size), (2 * rows + 2, 2 * columns + 2))
 
     def compute(
         self, first_view: int, num_views: int, is_late: Callable[[int], bool] | None = None
@@ -193,7 +192,7 @@ class TargetStream:
         else:
             sizes = [(2 * self.view_size[0], 2 * self.view_size[1])]
         transforms = [EvalTransform(size, self.teacher.preprocessing) for size in sizes]
-        batches = ViewBatches(self.split, transforms, self.batch_size, np.arange(start, stop))
+        batches = EvalBatches(self.split, transforms, self.batch_size, np.arange(start, stop))
         device = self.hardware.device
 
         position = start
@@ -228,8 +227,8 @@ class TargetStream:
 
     @torch.no_grad()
     def _targets(self, native_images: Tensor, images: Tensor) -> TeacherTargets:
-        chunks = native_images.split(images_per_pass(self.teacher, self.hardware))
+        chunks = native_images.split(inference_batch_size(self.teacher, self.hardware))
         with self.hardware.autocast():
             activations = [forward_activations(self.teacher, chunk, self.dense) for chunk in chunks]
         outputs, features, tokens = map(torch.cat, zip(*activations, strict=True))
-        return TeacherTargets(images, outputs, features, on_grid(tokens, self.grid).half())
+        return TeacherTargets(images, outputs, features, pool_to_grid(tokens, self.grid).half())

@@ -2,21 +2,26 @@
 
 import time
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches, read_view
+from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_all_images, read_batches
 from vitpe.data.split import Split
-from vitpe.evaluation.auto import Calibration
-from vitpe.evaluation.inference import ModelOutput, images_per_pass, infer_with_patches
-from vitpe.evaluation.intervals import evidence, paired_difference
-from vitpe.evaluation.metrics import agreement, expected_loss, mean_average_precision, similarity, softmax_logits
-from vitpe.evaluation.patch_features import patch_agreement
-from vitpe.evaluation.recommend import RISK, Verdict
+from vitpe.evaluation.auto import Calibrator
+from vitpe.evaluation.inference import ModelOutput, infer_with_patches, inference_batch_size
+from vitpe.evaluation.intervals import critical_z, paired_difference, z_score
+from vitpe.evaluation.metrics import (
+    expected_accuracy_loss,
+    mean_average_precision,
+    output_agreement,
+    output_similarity,
+    patch_agreement,
+    top1_hits,
+)
+from vitpe.evaluation.recommend import Verdict
 from vitpe.evaluation.results import Difference
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size
@@ -81,8 +86,8 @@ class ValidationSet:
         max_seconds: float | None = None,
     ) -> Self:
         """Run the teacher on a split's first images, for up to `max_seconds`. Every rank reads the same ones."""
-        batch_size = min(images_per_pass(teacher, hardware), _MAX_BATCH_SIZE)
-        batches = ViewBatches(split, [EvalTransform(teacher.size, teacher.preprocessing)], batch_size)
+        batch_size = min(inference_batch_size(teacher, hardware), _MAX_BATCH_SIZE)
+        batches = EvalBatches(split, [EvalTransform(teacher.size, teacher.preprocessing)], batch_size)
         start_time = time.monotonic()
         indices: list[int] = []
         outputs = []
@@ -106,14 +111,14 @@ class ValidationSet:
     def images(self, size: Size) -> Tensor:
         """Return the NCHW pixels at a size. The last size that was asked for is cached."""
         if size not in self._cached_images:
-            self._cached_images = {size: read_view(self.split, EvalTransform(size, self.teacher.preprocessing))}
+            self._cached_images = {size: read_all_images(self.split, EvalTransform(size, self.teacher.preprocessing))}
         return self._cached_images[size]
 
-    def calibration(self) -> Calibration:
+    def calibration(self) -> Calibrator:
         """Return `auto`'s calibration on the first images, with the teacher's outputs that are known already."""
         count = min(len(self), _MAX_CALIBRATION_IMAGES)
         teacher_output = ModelOutput(*(tensor[:count] for tensor in self.teacher_output))
-        return Calibration(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
+        return Calibrator(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
 
     def evaluate(self, model: ViT) -> ValidationMetrics:
         """Run a model at its own size, and compare its outputs with the teacher's."""
@@ -125,9 +130,9 @@ class ValidationSet:
         targets = self.teacher_output.outputs
         are_logits = bool(model.classes)
         return ValidationMetrics(
-            agreement(output.outputs, targets, are_logits),
-            similarity(output.outputs, targets, are_logits),
-            expected_loss(output.outputs, targets, are_logits),
+            output_agreement(output.outputs, targets, are_logits),
+            output_similarity(output.outputs, targets, are_logits),
+            expected_accuracy_loss(output.outputs, targets, are_logits),
             output.outputs,
         )
 
@@ -167,7 +172,7 @@ def check_labels(val_set: ValidationSet, start: ViT, adapted: ViT, class_outputs
     native_hits = _top1_hits(val_set.teacher_output.outputs, split, class_outputs)
     start_hits = _top1_hits(start_logits, split, class_outputs)
     adapted_hits = _top1_hits(adapted_logits, split, class_outputs)
-    change = paired_difference(adapted_hits, start_hits, groups=split.group_numbers)
+    change = paired_difference(adapted_hits, start_hits, groups=split.group_indices)
 
     is_worse = change.points < 0
     if split.multi_label and not is_worse:
@@ -221,14 +226,14 @@ def final_score(
         native_top1 = None
         losses = metrics.expected_loss.cpu().double().numpy()
         # Few images differ, so like a count of them it needs the padding that keeps it from looking certain.
-        change = paired_difference(np.zeros(len(split)), losses, padded=bool(model.classes), groups=split.group_numbers)
+        change = paired_difference(np.zeros(len(split)), losses, padded=bool(model.classes), groups=split.group_indices)
     else:
         measure = "top-1"
         hits = _top1_hits(metrics.outputs, split, class_outputs)
         native_hits = _top1_hits(test_set.teacher_output.outputs, split, class_outputs)
         top1 = _accuracy(hits)
         native_top1 = _accuracy(native_hits)
-        change = paired_difference(hits, native_hits, groups=split.group_numbers)
+        change = paired_difference(hits, native_hits, groups=split.group_indices)
     verdict = None if within is None else _budget_verdict(change, len(split), within)
     return FinalScore(
         split.name, len(split), measure, native_top1, top1, mean_percent(metrics.agreement), change, verdict
@@ -237,19 +242,16 @@ def final_score(
 
 def _budget_verdict(change: Difference, num_images: int, within: float) -> Verdict:
     """Test whether a change is significantly above or below a loss of `within` points."""
-    z_score = evidence(change, num_images, -within)
-    threshold = NormalDist().inv_cdf(1 - RISK / 2)
-    if z_score > threshold:
+    z = z_score(change, num_images, margin=-within)
+    if z > critical_z():
         return "holds"
-    if z_score < -threshold:
+    if z < -critical_z():
         return "loses"
     return "unclear"
 
 
 def _top1_hits(logits: Tensor, split: Split, class_outputs: list[int]) -> np.ndarray:
-    if split.multi_label:
-        return split.labels[np.arange(len(split)), logits[:, class_outputs].argmax(1).cpu().numpy()]
-    return softmax_logits(logits).argmax(1).cpu().numpy() == np.array(class_outputs)[split.labels]
+    return top1_hits(logits.cpu(), split.targets(np.arange(len(split))), torch.tensor(class_outputs)).numpy()
 
 
 def _accuracy(hits: np.ndarray) -> float:

@@ -16,11 +16,10 @@ from torch import Tensor
 from vitpe.analysis import plots, summary
 from vitpe.analysis.profile import Inspection, StoredTable, inspect_table
 from vitpe.analysis.statistics import patch_embedding_rms, root_mean_square
-from vitpe.checkpoints.files import read_folder_tensors
-from vitpe.checkpoints.folder import Folder
-from vitpe.checkpoints.load import locate_source, read_source, reporting_damage
+from vitpe.checkpoints.folder import Folder, read_folder_tensors
+from vitpe.checkpoints.load import locate_source, read_source, refuse_malformed
 from vitpe.checkpoints.source import Source
-from vitpe.checkpoints.transformers_reader import VISION_TYPES
+from vitpe.checkpoints.transformers import VISION_TYPES
 from vitpe.choices import METHOD_DESCRIPTIONS
 from vitpe.errors import UserError
 from vitpe.models.config import Architecture
@@ -144,7 +143,7 @@ def _read_tables(name: str, architecture: Architecture) -> tuple[list[StoredTabl
         model_type = location.config.get("model_type")
         if model_type is not None and model_type not in VISION_TYPES:
             _check_has_sequence_table(name, location)
-            with reporting_damage(name):
+            with refuse_malformed(name):
                 return _read_sequence_tables(location), None
     source = read_source(name, architecture, without_blocks=True)
     return [_read_vision_table(source)], source.model.patch
@@ -154,7 +153,7 @@ def _read_vision_table(source: Source) -> StoredTable:
     model = source.model
     table = model.position
     if table is None:
-        raise UserError(f"{source.name} has no absolute position table to inspect: {model.why_no_table}.")
+        raise UserError(f"{source.name} has no absolute position table to inspect: {model.no_table_reason}.")
     num_parameters = sum(parameter.numel() for parameter in table.parameters())
 
     model_settings = source.recipe["model"] if source.recipe else {}
@@ -191,7 +190,8 @@ def _check_has_sequence_table(name: str, folder: Folder) -> None:
     if relative_settings or model_type in _RELATIVE_MODEL_TYPES:
         evidence = f" (its config sets {relative_settings[0]})" if relative_settings else ""
         raise UserError(
-            f"{folder.home} has no absolute position table to inspect: this '{model_type}' model applies position in "
+            f"{folder.location} has no absolute position table to inspect: "
+            f"this '{model_type}' model applies position in "
             f"attention{evidence}."
         )
     if model_type not in SEQUENCE_LAYOUTS:
@@ -203,7 +203,7 @@ def _check_has_sequence_table(name: str, folder: Folder) -> None:
 
 def _read_sequence_tables(folder: Folder) -> list[StoredTable]:
     config = folder.config
-    state_dict = read_folder_tensors(folder.home)
+    state_dict = read_folder_tensors(folder.location)
     num_model_parameters = _count_parameters(state_dict, config)
     tables = []
     for layout in SEQUENCE_LAYOUTS[config["model_type"]]:
@@ -229,7 +229,7 @@ def _read_sequence_tables(folder: Folder) -> list[StoredTable]:
         )
         tables.append(table)
     if not tables:
-        raise UserError(f"{folder.home} holds no position table under the name that transformers uses.")
+        raise UserError(f"{folder.location} holds no position table under the name that transformers uses.")
     return tables
 
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from torch import Tensor
 
 from vitpe.analysis.profile import Inspection, TableProfile
-from vitpe.report.page import COLOURS, Plot, add_legend, new_chart, scale_in_percent, widened
+from vitpe.report.page import COLORS, Plot, add_legend, new_chart, set_percent_axis, widen_range
 
 _DIVERGING_COLORMAP = "RdBu_r"
 _REFERENCE_LINE_COLOR = "0.55"
@@ -72,7 +72,7 @@ def small_multiples(panels: Mapping[str, Tensor], limit: float | None = None, mi
         if panel_limit == 0:
             panel_limit = 1
         if values.ndim == 1:
-            axes.plot(values, color=COLOURS[0], linewidth=0.8)
+            axes.plot(values, color=COLORS[0], linewidth=0.8)
             axes.set(ylim=(-1.05 * panel_limit, 1.05 * panel_limit), xticks=[0, len(values)])
             axes.spines[["top", "right", "left"]].set_visible(False)
         else:
@@ -113,7 +113,7 @@ def _plot_similarity_by_distance(profile: TableProfile) -> Plot:
     axes.plot(range(1, len(cosines)), cosines[1:], marker=marker, label="at this distance")
     axes.axhline(profile.mean_similarity or 0, color=_REFERENCE_LINE_COLOR, linestyle=":", label="any two rows")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_ylim(widened(*axes.get_ylim(), _MIN_COSINE_RANGE))
+    axes.set_ylim(widen_range(*axes.get_ylim(), _MIN_COSINE_RANGE))
     if len(cosines) > _MAX_LINEAR_DISTANCES:
         _use_log_x_axis(axes)
     add_legend(figure)
@@ -126,7 +126,7 @@ def _plot_variance_explained(profile: TableProfile) -> Plot:
     axes.plot(range(1, len(profile.variance_explained) + 1), 100 * np.cumsum(profile.variance_explained))
     axes.axhline(90, color=_REFERENCE_LINE_COLOR, linestyle=":")
     axes.set_ylim(0, 100)
-    scale_in_percent(axes)
+    set_percent_axis(axes)
     _use_log_x_axis(axes)
     return Plot("Variance explained", figure, "The sooner the line crosses 90%, the fewer directions the table uses.")
 
@@ -153,7 +153,7 @@ def _plot_row_norms(profile: TableProfile) -> Plot:
             y = np.take(profile.norms, positions)
         else:
             y, x = np.divmod(positions, profile.grid[1])
-        axes.plot(x, y, marker, color=COLOURS[4], markersize=5)
+        axes.plot(x, y, marker, color=COLORS[4], markersize=5)
     caption = "A cross marks a row that stands apart, and a dot a row that still looks like its initialisation."
     return Plot("Row norms", figure, caption)
 
@@ -181,7 +181,7 @@ def _draw_by_position(profile: TableProfile, values: list[float], label: str, mi
         axes.set_ylim(min(0, *values), 1.05 * max(*values, 1e-3))
         return figure, axes
     figure, axes = new_chart("Patch column", "Patch row")
-    low, high = widened(min(values), max(values), min_range)
+    low, high = widen_range(min(values), max(values), min_range)
     image = axes.imshow(np.reshape(values, profile.grid), vmin=low, vmax=high, interpolation="none")
     figure.colorbar(image, label=label)
     axes.locator_params(integer=True)

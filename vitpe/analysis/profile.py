@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitpe.analysis import statistics
-from vitpe.position.resample import METHODS, can_crop, resize_table
+from vitpe.choices import METHODS
+from vitpe.position.resample import can_crop, resize_table
 
 _MAX_PLOTTED_COMPONENTS = 6
 # How many rows along each axis get a similarity map.

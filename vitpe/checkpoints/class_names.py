@@ -11,8 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from vitpe.checkpoints.source import Source, build_source
-from vitpe.data.class_map import is_unnamed
-from vitpe.data.class_names import name_outputs
+from vitpe.data.classes import is_unnamed, resolve_class_names
 from vitpe.errors import UserError, first_few, first_line
 from vitpe.models.config import Architecture
 from vitpe.models.spec import ModelSpec
@@ -71,7 +70,7 @@ def names_fit_head(names: Sequence[str], spec: ModelSpec) -> bool:
 def with_class_names(spec: ModelSpec, names: Sequence[str]) -> ModelSpec:
     """Return the spec with these names for its outputs. A single logit is the second of two classes, with label 1."""
     num_outputs = len(spec.classes)
-    classes, descriptions = name_outputs(num_outputs, names[-num_outputs:])
+    classes, descriptions = resolve_class_names(num_outputs, names[-num_outputs:])
     return replace(spec, classes=classes, descriptions=descriptions, class_order=None)
 
 
@@ -163,7 +162,7 @@ def _require_names_fit(names: Sequence[str], spec: ModelSpec, origin: str) -> No
         raise UserError(message)
     if len(set(names)) < len(names):
         # ImageNet repeats a few names, but its classes are known by their WordNet ids.
-        _, imagenet_descriptions = name_outputs(len(names), names)
+        _, imagenet_descriptions = resolve_class_names(len(names), names)
         if not imagenet_descriptions:
             duplicate = next(name for name in names if names.count(name) > 1)
             raise UserError(f"model.classes names '{duplicate}' twice. Give each output a name of its own.")

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from vitpe.data.class_map import unnamed
+from vitpe.data.classes import placeholder_names
 from vitpe.errors import UserError
-from vitpe.models.adapter import Adapter
-from vitpe.models.adapters import VisionTransformerAdapter
+from vitpe.models.adapters import Adapter, VisionTransformerAdapter
 from vitpe.models.spec import ModelSpec
 from vitpe.sizes import Size, SizeLike, format_grid, parse_size
 
@@ -70,7 +69,7 @@ def fit_spec_to_head(spec: ModelSpec, state: Mapping[str, Tensor]) -> ModelSpec:
     num_outputs = count_head_outputs(state)
     if num_outputs == spec.outputs:
         return spec
-    return spec.with_new_head(unnamed(num_outputs))
+    return spec.with_new_head(placeholder_names(num_outputs))
 
 
 def infer_mlp_ratio(hidden_dim: int, embed_dim: int) -> float:

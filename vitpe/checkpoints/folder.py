@@ -19,7 +19,7 @@ from torch import Tensor
 
 from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.errors import UserError, first_line
-from vitpe.utils.run_folder import LAST, resume_hint
+from vitpe.utils.run_folder import CONFIG, LAST, resume_hint
 
 MODEL_CONFIG = "config.json"
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -30,7 +30,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 class Folder(NamedTuple):
     """A model folder's location, and its config.json or, if it holds an adapter, its adapter_config.json."""
 
-    home: Path | str
+    location: Path | str
     config: dict[str, Any]
 
     @property
@@ -52,9 +52,8 @@ def open_folder(location: Path | str) -> Folder:
         return Folder(location, {"peft_type": None} | read_json(adapter_config_path))
 
     if config_path is None:
-        hint = resume_hint(location) if isinstance(location, Path) else ""
-        if hint:
-            raise UserError(f"The run in {location} has no {LAST}. {hint}")
+        if isinstance(location, Path) and (location / CONFIG).is_file():
+            raise UserError(f"The run in {location} has no {LAST}. {resume_hint(location)}".rstrip())
         raise UserError(
             f"{location} holds neither {LAST}, as a run that has saved once does, nor config.json, "
             "as a timm or transformers folder does. Give the path of the weights file."

@@ -209,7 +209,3 @@ def _parse_sides(value: Any) -> Size:
     if isinstance(value, dict):
         return parse_size((value["height"], value["width"]))
     return parse_size(value)
-
-
-image_processor_settings = image_processor_config  # SHIM
-PROCESSORS = PROCESSOR_DEFAULTS  # SHIM

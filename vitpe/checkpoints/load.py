@@ -58,7 +58,7 @@ def open_source(
         model = copy.deepcopy(_unwrap_vit(source)).float().eval().requires_grad_()
         loaded = Source(model, in_memory=True)
         apply_head_overrides(loaded, model_config)
-    loaded.require_own_answers()
+    loaded.require_same_outputs()
 
     model = loaded.model
     overrides = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
@@ -183,10 +183,10 @@ def _read_folder(folder: Folder, architecture: Architecture, without_blocks: boo
         # An export says which set of weights it was made from, and may be asked for that one.
         exported_weights = folder.config.get(native.KEY, {}).get("weights")
         if architecture.weights != exported_weights:
-            _refuse_weights_choice(folder.home, architecture)
+            _refuse_weights_choice(folder.location, architecture)
     if folder.is_adapter:
         return _read_adapter(folder, architecture, without_blocks)
-    _refuse_base(folder.home, architecture)
+    _refuse_base(folder.location, architecture)
     if folder.is_transformers:
         return read_transformers_folder(folder, without_blocks)
     return read_timm_folder(folder, without_blocks)
@@ -220,13 +220,15 @@ def _locate_adapter_base(adapter: Folder, architecture: Architecture) -> tuple[L
             base = locate_source(name, architecture)
         except UserError as error:
             raise UserError(
-                f"{adapter.home} is a PEFT adapter, whose base model was not found. "
+                f"{adapter.location} is a PEFT adapter, whose base model was not found. "
                 f"If it has moved, name it with --model.base. {error}"
             ) from error
     if isinstance(base, Folder) and base.is_adapter:
         base = lora.model_beside_adapter(base)
         if base is None:
-            raise UserError(f"The base of {adapter.home}, {name}, is an adapter too. Name a model with --model.base.")
+            raise UserError(
+                f"The base of {adapter.location}, {name}, is an adapter too. Name a model with --model.base."
+            )
     return base, name
 
 
@@ -267,6 +269,3 @@ def _unwrap_vit(module: nn.Module) -> ViT:
             "For a timm model, save its state_dict and open that with vitpe.load(file, name=...)."
         )
     return model
-
-
-reporting_damage = refuse_malformed  # SHIM

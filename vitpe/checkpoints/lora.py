@@ -89,13 +89,17 @@ def merge_into_transformers(adapter: Folder, base: Folder, without_blocks: bool)
         base: The base model's folder.
         without_blocks: As for `read_source`.
     """
-    config_path = find_file(adapter.home, MODEL_CONFIG)
+    config_path = find_file(adapter.location, MODEL_CONFIG)
     config = read_json(config_path) if config_path else base.config
-    require_supported_model(config, base.home)
+    require_supported_model(config, base.location)
     adapter_state = _read_adapter_tensors(adapter)
-    merged = _merge_lora(read_folder_tensors(base.home), adapter_state, adapter, renames=rename_rules(config))
+    merged = _merge_lora(read_folder_tensors(base.location), adapter_state, adapter, renames=rename_rules(config))
     source = read_transformers(
-        merged, config, origin=adapter.home, processor_folders=[adapter.home, base.home], without_blocks=without_blocks
+        merged,
+        config,
+        origin=adapter.location,
+        processor_folders=[adapter.location, base.location],
+        without_blocks=without_blocks,
     )
 
     if config_path is None and "classifier.weight" in adapter_state:
@@ -110,7 +114,7 @@ def merge_into_source(adapter: Folder, base: Source) -> Source:
     """Merge an adapter that was trained on a timm model, or on a vitpe model, into a copy of that model."""
     adapter_state = rename_keys(_read_adapter_tensors(adapter), _VITPE_RENAMES)
     merged = _merge_lora(base.model.state_dict(), adapter_state, adapter, renames={})
-    source = build_source(fit_spec_to_head(base.model.spec, merged), merged, adapter.home)
+    source = build_source(fit_spec_to_head(base.model.spec, merged), merged, adapter.location)
 
     source.model.provenance = replace(base.model.provenance, scores=())
     source.notes += base.notes
@@ -132,15 +136,15 @@ def require_plain_lora(adapter: Folder) -> None:
     if unsupported:
         key = unsupported[0]
         raise UserError(
-            f"{adapter.home} is a PEFT adapter with {key} {config[key]}, which vitpe does not follow. {MERGE_HINT}"
+            f"{adapter.location} is a PEFT adapter with {key} {config[key]}, which vitpe does not follow. {MERGE_HINT}"
         )
 
 
 def model_beside_adapter(adapter: Folder) -> Folder | None:
     """Return the whole model in an adapter's folder, if there is one."""
-    config_path = find_file(adapter.home, MODEL_CONFIG)
-    if config_path and has_weights(adapter.home):
-        return Folder(adapter.home, read_json(config_path))
+    config_path = find_file(adapter.location, MODEL_CONFIG)
+    if config_path and has_weights(adapter.location):
+        return Folder(adapter.location, read_json(config_path))
     return None
 
 
@@ -148,7 +152,9 @@ def base_model_name(adapter: Folder) -> str:
     """Return the SOURCE that an adapter names as its base."""
     name = adapter.config.get("base_model_name_or_path")
     if not name:
-        raise UserError(f"{adapter.home} is a PEFT adapter that does not name its base model. Add --model.base SOURCE.")
+        raise UserError(
+            f"{adapter.location} is a PEFT adapter that does not name its base model. Add --model.base SOURCE."
+        )
     revision = adapter.config.get("revision")
     if revision and not Path(name).exists():
         return f"{name}@{revision}"
@@ -158,10 +164,10 @@ def base_model_name(adapter: Folder) -> str:
 def _read_adapter_tensors(adapter: Folder) -> StateDict:
     """Return an adapter's tensors, under the names that their layers have in the base model."""
     for name in ADAPTER_FILES:
-        path = find_file(adapter.home, name)
+        path = find_file(adapter.location, name)
         if path:
             return rename_keys(read_weights_file(path), _PEFT_RENAMES)
-    raise UserError(f"{adapter.home} has an {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.")
+    raise UserError(f"{adapter.location} has an {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.")
 
 
 def _merge_lora(
@@ -190,7 +196,7 @@ def _merge_lora(
         lora_b = adapter_state[f"{layer}.lora_B.weight"].float()  # [out, rank, ...]
         if weight_key is None or merged[weight_key].shape != (len(lora_b), *lora_a.shape[1:]):
             raise UserError(
-                f"{adapter.home} adapts {layer}, and its base model has no such layer. "
+                f"{adapter.location} adapts {layer}, and its base model has no such layer. "
                 "Name the right one with --model.base."
             )
 
@@ -210,7 +216,7 @@ def _merge_lora(
             merged[bias_key] = merged[bias_key].float() + scale * bias.float()
         unmerged -= {f"{layer}.{name}" for name in _LORA_TENSORS}
     if unmerged:
-        raise UserError(f"{adapter.home} has {first_few(sorted(unmerged))}, which vitpe cannot merge. {MERGE_HINT}")
+        raise UserError(f"{adapter.location} has {first_few(sorted(unmerged))}, which vitpe cannot merge. {MERGE_HINT}")
     return merged
 
 

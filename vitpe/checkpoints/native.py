@@ -9,7 +9,7 @@ import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,18 @@ from vitpe.checkpoints.state_dict.weight_sets import unknown_weights_error, weig
 from vitpe.checkpoints.weights_file import damaged_file_error
 from vitpe.config import migrations
 from vitpe.errors import UserError, check_format, import_extra
-from vitpe.models.provenance import Provenance, Score
-from vitpe.models.spec import FORMAT, ModelSpec
+from vitpe.models.spec import FORMAT, ModelSpec, Provenance, RecordedScore
 from vitpe.models.vit import ViT
-from vitpe.preprocessing import Preprocessing
+from vitpe.preprocessing import NON_TIMM_FIELDS, Preprocessing
 from vitpe.sizes import parse_size
 from vitpe.utils.image_record import ImageRecord
-from vitpe.utils.private_paths import public_name, recall, remember, with_paths, with_tokens
+from vitpe.utils.private_paths import (
+    load_from_user_cache,
+    paths_to_tokens,
+    public_name,
+    save_to_user_cache,
+    tokens_to_paths,
+)
 from vitpe.utils.run_folder import CONFIG
 
 KEY = "vitpe"
@@ -42,9 +47,6 @@ _MAX_CONFIG_BYTES = 1_000_000
 _WEIGHTS_PREFIXES = {"last": "model.", "ema": "ema.module."}
 # The fields for which neither timm's config nor transformers' has a place.
 _EXTRA_SPEC_FIELDS = ("method", "multi_label", "class_order")
-_EXTRA_PREPROCESSING_FIELDS = [
-    field.name for field in fields(Preprocessing) if field.name not in Preprocessing().for_timm()
-]
 _METRIC_NAMES = {"head": "top-1 accuracy", "knn": "k-NN top-1 accuracy"}
 
 
@@ -64,7 +66,7 @@ def read_native(
     """
     metadata = content[KEY]
     check_format(metadata, FORMAT, path)
-    stored = uncompiled(content["state_dict"])
+    stored = strip_compile_prefix(content["state_dict"])
     available = [name for name, prefix in _WEIGHTS_PREFIXES.items() if any(key.startswith(prefix) for key in stored)]
     if weights is not None:
         if weights not in available:
@@ -91,7 +93,7 @@ def read_native(
     return source
 
 
-def describe(model: ViT, weights: str | None, run_record: dict[str, Any]) -> dict[str, Any]:
+def describe_checkpoint(model: ViT, weights: str | None, run_record: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's metadata, in plain values, so that `torch.load(weights_only=True)` opens the file.
 
     Args:
@@ -102,14 +104,14 @@ def describe(model: ViT, weights: str | None, run_record: dict[str, Any]) -> dic
     metadata = {
         "format": FORMAT,
         "model": model.spec.to_dict(),
-        "prefix_rows": model.prefix_rows,
+        "prefix_rows": model.num_prefix_rows,
         "weights": weights,
         "recipe": None,
         "data": model.provenance.data,
         "images": model.provenance.images.to_dict(),
         "knows_preprocessing": model.provenance.knows_preprocessing is not False,
     }
-    return with_tokens(metadata | run_record)
+    return paths_to_tokens(metadata | run_record)
 
 
 def is_native_checkpoint(content: Any) -> bool:
@@ -117,7 +119,7 @@ def is_native_checkpoint(content: Any) -> bool:
     return isinstance(content, dict) and KEY in content
 
 
-def uncompiled(state: dict[str, Any]) -> dict[str, Any]:
+def strip_compile_prefix(state: dict[str, Any]) -> dict[str, Any]:
     """Return a state dict without the prefix that `torch.compile` gives a module's keys."""
     return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
 
@@ -129,13 +131,13 @@ def read_provenance(metadata: dict[str, Any], run_config: Any = None) -> Provena
         metadata: What is stored under `KEY`. It has tokens in place of paths.
         run_config: The config.yaml of the run's folder, which has those paths.
     """
-    metadata = with_paths(metadata, {"recipe": run_config})
+    metadata = tokens_to_paths(metadata, {"recipe": run_config})
     recipe = metadata["recipe"]
     if recipe:
         recipe = migrations.upgrade_recipe(recipe)
     images = metadata.get("images")
     if isinstance(images, str):  # An export's token for a record in the user's cache.
-        images = json.loads(recall(images) or "null")
+        images = json.loads(load_from_user_cache(images) or "null")
     return Provenance(
         trained=True,
         recipe=recipe,
@@ -187,7 +189,7 @@ def _was_kept_for_its_score(callback_states: dict[str, Any], path: Path) -> bool
 # Scores, for an export's model card
 
 
-def scores_from_results(results: Mapping[str, Any], model: ViT) -> tuple[Score, ...]:
+def scores_from_results(results: Mapping[str, Any], model: ViT) -> tuple[RecordedScore, ...]:
     """Return a model's scores, from the fields of its results.json.
 
     Rows with no labels, and rows whose method `auto` chose, give none.
@@ -202,11 +204,11 @@ def scores_from_results(results: Mapping[str, Any], model: ViT) -> tuple[Score, 
         value = row.get("map") or row["top1"]
         low, high = row.get("map_interval") or row["top1_interval"]
         text = f"{value:.1f}% {metric} (95% interval {low:.1f} to {high:.1f}) on {row['n']:,} images of {split}"
-        scores.append(Score(checksum, parse_size(row["size"]), row["method"], text))
+        scores.append(RecordedScore(checksum, parse_size(row["size"]), row["method"], text))
     return tuple(scores)
 
 
-def read_run_scores(folder: Path, step: int | None, model: ViT) -> tuple[Score, ...]:
+def read_run_scores(folder: Path, step: int | None, model: ViT) -> tuple[RecordedScore, ...]:
     """Return the scores in a run's results.json, if its final sweep was complete and of this step's weights.
 
     A damaged results.json gives none, and does not stop a load.
@@ -218,11 +220,11 @@ def read_run_scores(folder: Path, step: int | None, model: ViT) -> tuple[Score, 
     return ()
 
 
-def scores_from_text(model: ViT, text: str | None) -> tuple[Score, ...]:
+def scores_from_text(model: ViT, text: str | None) -> tuple[RecordedScore, ...]:
     """Return one score for the model at its present size and method, or none if there is no text."""
     if not text:
         return ()
-    return (Score(model.checksum(), model.size, model.spec.method, text),)
+    return (RecordedScore(model.checksum(), model.size, model.spec.method, text),)
 
 
 # Exports
@@ -237,13 +239,15 @@ def describe_export(provenance: Provenance) -> dict[str, Any]:
     if not provenance.recipe:
         training["data"] = provenance.data
     if provenance.images or len(provenance.images.other):
-        training["images"] = remember(json.dumps(provenance.images.to_dict()).encode())
-    return {"format": FORMAT, "weights": provenance.weights, "selected": provenance.selected} | with_tokens(training)
+        training["images"] = save_to_user_cache(json.dumps(provenance.images.to_dict()).encode())
+    return {"format": FORMAT, "weights": provenance.weights, "selected": provenance.selected} | paths_to_tokens(
+        training
+    )
 
 
 def extra_spec_fields(spec: ModelSpec) -> dict[str, Any]:
     """Return the fields of a spec for which neither timm's config nor transformers' has a place."""
-    preprocessing = {key: getattr(spec.preprocessing, key) for key in _EXTRA_PREPROCESSING_FIELDS}
+    preprocessing = {key: getattr(spec.preprocessing, key) for key in NON_TIMM_FIELDS}
     return preprocessing | {key: getattr(spec, key) for key in _EXTRA_SPEC_FIELDS}
 
 
@@ -253,7 +257,7 @@ def restore_extra_spec_fields(spec: ModelSpec, metadata: Mapping[str, Any]) -> M
     Format 1 lacks some of those fields.
     """
     defaults = Preprocessing()
-    preprocessing = {key: metadata.get(key, getattr(defaults, key)) for key in _EXTRA_PREPROCESSING_FIELDS}
+    preprocessing = {key: metadata.get(key, getattr(defaults, key)) for key in NON_TIMM_FIELDS}
     spec_fields = {key: metadata[key] for key in _EXTRA_SPEC_FIELDS if key in metadata}
     spec = replace(spec, preprocessing=replace(spec.preprocessing, **preprocessing), **spec_fields)
     return migrations.upgrade_class_order(spec, metadata)

@@ -18,9 +18,15 @@ from vitpe.checkpoints.state_dict.timm_layout import guess_resize_method
 from vitpe.checkpoints.state_dict.weight_sets import WeightSet, default_weight_set, find_table, find_weight_sets
 from vitpe.checkpoints.weights_file import read_weights_file, require_finite_weights, serialize_with_checksum
 from vitpe.errors import UserError, check_format
+from vitpe.models.backbone import (
+    PosEmbedTable,
+    get_pos_embed_parameter,
+    get_pos_embed_table,
+    prefix_row_names,
+    timm_model_name,
+)
 from vitpe.models.config import Architecture
 from vitpe.models.spec import FORMAT
-from vitpe.models.stock_table import Table, name_of, row_owners, stock_table, table_parameter
 from vitpe.models.vit import ViT
 from vitpe.position.resample import check_method, resize_table
 from vitpe.sizes import Size, SizeLike, format_grid, parse_size
@@ -50,22 +56,22 @@ def load_table(
     """
     if method is not None:
         check_method(method)
-    target = stock_table(timm_model)
+    target = get_pos_embed_table(timm_model)
     table = _read_table(source, grid)
     if table.rows.shape[-1] != target.rows.shape[-1]:
         raise UserError(
-            f"The source's table is {table.rows.shape[-1]} wide, and {name_of(timm_model)}'s is "
+            f"The source's table is {table.rows.shape[-1]} wide, and {timm_model_name(timm_model)}'s is "
             f"{target.rows.shape[-1]} wide. A table fits only a model of its own width."
         )
 
     method = method or table.method
-    patch_rows = resize_table(table.rows[:, len(table.owners) :].float(), table.grid, target.grid, method=method)
-    prefix_rows = target.rows[:, : len(target.owners)].float()
+    patch_rows = resize_table(table.rows[:, len(table.prefix_names) :].float(), table.grid, target.grid, method=method)
+    prefix_rows = target.rows[:, : len(target.prefix_names)].float()
     rows = torch.cat([prefix_rows.cpu(), patch_rows.cpu()], dim=1)
-    shared_tokens = [token for token in target.owners if token in table.owners]
+    shared_tokens = [token for token in target.prefix_names if token in table.prefix_names]
     for token in shared_tokens:
-        rows[:, target.owners.index(token)] = table.rows[:, table.owners.index(token)]
-    parameter = table_parameter(timm_model)
+        rows[:, target.prefix_names.index(token)] = table.rows[:, table.prefix_names.index(token)]
+    parameter = get_pos_embed_parameter(timm_model)
     with torch.no_grad():
         parameter.copy_(rows.reshape(parameter.shape))
 
@@ -75,25 +81,25 @@ def load_table(
     num_copied = len(shared_tokens)
     logger.info(
         f"Loaded a {format_grid(table.grid)} table, {change}. Prefix rows: {num_copied} copied, "
-        f"{len(target.owners) - num_copied} kept from the model, {len(table.owners) - num_copied} dropped."
+        f"{len(target.prefix_names) - num_copied} kept from the model, {len(table.prefix_names) - num_copied} dropped."
     )
 
 
 def write_table(model: ViT, path: Path) -> None:
     """Save a model's table at its native size, with the metadata that `load_table` needs, as a safetensors file."""
     table = _table_from_vit(model, model.grid_at(model.spec.size))
-    metadata = {"format": FORMAT, "grid": table.grid, "prefix": table.owners, "method": table.method}
+    metadata = {"format": FORMAT, "grid": table.grid, "prefix": table.prefix_names, "method": table.method}
     tensors = {"pos_embed": table.rows.cpu().contiguous()}
     with atomic_open(path, replace=False) as file:
         file.write(serialize_with_checksum(tensors, {native.KEY: json.dumps(metadata)}))
 
 
-def _read_table(source: ModelLike, grid: SizeLike | None) -> Table:
+def _read_table(source: ModelLike, grid: SizeLike | None) -> PosEmbedTable:
     """Return a source's table. One under timm's or torchvision's key is read without building its model."""
     if isinstance(source, ViT):
         return _table_from_vit(source)
     if isinstance(source, nn.Module):
-        return stock_table(source)
+        return get_pos_embed_table(source)
 
     path = _locate_torch_file(source)
     if path is not None:
@@ -116,14 +122,14 @@ def _locate_torch_file(source: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def _table_from_vit(model: ViT, grid: Size | None = None) -> Table:
+def _table_from_vit(model: ViT, grid: Size | None = None) -> PosEmbedTable:
     if model.position is None:
-        raise UserError(f"The source has no position table: {model.why_no_table}.")
-    prefix_tokens = row_owners(model.adapter.prefix_tokens())[: model.prefix_rows]
-    return Table(model.position(grid).detach(), grid or model.position.grid, prefix_tokens, model.spec.method)
+        raise UserError(f"The source has no position table: {model.no_table_reason}.")
+    prefix_tokens = prefix_row_names(model.adapter.prefix_tokens())[: model.num_prefix_rows]
+    return PosEmbedTable(model.position(grid).detach(), grid or model.position.grid, prefix_tokens, model.spec.method)
 
 
-def _table_from_file(content: Any, weight_sets: list[WeightSet], path: Path, grid: SizeLike | None) -> Table:
+def _table_from_file(content: Any, weight_sets: list[WeightSet], path: Path, grid: SizeLike | None) -> PosEmbedTable:
     """Return the table in an exported table's file, in a state dict, or in a file that is one tensor."""
     state = {"pos_embed": content} if isinstance(content, Tensor) else _default_state(weight_sets)
     rows = find_table(state)
@@ -135,14 +141,14 @@ def _table_from_file(content: Any, weight_sets: list[WeightSet], path: Path, gri
     metadata = _read_table_metadata(path)
     if metadata is not None:
         check_format(metadata, FORMAT, path)
-        return Table(rows, parse_size(metadata["grid"]), metadata["prefix"], metadata["method"])
+        return PosEmbedTable(rows, parse_size(metadata["grid"]), metadata["prefix"], metadata["method"])
 
     num_rows = rows.shape[1]
     prefix_tokens = _infer_prefix_tokens(state, num_rows, grid)
     table_grid, notes = infer_grid(num_rows - len(prefix_tokens), grid, path, option="grid=(height, width)")
     for note in notes:
         logger.info(f"{path}: {note}")
-    return Table(rows, table_grid, prefix_tokens, guess_resize_method(state, content))
+    return PosEmbedTable(rows, table_grid, prefix_tokens, guess_resize_method(state, content))
 
 
 def _default_state(weight_sets: list[WeightSet]) -> StateDict:
@@ -170,7 +176,7 @@ def _infer_prefix_tokens(state: StateDict, num_rows: int, grid: SizeLike | None)
 
     The file's tokens may or may not have rows, and a table that was saved alone may begin with the class token's.
     """
-    stored_tokens = row_owners(state)
+    stored_tokens = prefix_row_names(state)
     tokens = stored_tokens or ["cls_token 0"]
     for candidate in (tokens, [], tokens[:1]):
         num_patches = num_rows - len(candidate)

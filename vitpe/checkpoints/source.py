@@ -32,7 +32,7 @@ class Source:
         before: For a fine-tune, the row of results that it started from.
         before_outcome: Which images that row had right.
         resized: The tensors that were resized to fit.
-        reinitialised: The tensors that were replaced by new ones.
+        reinitialized: The tensors that were replaced by new ones.
         dropped: Stored tensors for which the model has no use.
         notes: What had to be assumed.
         head_problem: Why a classifier that the files hold was left out, or may give other outputs than it did.
@@ -47,7 +47,7 @@ class Source:
     before: dict[str, Any] | None = None
     before_outcome: dict[str, Any] | None = None
     resized: list[str] = field(default_factory=list)
-    reinitialised: list[str] = field(default_factory=list)
+    reinitialized: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     head_problem: str | None = None
@@ -64,7 +64,7 @@ class Source:
         """The config of the run that trained the model, if vitpe did."""
         return self.model.provenance.recipe
 
-    def require_own_answers(self) -> None:
+    def require_same_outputs(self) -> None:
         """Refuse a model whose outputs would differ from those in its own library. Training needs no such check."""
         problems = list(self.unsupported)
         if self.head_problem:
@@ -83,7 +83,7 @@ class Source:
             f"{verb} {self.name}: {spec.name} at {format_size(spec.size)}, "
             f"{_describe_position(self.model)}, {_describe_head(spec)}."
         )
-        if self.in_memory and not (self.resized or self.reinitialised):
+        if self.in_memory and not (self.resized or self.reinitialized):
             return heading
 
         lines = [heading, self._describe_changes(), *self.notes, *self.unsupported]
@@ -94,14 +94,14 @@ class Source:
         return "\n  ".join(lines)
 
     def _describe_changes(self) -> str:
-        num_kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialised)
+        num_kept = len(self.model.state_dict()) - len(self.resized) - len(self.reinitialized)
         kept = f"Kept {num_kept} tensors"
         if self.model.provenance.weights == "ema":
             kept += " of the moving average (EMA)"
         changes = [
             kept,
             f"resized {first_few(self.resized) or 'none'}",
-            f"re-initialised {first_few(self.reinitialised) or 'none'}",
+            f"re-initialised {first_few(self.reinitialized) or 'none'}",
         ]
         if self.dropped:
             changes.append(f"dropped {first_few(_group_by_module(self.dropped), _MAX_DROPPED_NAMES)}")

@@ -20,12 +20,11 @@ from vitpe.checkpoints.convert import PROBE_SIZE, StateDict, infer_grid, infer_m
 from vitpe.checkpoints.folder import Folder, explain_hub_refusal, read_folder_tensors
 from vitpe.checkpoints.source import Source, blocks_to_meta, build_source
 from vitpe.checkpoints.weights_file import require_intact, unreadable_file_error
-from vitpe.data.class_map import unnamed
-from vitpe.data.class_names import name_outputs
+from vitpe.data.classes import placeholder_names, resolve_class_names
 from vitpe.errors import UserError, check_format, first_few, first_line
 from vitpe.models.adapters import VisionTransformerAdapter
-from vitpe.models.backbone import adapter_for, check_architecture, check_class, create_backbone, reserved_args
-from vitpe.models.config import Architecture, Plain
+from vitpe.models.backbone import adapter_for, check_architecture, check_timm_class, create_backbone, reserved_args
+from vitpe.models.config import Architecture, PlainValue
 from vitpe.models.spec import FORMAT, ModelSpec
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_size, parse_size
@@ -45,28 +44,28 @@ def read_timm_name(name: str) -> Source:
 
 def read_timm_folder(folder: Folder, without_blocks: bool) -> Source:
     """Load a timm model from a folder or a Hub repository."""
-    if isinstance(folder.home, Path):
-        model_id = f"local-dir:{folder.home}"
-        weights_path = folder.home / "model.safetensors"
+    if isinstance(folder.location, Path):
+        model_id = f"local-dir:{folder.location}"
+        weights_path = folder.location / "model.safetensors"
         if weights_path.is_file():
             require_intact(weights_path)  # timm reads it without `read_weights_file`.
     else:
-        model_id = f"hf-hub:{folder.home}"
+        model_id = f"hf-hub:{folder.location}"
 
     if without_blocks:
         # timm converts some files as it loads them, and those have to be read whole.
         with suppress(UserError):
-            return _read_timm_model(model_id, folder.config, state=blocks_to_meta(read_folder_tensors(folder.home)))
+            return _read_timm_model(model_id, folder.config, state=blocks_to_meta(read_folder_tensors(folder.location)))
 
     stored_shapes: Shapes = {}
-    if isinstance(folder.home, Path) and native.KEY in folder.config:
-        stored_shapes = {key: tensor.shape for key, tensor in read_folder_tensors(folder.home).items()}
+    if isinstance(folder.location, Path) and native.KEY in folder.config:
+        stored_shapes = {key: tensor.shape for key, tensor in read_folder_tensors(folder.location).items()}
     return _read_timm_model(model_id, folder.config, stored_shapes=stored_shapes)
 
 
 def preprocessing_from_cfg(pretrained_cfg: Mapping[str, Any]) -> Preprocessing:
     """Return the preprocessing that a timm `pretrained_cfg` or data config describes."""
-    return Preprocessing(**{key: pretrained_cfg[key] for key in Preprocessing().for_timm()})
+    return Preprocessing(**{key: pretrained_cfg[key] for key in Preprocessing().timm_fields()})
 
 
 def default_preprocessing(name: str) -> Preprocessing:
@@ -94,7 +93,7 @@ def _read_timm_model(
         check_format(metadata, FORMAT, model_id)
 
     timm_model = _create_timm_model(model_id, pretrained=not state)
-    check_class(name, timm_model)
+    check_timm_class(name, timm_model)
     spec = _spec_from_timm_model(timm_model, config, args)
     if metadata:
         spec = native.restore_extra_spec_fields(spec, metadata)
@@ -132,10 +131,10 @@ def _create_timm_model(model_id: str, pretrained: bool) -> Any:
         raise UserError(explain_hub_refusal(model_id, error) or f"timm could not load {model_id}: {detail}") from error
 
 
-def _spec_from_timm_model(timm_model: Any, config: Mapping[str, Any], args: dict[str, Plain]) -> ModelSpec:
+def _spec_from_timm_model(timm_model: Any, config: Mapping[str, Any], args: dict[str, PlainValue]) -> ModelSpec:
     name = config["architecture"]
     pretrained_cfg = timm_model.pretrained_cfg
-    layout = adapter_for(name).layout_of(timm_model)
+    layout = adapter_for(name).read_layout(timm_model)
 
     num_outputs = timm_model.num_classes
     labels = pretrained_cfg.get("label_names") or ()
@@ -146,10 +145,10 @@ def _spec_from_timm_model(timm_model: Any, config: Mapping[str, Any], args: dict
     descriptions: dict[str, str] = {}
     if is_projection:
         classes: tuple[str, ...] = ()
-    elif config.get(native.KEY) and tuple(labels) == unnamed(num_outputs):
+    elif config.get(native.KEY) and tuple(labels) == placeholder_names(num_outputs):
         classes = tuple(labels)  # An export's unnamed head stays so, even with ImageNet's number of outputs.
     else:
-        classes, descriptions = name_outputs(num_outputs, labels)
+        classes, descriptions = resolve_class_names(num_outputs, labels)
 
     size = _input_size(timm_model)
     patch = layout.patch
@@ -199,7 +198,7 @@ def read_npz(path: Path, architecture: Architecture, without_blocks: bool) -> So
 
     with torch.device("meta"):
         probe = create_backbone(name, args, PROBE_SIZE, 0)
-    patch = VisionTransformerAdapter.layout_of(probe).patch
+    patch = VisionTransformerAdapter.read_layout(probe).patch
     num_rows = (shapes.get("pos_embedding") or shapes[_NPZ_TABLE])[-2]
     num_prefix_rows = 0 if probe.no_embed_class else probe.num_prefix_tokens
     grid, notes = infer_grid(num_rows - num_prefix_rows, architecture.grid, path)
@@ -218,7 +217,7 @@ def read_npz(path: Path, architecture: Architecture, without_blocks: bool) -> So
 
     # The image tower of a SigLIP or a LiT has a head that gives features.
     is_projection = has_attention_pool and num_outputs == timm_model.embed_dim
-    classes, descriptions = name_outputs(0 if is_projection else num_outputs)
+    classes, descriptions = resolve_class_names(0 if is_projection else num_outputs)
     spec = ModelSpec(
         name=name.partition(".")[0],
         size=size,
@@ -269,14 +268,14 @@ def _npz_model_name(shapes: Shapes, architecture: Architecture, path: Path) -> s
     return name
 
 
-def _timm_args_from_npz(shapes: Shapes) -> dict[str, Plain]:
+def _timm_args_from_npz(shapes: Shapes) -> dict[str, PlainValue]:
     """Return timm's arguments for the dimensions that the arrays show."""
     query_shapes = [shape for key, shape in shapes.items() if re.fullmatch(r"Transformer/.*/query/kernel", key)]
     fc1_shapes = [shape for key, shape in shapes.items() if re.fullmatch(r"Transformer/.*/Dense_0/bias", key)]
     # A query kernel is [embed_dim, num_heads, head_dim]. Blocks are stored one by one, or stacked along a first axis.
     embed_dim, num_heads = query_shapes[0][-3:-1]
     is_stacked = len(query_shapes[0]) == 4
-    args: dict[str, Plain] = {
+    args: dict[str, PlainValue] = {
         "embed_dim": embed_dim,
         "depth": query_shapes[0][0] if is_stacked else len(query_shapes),
         "num_heads": num_heads,

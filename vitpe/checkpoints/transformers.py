@@ -19,8 +19,7 @@ from vitpe.checkpoints.image_processor import ImageProcessor, find_processor_con
 from vitpe.checkpoints.source import Source, build_source
 from vitpe.checkpoints.transformers_keys import TOWER_FAMILIES, ConvertedModel, convert_to_timm, image_tower_config
 from vitpe.config import migrations
-from vitpe.data.class_map import is_unnamed, unnamed
-from vitpe.data.class_names import Names, name_outputs
+from vitpe.data.classes import ClassNames, is_unnamed, placeholder_names, resolve_class_names
 from vitpe.errors import UserError, check_format, first_few
 from vitpe.models.backbone import refuse_windowed
 from vitpe.models.spec import FORMAT, ModelSpec
@@ -67,10 +66,10 @@ _REFUSED_SETTINGS = (
 
 def read_transformers_folder(folder: Folder, without_blocks: bool) -> Source:
     """Load a transformers model from a folder or a Hub repository."""
-    require_supported_model(folder.config, folder.home)
-    state = read_folder_tensors(folder.home)
+    require_supported_model(folder.config, folder.location)
+    state = read_folder_tensors(folder.location)
     return read_transformers(
-        state, folder.config, origin=folder.home, processor_folders=[folder.home], without_blocks=without_blocks
+        state, folder.config, origin=folder.location, processor_folders=[folder.location], without_blocks=without_blocks
     )
 
 
@@ -192,16 +191,16 @@ def _build_spec(converted: ConvertedModel, config: Mapping[str, Any], processor:
     )
 
 
-def _class_names(config: Mapping[str, Any], num_classes: int) -> Names:
+def _class_names(config: Mapping[str, Any], num_classes: int) -> ClassNames:
     """Return the classes in `id2label`, and their descriptions."""
     labels = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
     # Labels for a head of another size are those of the model that training started from.
     if set(labels) != {str(index) for index in range(num_classes)}:
-        return unnamed(num_classes), {}
+        return placeholder_names(num_classes), {}
     names = tuple(labels[str(index)] for index in range(num_classes))
     if is_unnamed(names):
         return names, {}
-    return name_outputs(num_classes, names)
+    return resolve_class_names(num_classes, names)
 
 
 def _restore_exported_fields(spec: ModelSpec, metadata: Mapping[str, Any]) -> ModelSpec:

@@ -16,7 +16,7 @@ from vitpe.checkpoints import native
 from vitpe.checkpoints.convert import StateDict, infer_mlp_ratio, rename_keys
 from vitpe.checkpoints.source import blocks_to_meta
 from vitpe.errors import UserError
-from vitpe.models.config import Plain
+from vitpe.models.config import PlainValue
 from vitpe.sizes import Size, as_timm_arg, parse_size
 
 # The `model_type`s that have an image tower, each with the word for it in timm's names.
@@ -53,7 +53,7 @@ class ConvertedModel:
     """
 
     name: str
-    args: dict[str, Plain]
+    args: dict[str, PlainValue]
     state: StateDict
     is_projection: bool = False
     dropped: list[str] = field(default_factory=list)
@@ -126,10 +126,10 @@ def _fuse_swiglu(state: StateDict) -> None:
         state[name.replace("gate_proj", "fc1")] = torch.cat([gate, up])
 
 
-def _timm_args(config: Mapping[str, Any], state: StateDict) -> dict[str, Plain]:
+def _timm_args(config: Mapping[str, Any], state: StateDict) -> dict[str, PlainValue]:
     """Return the arguments that every family takes: the dimensions and the activation."""
     hidden_dim, embed_dim = state["blocks.0.mlp.fc1.weight"].shape
-    args: dict[str, Plain] = {
+    args: dict[str, PlainValue] = {
         "patch_size": as_timm_arg(parse_size(config.get("patch_size", 16))),
         "embed_dim": embed_dim,
         "depth": config.get("num_hidden_layers", 12),
@@ -187,7 +187,7 @@ def _convert_vit(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Con
     """Convert all but the layers that have to be fused."""
     model_type = config["model_type"]
     state = rename_keys(stored, _VIT_RENAMES)
-    args: dict[str, Plain] = {}
+    args: dict[str, PlainValue] = {}
     if model_type == "beit" and "fc_norm.weight" in state:
         args["global_pool"] = "avg"
     if model_type == "beit" and "blocks.0.ls1.gamma" in state:
@@ -244,7 +244,7 @@ _TOWER_SIZE_NAMES = {1024: "large", 1152: "so400m", 1280: "huge"}
 _TOWER_UNUSED_KEYS = r"text_model\.|text_projection\.|logit_scale|logit_bias|.*position_ids"
 # transformers' classifiers read the mean patch: CLIP's before the last norm, and SigLIP's without the attention pool.
 _MEAN_POOL_UNUSED_KEYS = {"clip": r"(vision_model\.)?post_layernorm\.", "siglip": r"(vision_model\.)?head\."}
-_MEAN_POOL_ARGS: dict[str, dict[str, Plain]] = {
+_MEAN_POOL_ARGS: dict[str, dict[str, PlainValue]] = {
     "clip": {"global_pool": "avg", "final_norm": False},
     "siglip": {"global_pool": "avg", "fc_norm": False},
 }
@@ -285,7 +285,7 @@ def _convert_tower(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> C
     is_classifier = "classifier.weight" in stored or "ForImageClassification" in str(config.get("architectures"))
     lacks_attention_pool = family == "siglip" and not is_classifier and not config.get("vision_use_head", True)
 
-    args: dict[str, Plain] = {}
+    args: dict[str, PlainValue] = {}
     unused_keys = _TOWER_UNUSED_KEYS
     if is_classifier or lacks_attention_pool:
         args = _MEAN_POOL_ARGS[family]

@@ -21,7 +21,6 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from vitpe.errors import UserError, first_few
-from vitpe.utils.run_folder import LAST, without_last
 
 # It is in the file's own header, so that a tool that saves other weights over the file drops the checksum too.
 _CHECKSUM_KEY = "vitpe_crc32"
@@ -80,11 +79,8 @@ def require_finite_weights(tensors: Mapping[str, Tensor], origin: object) -> Non
 
 
 def damaged_file_error(path: Path, problem: str) -> UserError:
-    """Return the error for a damaged file. For a run's last checkpoint, it says how to go on without that."""
-    message = f"{path} is {problem}. Copy or download it again."
-    if path.name == LAST:
-        message = f"{message} {without_last(path.parent)}".rstrip()
-    return UserError(message)
+    """Return the error for a damaged file."""
+    return UserError(f"{path} is {problem}. Copy or download it again.")
 
 
 def _crc32(tensors: Iterable[Tensor]) -> str:

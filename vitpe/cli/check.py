@@ -10,11 +10,9 @@ example:
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.table import Table
-
 from vitpe.cli.parser import CommandParser
 from vitpe.data.config import LABEL_KEYS, DataConfig
+from vitpe.report.text import new_terminal_table
 from vitpe.sizes import format_grid, sort_by_area
 from vitpe.utils.console import printable, show, stdout
 
@@ -34,9 +32,9 @@ def run(arguments: list[str]) -> int:
     parser.add_section(DataConfig, "data", skip=unused_keys)
     options = parser.parse(arguments)
 
-    from vitpe.data.summary import check
+    from vitpe.data.summary import check_dataset
 
-    summary = check(**options)
+    summary = check_dataset(**options)
     _print_summary(summary)
     has_unreadable_files = any(split.unreadable for split in summary.splits)
     return 1 if has_unreadable_files else 0
@@ -64,7 +62,7 @@ def _print_summary(summary: "DatasetSummary") -> None:
 
 def _print_class_counts(summary: "DatasetSummary") -> None:
     """Print the number of images of each class, with a column for each split."""
-    counts = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    counts = new_terminal_table()
     counts.add_column("class", overflow="fold")
     for split in summary.splits:
         counts.add_column(printable(split.name), justify="right")

@@ -20,7 +20,7 @@ def run(arguments: list[str]) -> None:
     options = parser.parse(arguments)
 
     from vitpe.analysis.inspect import inspect
-    from vitpe.analysis.table_words import print_profile
+    from vitpe.analysis.summary import print_profile
 
     inspections, folder = inspect(**options)
     for inspection in inspections:

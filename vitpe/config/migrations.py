@@ -59,7 +59,7 @@ def upgrade_class_order(spec: "ModelSpec", metadata: Mapping[str, Any]) -> "Mode
 
     Format 1 left such a head unnamed only if the data's classes were 0, 1, 2 and so on.
     """
-    from vitpe.data.class_map import is_unnamed
+    from vitpe.data.classes import is_unnamed
 
     was_trained = metadata.get("recipe") or metadata.get("data")
     if metadata["format"] == 1 and was_trained and spec.classes and is_unnamed(spec.classes):
@@ -83,9 +83,9 @@ def upgrade_precision(precision: str | int, device_type: str) -> str | int:
 
 def has_leaked_scores(metadata: Mapping[str, Any], images: "ImageRecord") -> bool:
     """Return whether a run's stored scores include copies of its training images, which format 1 left in."""
-    from vitpe.utils.image_record import among
+    from vitpe.utils.image_record import is_among
 
-    return metadata["format"] == 1 and bool(among(images.scored, images.learned()).any())
+    return metadata["format"] == 1 and bool(is_among(images.scored, images.learned_hashes()).any())
 
 
 def predates_split_columns(recipe: Settings) -> bool:

@@ -145,6 +145,3 @@ def _check_unique_keys(mapping: yaml.MappingNode) -> None:
 
 def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-
-
-SHIPPED = SHIPPED_CONFIG_DIR  # SHIM

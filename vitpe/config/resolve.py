@@ -19,8 +19,7 @@ from vitpe.utils.settings import Settings, build_config, deep_merge, flatten, to
 
 if TYPE_CHECKING:
     from vitpe.data.split import DatasetSplits
-    from vitpe.models.provenance import Provenance
-    from vitpe.models.spec import ModelSpec
+    from vitpe.models.spec import ModelSpec, Provenance
     from vitpe.models.vit import ViT
     from vitpe.utils.hardware import Hardware
 
@@ -69,9 +68,9 @@ def resolve_run(overrides: Settings, source_model: "ViT | None" = None) -> RunCo
     config = build_config(RunConfig, overrides)
     if config.model.name is None or _PLAIN_VIT.fullmatch(config.model.name):
         return config
-    from vitpe.models.backbone import usual_scheme
+    from vitpe.models.backbone import default_position_settings
 
-    return build_config(RunConfig, deep_merge({"model": usual_scheme(config.model.name)}, overrides))
+    return build_config(RunConfig, deep_merge({"model": default_position_settings(config.model.name)}, overrides))
 
 
 def _defaults_from_source(model: "ViT", overrides: Settings) -> Settings:
@@ -161,8 +160,8 @@ def resolved_config(config: RunConfig, spec: "ModelSpec", splits: "DatasetSplits
         data.classes = list(splits.classes)
 
     trainer = replace(config.trainer, max_epochs=_max_epochs(config, splits), precision=hardware.precision)
-    if isinstance(hardware.devices, int) and hardware.devices * hardware.nodes > 1:
-        trainer = replace(trainer, devices=hardware.devices, num_nodes=hardware.nodes)
+    if isinstance(hardware.devices, int) and hardware.devices * hardware.num_nodes > 1:
+        trainer = replace(trainer, devices=hardware.devices, num_nodes=hardware.num_nodes)
 
     height, width = spec.size
     size = height if height == width else format_size(spec.size)

@@ -7,8 +7,8 @@ Start at `datamodule.ImageDataModule`, which puts these steps together:
    the hashes of `hashing`. `classes` matches the dataset's classes to a model's outputs.
 3. `decode` turns a file into pixels, with `high_bit_depth` for TIFFs and 16-bit PNGs. `value_range` checks that the
    pixels will come out right, and `cache` keeps them in memory or on disk.
-4. Training batches go through `augment` and `resize`, and the batches that are scored through `eval_batches`. Both are
-   made in the processes of `workers`.
+4. `sampler` says which images each step sees. `train_batches` makes those batches with `augment` and `resize`, and
+   `eval_batches` the ones that are scored. Both run in the processes of `workers`, and `loader` serves them.
 
 `summary` is `vitpe check`.
 """

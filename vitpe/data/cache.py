@@ -32,7 +32,7 @@ from vitpe.data.workers import WORKERS_ARE_FORKED, map_chunks
 from vitpe.errors import UserError
 from vitpe.preprocessing import Decoding, Preprocessing
 from vitpe.utils import host
-from vitpe.utils.atomic import atomic_open, cannot_write, write_atomically
+from vitpe.utils.atomic import atomic_open, write_atomically, write_error
 from vitpe.utils.console import progress_bar
 from vitpe.utils.image_record import HASH_DTYPE, NO_HASH
 
@@ -74,7 +74,7 @@ def preload_split(
         max_bytes = math.inf
     shrink = partial(_shrink, short_side=short_side, interpolation=preprocessing.interpolation)
     sample_indices = np.linspace(0, len(split) - 1, min(len(split), _SAMPLE_SIZE), dtype=int)
-    sample = [np.asarray(shrink(image)) for _, image in split.readable(sample_indices, [], decoding)]
+    sample = [np.asarray(shrink(image)) for _, image in split.iter_readable(sample_indices, [], decoding)]
     if sample and np.mean([pixels.nbytes for pixels in sample]) * len(split) > max_bytes:
         return split
 
@@ -99,7 +99,7 @@ def preload_split(
         pixel_hashes[image.image_index] = image.pixel_hash
 
     if not readable_indices:
-        raise split.nothing_readable()
+        raise split.nothing_readable_error()
     if decoding == Decoding():
         split.remember_pixel_hashes(pixel_hashes)
     return Split(split.name, ImageArray(images[: len(readable_indices)]), split.labels[readable_indices])
@@ -232,7 +232,7 @@ def cache_on_disk(
                 if not cache.is_complete():
                     cache.write(split, workers)
         except OSError as error:
-            raise cannot_write(folder, error) from error
+            raise write_error(folder, error) from error
     return cache.read(split)
 
 
@@ -290,7 +290,7 @@ class _DiskCache:
             if not readable_indices:
                 for problem in unreadable:
                     _log_left_out(problem)
-                raise split.nothing_readable()
+                raise split.nothing_readable_error()
         buffer = io.BytesIO()
         np.savez(buffer, kept=readable_indices, shapes=original_shapes, unreadable=np.array(unreadable, str))
         write_atomically(self.index_path, buffer.getbuffer())
@@ -371,7 +371,7 @@ def _decode_chunk(
     is_default_decoding = decoding == Decoding()
     images = []
     unreadable: list[str] = []
-    for index, image in split.readable(np.array(indices), unreadable, decoding):
+    for index, image in split.iter_readable(np.array(indices), unreadable, decoding):
         resized = resize(image)
         pixels = np.array(resized)
         pixel_hash = NO_HASH

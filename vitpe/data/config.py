@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
-from vitpe.choices import Order
+from vitpe.choices import SizeOrder
 from vitpe.errors import UserError, require_range
 from vitpe.preprocessing import CropMode, CropRounding, Interpolation, Orientation, Preprocessing, Transparency
 from vitpe.sizes import Size, parse_size, patch_grid, scaled_sizes
@@ -213,7 +213,7 @@ class ResolutionConfig:
     range: tuple[int, int] | None = None
     aspect: float = 1.0
     # In a short run, even scores about a point above random.
-    order: Order = "even"
+    order: SizeOrder = "even"
     batch_follows: bool = False
     max_patches: int | None = None
     val_sizes: list[int | str] | None = None

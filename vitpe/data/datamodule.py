@@ -16,27 +16,26 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch import Tensor
 
-from vitpe.data.class_map import head_outputs, name_head
+from vitpe.data.cache import cache_on_disk, preload_bytes, preload_split
+from vitpe.data.classes import head_names_for_training, match_classes_to_outputs
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig, ResolutionConfig
-from vitpe.data.depth import require_decodable, require_unclipped, value_warnings, with_value_range
-from vitpe.data.holdout import as_recorded, choose_splits, infer_record, record_of
+from vitpe.data.eval_batches import EvalTransform
+from vitpe.data.holdout import choose_splits, infer_record, record_images, restore_recorded_order
 from vitpe.data.leakage import (
     Leak,
-    NoScore,
-    copies_of_training,
-    groups_in_training,
-    learned_by,
-    selected_by,
+    TooFewImagesToScore,
+    leak_from_duplicates,
+    leak_from_learning,
+    leak_from_selection,
+    leaks_from_groups,
     without_leaks,
 )
 from vitpe.data.loader import EvalLoader, LoaderContext, Placement, TrainLoader
-from vitpe.data.loading.cache import cached
-from vitpe.data.loading.memory import keep_in_memory, preload_bytes
-from vitpe.data.loading.views import EvalTransform
-from vitpe.data.readers.dataset import fetch, read_test_split, read_training_dataset, with_full_paths
+from vitpe.data.readers.dataset import fetch_dataset, read_test_split, read_training_dataset, with_absolute_paths
 from vitpe.data.sampler import BatchSchedule, SizeSchedule, balanced_loss_weights, balanced_probabilities
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.data.train_batches import TrainBatches
+from vitpe.data.value_range import require_decodable, require_unclipped, value_warnings, with_value_range
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, SizeLike, parse_size
@@ -154,7 +153,7 @@ class ImageDataModule(LightningDataModule):
 
     def prepare_data(self) -> None:
         """Download a named dataset."""
-        fetch(self.config)
+        fetch_dataset(self.config)
 
     def setup(self, stage: str | None = None) -> None:
         """List the images, once. In a Trainer, also follow the first vitpe model in the module."""
@@ -193,7 +192,7 @@ class ImageDataModule(LightningDataModule):
 
     def test_dataloader(self) -> EvalLoader:
         """Return a loader of the data's test split or, if it has none, of the validation split."""
-        leaks = [selected_by("the model", self._record)] if self._model_was_selected else []
+        leaks = [leak_from_selection("the model", self._record)] if self._model_was_selected else []
         split, _ = self._without_leaks(self._test_split, *leaks)
         return self._sequential_loader(split)
 
@@ -240,7 +239,7 @@ class ImageDataModule(LightningDataModule):
 
         self._head_classes = model.classes
         if model.classes:
-            self._head_indices, assumptions = head_outputs(self.splits, model.spec)
+            self._head_indices, assumptions = match_classes_to_outputs(self.splits, model.spec)
             self._log_once(*assumptions)
 
     def keep_holdout_of(self, model: Any) -> None:
@@ -254,7 +253,7 @@ class ImageDataModule(LightningDataModule):
             return
         if not self._record:
             inferred = infer_record(self._stored_splits, self.config, provenance.data, model.classes)
-            self._record = inferred.having_learned(self._record.other, self._record.learned_pixels)
+            self._record = inferred.with_learned(self._record.other, self._record.learned_pixels)
         if self._splits is None or self._splits.holdout:
             self._choose_splits()
 
@@ -273,7 +272,7 @@ class ImageDataModule(LightningDataModule):
 
     def _record_in_model(self, model: Any, train: Split) -> None:
         """Write the classes, the preprocessing and the record of images into a model that is about to train."""
-        class_names = name_head(self.splits, model.spec) if model.classes else None
+        class_names = head_names_for_training(self.splits, model.spec) if model.classes else None
         if class_names:
             model.classes = class_names
         self.preprocessing = with_value_range(train, self.preprocessing)
@@ -283,7 +282,7 @@ class ImageDataModule(LightningDataModule):
         model.provenance = replace(
             model.provenance,
             data=to_jsonable(asdict(self.config)),
-            images=record_of(self.splits, self.config.seed, self._record),
+            images=record_images(self.splits, self.config.seed, self._record),
             selected=False,
             knows_preprocessing=True,
         )
@@ -353,8 +352,8 @@ class ImageDataModule(LightningDataModule):
         if not record:
             return
         assert self.splits.train is not None and self.splits.val is not None
-        train = as_recorded(self.splits.train, record.trained)
-        val = as_recorded(self.splits.val, record.scored)
+        train = restore_recorded_order(self.splits.train, record.trained)
+        val = restore_recorded_order(self.splits.val, record.scored)
         self._splits = replace(self.splits, train=train, val=val)
 
     @property
@@ -397,11 +396,11 @@ class ImageDataModule(LightningDataModule):
 
     def _choose_splits(self) -> DatasetSplits:
         stored = self._stored_splits
-        config = replace(with_full_paths(self.config), holdout=self._requested_holdout)
+        config = replace(with_absolute_paths(self.config), holdout=self._requested_holdout)
         splits = choose_splits(stored, config, need_both=True, record=self._record)
         assert splits.train is not None and splits.val is not None
         # Recorded with the model, so that nothing later scores it on the images that it was trained on.
-        self.config = replace(config, holdout=splits.holdout.share if splits.holdout else 0.0)
+        self.config = replace(config, holdout=splits.holdout.fraction if splits.holdout else 0.0)
 
         # If the images are the same, those that have been decoded already are kept.
         previous = self._splits
@@ -414,9 +413,9 @@ class ImageDataModule(LightningDataModule):
 
     def _without_leaks(self, split: Split, *more_leaks: Leak) -> tuple[Split, list[str]]:
         """Leave out the images on which a score would be too high. Also return the messages that say so."""
-        leaks = [copies_of_training(self.splits)] if self._model_is_training else []
-        leaks += [learned_by("the model", self._record), *more_leaks]
-        leaks += groups_in_training(self.splits, [self._record], self._model_is_training)
+        leaks = [leak_from_duplicates(self.splits)] if self._model_is_training else []
+        leaks += [leak_from_learning("the model", self._record), *more_leaks]
+        leaks += leaks_from_groups(self.splits, [self._record], self._model_is_training)
         split, messages = without_leaks(split, leaks)
         self._log_once(*messages)
         return split, messages
@@ -425,7 +424,7 @@ class ImageDataModule(LightningDataModule):
         """Relabel a split with the model's output indices. Ten ImageNet classes keep theirs among the 1000."""
         if not self._head_classes:
             return split
-        return split.relabelled(self._head_indices, len(self._head_classes))
+        return split.relabel(self._head_indices, len(self._head_classes))
 
     def _decoded_train_split(self) -> Split:
         """Return the training split in memory or from the cache, where it has either, and else as it is stored."""
@@ -441,12 +440,12 @@ class ImageDataModule(LightningDataModule):
         if preprocessing.value_range:
             self._log_once(*value_warnings(train, preprocessing.decoding), level=logging.WARNING)
         max_bytes = preload_bytes(config.memory_gb)
-        split = keep_in_memory(train, max_bytes, _MEMORY_SIDE_FACTOR * side, preprocessing, config.workers)
+        split = preload_split(train, max_bytes, _MEMORY_SIDE_FACTOR * side, preprocessing, config.workers)
         if config.cache is not None:
             folder = Path(config.cache).expanduser()
             cache_side = config.cache_side or round(_CACHE_SIDE_FACTOR * side)
             split = distributed.rank_zero_first(
-                lambda: cached(split, folder, cache_side, preprocessing, config.workers)
+                lambda: cache_on_disk(split, folder, cache_side, preprocessing, config.workers)
             )
         train.require_enough_readable(len(train) - len(split), config.max_unreadable)
         self._decoded_splits = {(side, preprocessing): split}
@@ -485,7 +484,7 @@ class ImageDataModule(LightningDataModule):
         assert val is not None
         try:
             val, _ = self._without_leaks(val)
-        except NoScore:
+        except TooFewImagesToScore:
             # A resumed run of format 1 may have no true score. It validates as it began, and ends without one.
             if not (self._is_resumed_run and val):
                 raise

@@ -23,7 +23,7 @@ from vitpe.data.split import Split
 from vitpe.data.value_range import require_decodable
 from vitpe.data.workers import default_workers, load_batches
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, check_pixels
+from vitpe.sizes import Size, check_pixel_limit
 from vitpe.utils.console import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class EvalBatches:
         self, split: Split, transforms: Sequence[EvalTransform], batch_size: int, order: np.ndarray | None = None
     ) -> None:
         for transform in transforms:
-            check_pixels(transform.size)
+            check_pixel_limit(transform.size)
         by_decoding = {transform.preprocessing.decoding: transform.preprocessing for transform in transforms}
         for preprocessing in by_decoding.values():
             require_decodable(split, preprocessing)
@@ -161,7 +161,7 @@ def read_batches(
             # Where the ranks take turns at the batches, the bar counts the other ranks' images too.
             bar.advance(task, (len(batch.indices) + len(batch.unreadable)) * batch_numbers.step)
     if not has_read_an_image and numbers is None:
-        raise batches.split.nothing_readable()
+        raise batches.split.nothing_readable_error()
 
 
 def read_all_images(split: Split, transform: EvalTransform) -> Tensor:
@@ -201,7 +201,7 @@ class _TimmTransform:
 
     def _create_transform(self, mean: Sequence[float]) -> Callable[[AnyImage], Tensor]:
         """Create timm's transform. It uses `mean` only as the colour of a border."""
-        settings = self.preprocessing.for_timm() | {"mean": mean}
+        settings = self.preprocessing.timm_fields() | {"mean": mean}
         transform = transforms_imagenet_eval(self.size, normalize=False, **settings)
         if self.preprocessing.crop_rounding == "down":
             # This goes between timm's resize and its crop, which is then left only to pad.

@@ -23,7 +23,7 @@ from vitpe.errors import UserError
 from vitpe.utils.atomic import write_atomically
 from vitpe.utils.console import progress_bar
 from vitpe.utils.image_record import HASH_DTYPE, NO_HASH
-from vitpe.utils.private_paths import user_cache
+from vitpe.utils.private_paths import user_cache_dir
 
 if TYPE_CHECKING:
     from vitpe.data.storage import ImageSource
@@ -88,7 +88,7 @@ def compute_pixel_hashes(images: "ImageSource", title: str) -> np.ndarray:
     if fingerprint is None:
         return _decode_and_hash(images, title)
 
-    path = user_cache() / "pixel_hashes" / f"{fingerprint}.npy"
+    path = user_cache_dir() / "pixel_hashes" / f"{fingerprint}.npy"
     with suppress(OSError, ValueError, EOFError):
         return np.load(path)
     hashes = _decode_and_hash(images, title)

@@ -18,7 +18,7 @@ import numpy as np
 
 from vitpe.data.classes import find_outputs_by_name
 from vitpe.data.config import DataConfig
-from vitpe.data.readers.split_names import role
+from vitpe.data.readers.split_detection import split_role
 from vitpe.data.split import DatasetSplits, Holdout, Split
 from vitpe.data.storage import ImageFiles
 from vitpe.errors import UserError
@@ -151,8 +151,8 @@ def record_images(splits: DatasetSplits, seed: int, previous: ImageRecord) -> Im
     holdout = splits.holdout
     if holdout:
         spared = np.setdiff1d(holdout.train.content_hashes, record.trained)
-        record = replace(record, held=holdout.val.content_hashes, spared=spared, share=holdout.share)
-    return record.having_learned(np.concatenate([previous.trained, previous.other]), previous.learned_pixels)
+        record = replace(record, held=holdout.val.content_hashes, spared=spared, share=holdout.fraction)
+    return record.with_learned(np.concatenate([previous.trained, previous.other]), previous.learned_pixels)
 
 
 def restore_recorded_order(split: Split, content_hashes: np.ndarray) -> Split:
@@ -203,9 +203,9 @@ def infer_record(
         if may_be_cut and (is_same_dataset or has_model_classes):
             return _redraw_record(whole, trained_with, splits.classes, model_classes, outputs)
         return ImageRecord()
-    if may_be_cut and (is_same_dataset or (is_split_of_dataset and role(path.name) == "train")):
+    if may_be_cut and (is_same_dataset or (is_split_of_dataset and split_role(path.name) == "train")):
         return ImageRecord(trained=whole.content_hashes, learned_pixels=whole.pixel_hashes)
-    if is_same_dataset or (is_split_of_dataset and role(path.name) == "val"):
+    if is_same_dataset or (is_split_of_dataset and split_role(path.name) == "val"):
         return ImageRecord(scored=(splits.val or whole).content_hashes)
     return ImageRecord()
 
@@ -228,7 +228,7 @@ def _redraw_record(
         in_val = draw_holdout(split, fraction, seed, find_clusters(split), key)
 
     lacks_a_model_class = len(set(outputs) - {None}) < len(model_classes)
-    if lacks_a_model_class and split.labelled and not split.multi_label:
+    if lacks_a_model_class and split.has_labels and not split.multi_label:
         # A class that has been renamed is drawn differently, so any of its images may have been trained on.
         is_known_class = np.array([output is not None for output in outputs])
         in_val &= is_known_class[split.labels]
@@ -374,7 +374,3 @@ def _prefer_format_1_draw(split: Split, record: ImageRecord, is_new: np.ndarray,
     if np.array_equal(split.content_hashes[is_drawn], split.content_hashes[val_indices]):
         return np.flatnonzero(is_drawn)
     return val_indices
-
-
-record_of = record_images  # SHIM
-as_recorded = restore_recorded_order  # SHIM

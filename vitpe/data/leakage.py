@@ -71,7 +71,7 @@ def leak_from_learning(model_name: str, record: ImageRecord) -> Leak:
     hint = _DEFAULT_HINT
     if record.share:
         hint += f" Its own split is --data.holdout {record.share} --data.seed {record.seed}."
-    return Leak(record.learned(), f"{model_name} has learned from", hint)
+    return Leak(record.learned_hashes(), f"{model_name} has learned from", hint)
 
 
 def leak_from_selection(model_name: str, record: ImageRecord) -> Leak:
@@ -84,7 +84,7 @@ def leak_from_duplicates(splits: DatasetSplits) -> Leak:
     """Return the images of the training split, so that their copies in another split are not scored."""
     assert splits.train is not None
     hint = "vitpe check lists them. Remove them, or score on part of the training images with --data.holdout 0.1."
-    return Leak(splits.train.hashes(), "are among the training images too", hint)
+    return Leak(splits.train.all_hashes(), "are among the training images too", hint)
 
 
 def leaks_from_groups(splits: DatasetSplits, records: Iterable[ImageRecord], uses_train_split: bool) -> list[Leak]:
@@ -107,13 +107,6 @@ def leaks_from_groups(splits: DatasetSplits, records: Iterable[ImageRecord], use
     leaks = []
     for record in records:
         if record:
-            is_learned = is_among(train.content_hashes, record.learned())
+            is_learned = is_among(train.content_hashes, record.learned_hashes())
             leaks.append(Leak(train.groups[is_learned], reason, hint))
     return leaks
-
-
-NoScore = TooFewImagesToScore  # SHIM
-learned_by = leak_from_learning  # SHIM
-selected_by = leak_from_selection  # SHIM
-copies_of_training = leak_from_duplicates  # SHIM
-groups_in_training = leaks_from_groups  # SHIM

@@ -13,13 +13,13 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
+from vitpe.data.cache import ImageCache, cache_bytes, preload_bytes
 from vitpe.data.config import DataConfig
-from vitpe.data.loading.memory import ImageCache, cache_bytes, preload_bytes
-from vitpe.data.loading.views import EvalTransform, ViewBatch, ViewBatches, unshared
-from vitpe.data.loading.workers import WORKERS_ARE_FORKED, default_workers, load_batches
+from vitpe.data.eval_batches import EvalBatch, EvalBatches, EvalTransform, copy_from_shared_memory
 from vitpe.data.sampler import BatchPlan, BatchSchedule, SizeSchedule, balanced_probabilities
 from vitpe.data.split import Split
 from vitpe.data.train_batches import AugmentFunction, RawBatch, TrainBatches
+from vitpe.data.workers import WORKERS_ARE_FORKED, default_workers, load_batches
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 from vitpe.utils.hardware import to_device
@@ -254,8 +254,8 @@ class TrainLoader(Loader):
     def _require_any_readable(self) -> None:
         """Stop if the disk has gone away. A large split would take many empty steps to reach `max_unreadable`."""
         indices = np.unique(np.linspace(0, len(self.split) - 1, _NUM_PROBED_IMAGES, dtype=int))
-        if next(self.split.readable(indices, [], self.preprocessing.decoding), None) is None:
-            raise self.split.nothing_readable()
+        if next(self.split.iter_readable(indices, [], self.preprocessing.decoding), None) is None:
+            raise self.split.nothing_readable_error()
 
 
 def _to_device(batch: RawBatch, device: torch.device, copy_stream: Any) -> RawBatch:
@@ -283,8 +283,8 @@ class EvalLoader(Loader):
     def __init__(self, split: Split, order: np.ndarray, transform: EvalTransform, context: LoaderContext) -> None:
         super().__init__(split, transform.size, transform.preprocessing, context)
         self.order = order
-        self.batches = ViewBatches(split, [transform], self.config.batch_size, order)
-        self._cached_batches: dict[Placement, list[ViewBatch]] = {}
+        self.batches = EvalBatches(split, [transform], self.config.batch_size, order)
+        self._cached_batches: dict[Placement, list[EvalBatch]] = {}
 
     def __len__(self) -> int:
         return len(self._rank_indices())
@@ -298,14 +298,14 @@ class EvalLoader(Loader):
                 labels = to_device(batch.labels, placement.device)
                 yield self.preprocessing.normalize(images), labels
 
-    def _read(self, placement: Placement) -> Iterator[ViewBatch]:
+    def _read(self, placement: Placement) -> Iterator[EvalBatch]:
         indices = self._rank_indices()
         num_bytes = EvalTransform(self.size, self.preprocessing).bytes_per_image * sum(map(len, indices))
         fits_in_memory = num_bytes <= preload_bytes(self.config.memory_gb)
         cached = []
         for batch in load_batches(self.batches, indices, self._num_workers(len(indices)), placement.device):
             if fits_in_memory:
-                cached.append(unshared(batch))
+                cached.append(copy_from_shared_memory(batch))
             yield batch
         self._cached_batches = {placement: cached}
 

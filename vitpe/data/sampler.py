@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vitpe.choices import Order
+from vitpe.choices import SizeOrder
 from vitpe.data.config import ResolutionConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -36,7 +36,7 @@ class SizeSchedule:
 
     sizes: tuple[Size, ...]
     shares: tuple[float, ...] = (1.0,)
-    order: Order = "even"
+    order: SizeOrder = "even"
 
     @classmethod
     def from_config(cls, config: ResolutionConfig, native_size: Size, patch: Size) -> Self:

@@ -39,7 +39,7 @@ class Split:
     groups: np.ndarray | None = None
 
     @classmethod
-    def of_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
+    def from_files(cls, name: str, folder: str, paths: Sequence[str], labels: Sequence[int] | None = None) -> Self:
         """Create a split of image files.
 
         Args:
@@ -50,7 +50,7 @@ class Split:
         """
         if labels is None:
             labels = [NO_LABEL] * len(paths)
-        return cls(name, ImageFiles.under(folder, paths), np.array(labels, np.int64))
+        return cls(name, ImageFiles.from_paths(folder, paths), np.array(labels, np.int64))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -58,7 +58,7 @@ class Split:
     # Labels
 
     @cached_property
-    def labelled(self) -> bool:
+    def has_labels(self) -> bool:
         """Whether the split has labels for all its images."""
         return self.multi_label or bool((self.labels != NO_LABEL).all())
 
@@ -68,7 +68,7 @@ class Split:
         return self.labels.ndim == 2
 
     @cached_property
-    def group_numbers(self) -> np.ndarray | None:
+    def group_indices(self) -> np.ndarray | None:
         """Each image's group, numbered from 0. An image that is in no group counts as a group of one."""
         if self.groups is None:
             return None
@@ -104,14 +104,14 @@ class Split:
         np.minimum.at(image_ranks, image_indices, class_ranks[class_indices])
         return rarest_first[image_ranks]
 
-    def relabelled(self, new_indices: Sequence[int], num_classes: int) -> Self:
+    def relabel(self, new_indices: Sequence[int], num_classes: int) -> Self:
         """Return the split with its classes renumbered.
 
         Args:
             new_indices: Each class's new index. A negative one drops the class, and the images that had only it.
             num_classes: How many classes the new labels choose from.
         """
-        if not self.labelled:
+        if not self.has_labels:
             return self
         lookup = np.array(new_indices, np.int64)
         if self.multi_label:
@@ -126,7 +126,7 @@ class Split:
         split = replace(self, labels=labels)
         return split if keep.all() else split.take(np.flatnonzero(keep))
 
-    def checksum(self) -> int:
+    def label_checksum(self) -> int:
         """Return a CRC-32 of the labels, by which a job that resumes notices that they have changed."""
         checksum = 0
         for start in range(0, len(self), _CHECKSUM_CHUNK_SIZE):
@@ -150,20 +150,20 @@ class Split:
         """Store the hashes from a pass that has decoded every image anyway, so that `pixel_hashes` need not."""
         vars(self).setdefault("pixel_hashes", hashes)
 
-    def hashes(self) -> np.ndarray:
+    def all_hashes(self) -> np.ndarray:
         """Return the content hashes and the pixel hashes of all the images, in one array."""
         return np.concatenate([self.content_hashes, self.pixel_hashes])
 
     # Reading images
 
     @property
-    def stack(self) -> ImageArray | None:
+    def stacked_images(self) -> ImageArray | None:
         """The images, if they are decoded and of one shape, so that a batch of them is one slice."""
         if isinstance(self.images, ImageArray) and self.images.pixels.ndim == 4:
             return self.images
         return None
 
-    def readable(
+    def iter_readable(
         self, indices: np.ndarray, unreadable: list[str], decoding: Decoding = Decoding()
     ) -> Iterator[tuple[int, AnyImage]]:
         """Yield the index and the decoded image for each of some images that can be read.
@@ -182,7 +182,7 @@ class Split:
     def require_enough_readable(self, num_unreadable: int, max_fraction: float) -> None:
         """Refuse a split in which more than `max_fraction` (`data.max_unreadable`) of the images cannot be read."""
         if num_unreadable >= len(self):
-            raise self.nothing_readable()
+            raise self.nothing_readable_error()
         if num_unreadable > math.ceil(max_fraction * len(self)):
             raise RetryableError(
                 f"{num_unreadable:,} or more of the {len(self):,} images of '{self.name}' cannot be read, and "
@@ -190,7 +190,7 @@ class Split:
                 "Put them back, or raise that share."
             )
 
-    def nothing_readable(self) -> UserError:
+    def nothing_readable_error(self) -> UserError:
         """Return the error to raise when none of the images can be read."""
         return RetryableError(f"No image of '{self.name}' can be read. They are named above. Put them back.")
 
@@ -229,7 +229,7 @@ class Holdout(NamedTuple):
 
     train: Split
     val: Split
-    share: float
+    fraction: float
 
 
 @dataclass(frozen=True)
@@ -261,11 +261,8 @@ class DatasetSplits:
         """Whether an image may have any number of labels."""
         return any(split.multi_label for split in (self.train, self.val) if split)
 
-    def relabelled(self, classes: Sequence[str], new_indices: Sequence[int]) -> Self:
+    def relabel(self, classes: Sequence[str], new_indices: Sequence[int]) -> Self:
         """Return the dataset with other `classes`. `new_indices` is as in `Split.relabelled`."""
-        train = self.train.relabelled(new_indices, len(classes)) if self.train else self.train
-        val = self.val.relabelled(new_indices, len(classes)) if self.val else self.val
+        train = self.train.relabel(new_indices, len(classes)) if self.train else self.train
+        val = self.val.relabel(new_indices, len(classes)) if self.val else self.val
         return replace(self, train=train, val=val, classes=tuple(classes))
-
-
-UNLABELLED = NO_LABEL  # SHIM

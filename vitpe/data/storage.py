@@ -94,7 +94,7 @@ class ImageFiles(ImageSource):
     paths: np.ndarray
 
     @classmethod
-    def under(cls, folder: str, paths: Sequence[str]) -> Self:
+    def from_paths(cls, folder: str, paths: Sequence[str]) -> Self:
         """Create a source from paths that are relative to `folder`."""
         return cls(folder, np.array([os.fsencode(path) for path in paths], dtype=np.bytes_))
 
@@ -133,44 +133,44 @@ class TarMembers(ImageSource):
 
     Attributes:
         shards: The paths of the tar files.
-        places: `[N, 3]`: each image's index into `shards`, and its offset and length in bytes.
+        extents: `[N, 3]`: each image's index into `shards`, and its offset and length in bytes.
         keys: The members' names, as bytes.
     """
 
     location: str
     shards: list[str]
-    places: np.ndarray
+    extents: np.ndarray
     keys: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.extents)
 
     def name(self, index: int) -> str:
-        shard = self.places[index, 0]
+        shard = self.extents[index, 0]
         return f"{self.shards[shard]}/{os.fsdecode(self.keys[index])}"
 
     def read(self, index: int) -> bytes:
-        shard, offset, length = self.places[index].tolist()
+        shard, offset, length = self.extents[index].tolist()
         # The shard is opened each time, since there can be more of them than a process may hold open.
         with Path(self.shards[shard]).open("rb", buffering=0) as file:
             file.seek(offset)
             return file.read(length)
 
     def content_hash(self, index: int) -> int:
-        shard, offset, length = self.places[index].tolist()
+        shard, offset, length = self.extents[index].tolist()
         with Path(self.shards[shard]).open("rb", buffering=0) as file:
             file.seek(offset)
             return hash_content(file, length)
 
     def holdout_key(self, index: int) -> bytes:
-        length = self.places[index, 2]
+        length = self.extents[index, 2]
         return self.keys[index].tobytes() + length.astype("<i8").tobytes()
 
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, places=self.places[indices], keys=self.keys[indices])
+        return replace(self, extents=self.extents[indices], keys=self.keys[indices])
 
     def fingerprint(self) -> str:
-        return fingerprint_files(self.shards, os.fsencode(self.location) + self.places.tobytes())
+        return fingerprint_files(self.shards, os.fsencode(self.location) + self.extents.tobytes())
 
 
 @dataclass
@@ -237,15 +237,15 @@ class ImageArray(ImageSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a cache by its file name, so that a spawned worker maps it too, and is not sent every pixel."""
-        pixels = _MemmapReference(self.pixels) if self.mapped else self.pixels
+        pixels = _MemmapReference(self.pixels) if self.is_memory_mapped else self.pixels
         return type(self), (pixels, self.original_shapes, self.original_indices)
 
     @property
-    def mapped(self) -> bool:
+    def is_memory_mapped(self) -> bool:
         """Whether the pixels are memory-mapped from a file."""
         return bool(getattr(self.pixels, "filename", None))
 
-    def shapes_of(self, indices: np.ndarray) -> np.ndarray:
+    def image_shapes(self, indices: np.ndarray) -> np.ndarray:
         """Return the `[N, 2]` heights and widths that images had before any squashing. `pixels` must be 4-D."""
         if self.original_shapes is None:
             return np.tile(self.pixels.shape[1:3], (len(indices), 1))

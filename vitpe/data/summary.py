@@ -103,7 +103,7 @@ def summarize_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSumma
         if first.split is splits.train:
             summary.shared += [(copy.name(), first.name()) for copy in copies if copy.split is not splits.train]
         names_by_label = {
-            " and ".join(copy.class_names(splits.classes)): copy.name() for copy in copies if copy.split.labelled
+            " and ".join(copy.class_names(splits.classes)): copy.name() for copy in copies if copy.split.has_labels
         }
         if len(names_by_label) > 1:
             summary.conflicts.append(names_by_label)
@@ -113,6 +113,3 @@ def summarize_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSumma
 def _shrink_to_one_pixel(image: AnyImage) -> AnyImage:
     """Return as little as a worker can hand back, since only the image's size is wanted."""
     return resize_image(image, (1, 1), "nearest")
-
-
-check = check_dataset  # SHIM

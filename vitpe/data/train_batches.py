@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitpe.data.augment import apply_augmentation, draw_augmentation, draw_crop_boxes
+from vitpe.data.cache import ImageCache
 from vitpe.data.config import AugmentConfig
-from vitpe.data.images.arrays import ImageArray
-from vitpe.data.images.decode import UnreadableImage
-from vitpe.data.loading.memory import ImageCache
+from vitpe.data.decode import UnreadableImage
+from vitpe.data.resize import resized_crop
 from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
-from vitpe.data.transforms.augment import apply_draws, draw_augmentation
-from vitpe.data.transforms.crops import draw_boxes
-from vitpe.data.transforms.resize import resized_crop
+from vitpe.data.storage import ImageArray
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 from vitpe.utils import host
@@ -77,15 +76,15 @@ class TrainBatches:
     @property
     def is_preloaded(self) -> bool:
         """Whether the images are pixels in memory."""
-        return isinstance(self.split.images, ImageArray) and not self.split.images.mapped
+        return isinstance(self.split.images, ImageArray) and not self.split.images.is_memory_mapped
 
     @property
     def crops_on_device(self) -> bool:
         """Whether whole images are sent to the device, and cropped there."""
-        stack = self.split.stack
+        stack = self.split.stacked_images
         if stack is None:
             return False
-        return stack.mapped or math.prod(stack.pixels.shape[1:3]) <= _MAX_PIXELS_CROPPED_ON_DEVICE
+        return stack.is_memory_mapped or math.prod(stack.pixels.shape[1:3]) <= _MAX_PIXELS_CROPPED_ON_DEVICE
 
     @cached_property
     def min_side(self) -> int | None:
@@ -100,9 +99,11 @@ class TrainBatches:
     def __getitem__(self, plan: BatchPlan) -> RawBatch:
         rng = np.random.default_rng([plan.seed, 0])
         crop_shape = None if self.preprocessing.crop_mode == "squash" else plan.size
-        stack = self.split.stack
+        stack = self.split.stacked_images
         if stack and self.crops_on_device:
-            boxes = torch.tensor(draw_boxes(stack.shapes_of(plan.indices), crop_shape, self.config, rng)).float()
+            boxes = torch.tensor(
+                draw_crop_boxes(stack.image_shapes(plan.indices), crop_shape, self.config, rng)
+            ).float()
             images = torch.from_numpy(stack.pixels[plan.indices])
             labels = self.split.targets(plan.indices)
             return RawBatch(images, labels, boxes, plan.size, plan.seed, plan.loss_weight, unreadable=[])
@@ -120,7 +121,7 @@ class TrainBatches:
             except UnreadableImage as error:
                 unreadable.append(str(error))
                 continue
-            box = draw_boxes(np.array([image.shape[:2]]), crop_shape, self.config, rng)[0]
+            box = draw_crop_boxes(np.array([image.shape[:2]]), crop_shape, self.config, rng)[0]
             pixels[len(readable)] = resized_crop(image, box, plan.size, self.preprocessing.interpolation)
             readable.append(index)
 
@@ -155,10 +156,12 @@ class TrainBatches:
         tensors = (batch.images, batch.labels, batch.boxes, draws, frame)
         if compiled_augment is not None:
             return compiled_augment(*tensors)
-        return apply_draws(*tensors, config, self.preprocessing, self.num_classes)
+        return apply_augmentation(*tensors, config, self.preprocessing, self.num_classes)
 
     def augment(
         self, pixels: Tensor, labels: Tensor, boxes: Tensor | None, draws: Tensor, frame: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Apply the random draws, in a form that compiles. An unblurred size draws zeros, and so shares the graph."""
-        return apply_draws(pixels, labels, boxes, draws, frame, self.config, self.preprocessing, self.num_classes)
+        return apply_augmentation(
+            pixels, labels, boxes, draws, frame, self.config, self.preprocessing, self.num_classes
+        )

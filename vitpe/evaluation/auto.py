@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 
 from vitpe.data.config import DataConfig
-from vitpe.data.loading.views import EvalTransform, read_view
+from vitpe.data.eval_batches import EvalTransform, read_all_images
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.evaluation.inference import ModelOutput, feature_extractor, infer, infer_with_patches, is_for_patch_features
 from vitpe.evaluation.metrics import output_similarity, patch_agreement
-from vitpe.models.cost import forward_flops
-from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, sampled_resize
-from vitpe.models.vit import ViT
+from vitpe.models.resize import ResizeSpec, plan_resize, plan_span_resize, resize_model
+from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size, SizeLike, parse_size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
@@ -132,7 +131,7 @@ class Calibrator:
         return similarity_to_native
 
     def _read_images(self, size: Size) -> Tensor:
-        return read_view(self.split, EvalTransform(size, self.model.spec.preprocessing))
+        return read_all_images(self.split, EvalTransform(size, self.model.spec.preprocessing))
 
 
 def choose_without_images(model: ViT, size: Size) -> ResizeSpec:
@@ -200,7 +199,7 @@ class _Candidate(NamedTuple):
         num_native_tokens = max(model.tokens_at(model.spec.size), 2)
         entropy_factor = math.log(num_tokens) / math.log(num_native_tokens)
         temperature = round(entropy_factor ** (self.temperature_quarters / 4), 3)
-        return sampled_resize(model, size, (rows, columns), temperature)
+        return plan_span_resize(model, size, (rows, columns), temperature)
 
 
 def _initial_candidate(model: ViT, size: Size) -> _Candidate:
@@ -277,10 +276,3 @@ def synthetic_images(channels: int, size: Size) -> Tensor:
             image = torch.where(distance < 1, color, image)
         images.append(image)
     return torch.stack(images).clamp(0, 255).to(torch.uint8)
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-first_guess = initial_resize  # SHIM
-Calibration = Calibrator  # SHIM
-calibration_images = read_calibration_images  # SHIM

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vitpe.data.class_map import are_output_numbers, unnamed
+from vitpe.data.classes import are_output_indices, placeholder_names
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.evaluation.intervals import critical_z
 from vitpe.evaluation.metrics import matches_label
 from vitpe.evaluation.results import Row, SweepResults
 from vitpe.evaluation.sweep import ScoredRow
 from vitpe.evaluation.visualize import MapPanel, draw_maps, draw_thumbnails
-from vitpe.utils.private_paths import PrivatePaths
+from vitpe.utils.private_paths import PathRedactor
 
 _MAX_THUMBNAILS = 24
 
@@ -37,7 +37,7 @@ class ErrorAnalysis:
 
 
 def analyze_errors(
-    results: SweepResults, scored_rows: Sequence[ScoredRow], splits: DatasetSplits, paths: PrivatePaths
+    results: SweepResults, scored_rows: Sequence[ScoredRow], splits: DatasetSplits, paths: PathRedactor
 ) -> ErrorAnalysis:
     """Collect a sweep's predictions, and draw its surest mistakes and the maps of a few images.
 
@@ -55,15 +55,15 @@ def analyze_errors(
     thumbnails = {}
     if native.scores.has("prediction"):
         predictions = _collect_predictions(scored_rows, scored_split, splits.classes)
-        predictions = replace(predictions, files=[paths.hide(file) for file in predictions.files])
-        if scored_split.labelled:
+        predictions = replace(predictions, files=[paths.redact(file) for file in predictions.files])
+        if scored_split.has_labels:
             mistakes = predictions.surest_mistakes()[:_MAX_THUMBNAILS].tolist()
             thumbnails = draw_thumbnails(scored_split, mistakes, native)
 
     maps = {}
     if not results.partial:
-        maps = {paths.hide(file): panels for file, panels in draw_maps(results, scored_rows, scored_split).items()}
-    return ErrorAnalysis(paths.hide(scored_split.images.location), predictions, thumbnails, maps)
+        maps = {paths.redact(file): panels for file, panels in draw_maps(results, scored_rows, scored_split).items()}
+    return ErrorAnalysis(paths.redact(scored_split.images.location), predictions, thumbnails, maps)
 
 
 class TopPredictions(NamedTuple):
@@ -219,7 +219,7 @@ def _percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 def _collect_predictions(scored_rows: Sequence[ScoredRow], split: Split, data_classes: Sequence[str]) -> Predictions:
     """Gather the predictions of every row that makes any, with one numbering of the classes for all the models."""
-    vocabulary = _ClassVocabulary(data_classes, split.labelled)
+    vocabulary = _ClassVocabulary(data_classes, split.has_labels)
     rows = []
     for scored in scored_rows:
         scores = scored.scores
@@ -239,7 +239,7 @@ def _collect_predictions(scored_rows: Sequence[ScoredRow], split: Split, data_cl
         files=[split.images.name(index) for index in range(len(split))],
         classes=list(vocabulary.indices),
         display_names=vocabulary.display_names(),
-        labels=split.labels if split.labelled else None,
+        labels=split.labels if split.has_labels else None,
         rows=rows,
     )
 
@@ -265,10 +265,10 @@ class _ClassVocabulary:
         names = list(head_classes)
         if len(names) == 1:
             names.insert(0, f"not {names[0]}")
-        if are_output_numbers(self.data_classes, output_indices, names):
+        if are_output_indices(self.data_classes, output_indices, names):
             # The outputs are named by number too, so that one column never mixes the data's numbers with the model's
             # names. Those become descriptions.
-            if tuple(names) != unnamed(len(names)):
+            if tuple(names) != placeholder_names(len(names)):
                 self.descriptions |= {
                     str(output): self.descriptions.get(name, name) for output, name in enumerate(names)
                 }

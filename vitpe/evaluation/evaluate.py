@@ -18,12 +18,12 @@ from vitpe.checkpoints.load import ModelLike, open_source
 from vitpe.checkpoints.source import Source
 from vitpe.choices import ALL_METHODS, check_methods
 from vitpe.config.resolve import resolve_data
-from vitpe.data.class_map import are_output_numbers, head_outputs
+from vitpe.data.classes import are_output_indices, match_classes_to_outputs
 from vitpe.data.config import DataConfig
-from vitpe.data.depth import value_warnings
 from vitpe.data.leakage import without_leaks
 from vitpe.data.readers.dataset import data_settings, require_labels
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.value_range import warn_about_values
 from vitpe.errors import UserError
 from vitpe.evaluation.auto import MIN_CALIBRATION_IMAGES, ResizePlanner, read_calibration_images
 from vitpe.evaluation.error_analysis import analyze_errors
@@ -33,13 +33,13 @@ from vitpe.evaluation.report.results import RESULT_FILES, Results
 from vitpe.evaluation.results import NATIVE_COST_METHODS
 from vitpe.evaluation.seen_images import find_leaks, read_eval_splits
 from vitpe.evaluation.sweep import EvalModel, Sweep
-from vitpe.models.resize import NotApplicable, ResizeSpec
+from vitpe.models.resize import MethodNotApplicable, ResizeSpec
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, SizeLike, format_size, parse_size, scaled_sizes
 from vitpe.utils import distributed
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware, launch
-from vitpe.utils.private_paths import PrivatePaths, common_folder, public_name, shareable_name
+from vitpe.utils.private_paths import PathRedactor, common_folder, public_name, shareable_name
 from vitpe.utils.run_folder import lock_dir
 from vitpe.utils.settings import Settings
 
@@ -107,8 +107,8 @@ def evaluate(
         splits = read_eval_splits(models, config, data_overrides, knn)
         calibration_images = _choose_calibration_images(calibration, splits, config)
 
-        hardware = hardware.suited_to(*models)
-        logger.info(f"Running on {hardware.explained}.")
+        hardware = hardware.with_auto_precision(*models)
+        logger.info(f"Running on {hardware.description}.")
         results = score_models(
             {name: source.model for name, source in sources.items()},
             splits,
@@ -137,7 +137,7 @@ def score_models(
     *,
     knn: bool = False,
     mask_logits: bool = False,
-    closely: bool = True,
+    error_analysis: bool = True,
     context: CommandContext = CommandContext(),  # noqa: B008 - it is frozen
 ) -> Results:
     """Score models on the validation split at every size by every method, and add the notes and the advice.
@@ -153,14 +153,14 @@ def score_models(
         calibration: Images on which `auto` chooses its settings.
         knn: Score by nearest neighbours even if a model has a head.
         mask_logits: Rule out the outputs for classes that the data lacks.
-        closely: Add the error analysis: each image's predictions, the surest mistakes, and maps of a few images.
+        error_analysis: Add the error analysis: each image's predictions, the surest mistakes, and maps of a few images.
         context: What the suggested next command has to repeat.
     """
     assert splits.val is not None
     is_val_limited = config.limit_val == len(splits.val)
     if "auto" not in methods:
         calibration = None
-    uses_knn = splits.val.labelled and (knn or not all(model.spec.classes for model in models.values()))
+    uses_knn = splits.val.has_labels and (knn or not all(model.spec.classes for model in models.values()))
 
     leaks = find_leaks(models, splits, calibration, uses_knn)
     val, leak_notes = without_leaks(splits.val, leaks)
@@ -169,7 +169,7 @@ def score_models(
 
     output_indices = {}
     for name, model in models.items():
-        if val.labelled and model.spec.classes and not knn:
+        if val.has_labels and model.spec.classes and not knn:
             output_indices[name], class_notes = _match_classes(name, model, splits, mask_logits)
             notes += class_notes
     notes += _data_notes(list(models.values()), val)
@@ -209,7 +209,7 @@ def score_models(
         num_train_images=len(splits.train or val),
     )
     results.recommendation = [*advice.lines, next_step]
-    if closely and distributed.rank() == 0:
+    if error_analysis and distributed.rank() == 0:
         results.error_analysis = analyze_errors(results, sweep.scored_rows(results), splits, results.paths)
     return results
 
@@ -253,7 +253,7 @@ def _default_sizes(models: list[ViT]) -> list[Size]:
     """Return the sizes from half to twice the first model's that it can take, and each model's native size."""
     reference = models[0]
     scaled = scaled_sizes(reference.spec.size, reference.patch, DEFAULT_SWEEP_SCALES)
-    return [size for size in scaled if reference.takes(size)] + [model.spec.size for model in models]
+    return [size for size in scaled if reference.supports_size(size)] + [model.spec.size for model in models]
 
 
 def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -> None:
@@ -300,7 +300,7 @@ def _write_results(results: Results, folder: Path) -> None:
 
 def _match_classes(name: str, model: ViT, splits: DatasetSplits, mask_logits: bool) -> tuple[list[int], list[str]]:
     """Return the index of the model's output for each class of the data, and notes on how they were matched."""
-    output_indices, assumptions = head_outputs(splits, model.spec)
+    output_indices, assumptions = match_classes_to_outputs(splits, model.spec)
     notes = list(assumptions)
     if len(splits.classes) < len(model.spec.classes):
         masking = "are masked" if mask_logits else "are not masked (--mask_logits rules them out)"
@@ -316,8 +316,8 @@ def _data_notes(models: list[ViT], val: Split) -> list[str]:
     notes = []
     for decoding in dict.fromkeys(model.preprocessing.decoding for model in models):
         if decoding.value_range:
-            notes += value_warnings(val, decoding)
-    if not val.labelled:
+            notes += warn_about_values(val, decoding)
+    if not val.has_labels:
         notes.append(
             "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
             f"{Path(val.images.location).name}.txt beside their folder, with a file name and a class on each line."
@@ -355,7 +355,7 @@ def _plan_resizes(
         for method in methods:
             try:
                 resizes[size, method] = planner.plan(size, method)
-            except NotApplicable as error:
+            except MethodNotApplicable as error:
                 last_error = error
     if last_error is not None and not resizes:
         raise last_error
@@ -368,7 +368,7 @@ def _require_better_than_chance(results: Results, splits: DatasetSplits, referen
     top1 = results.native.top1
     if top1 is None or splits.multi_label or not splits.indexed or not model.provenance.trained:
         return
-    if not are_output_numbers(splits.classes, reference.output_indices, model.classes):
+    if not are_output_indices(splits.classes, reference.output_indices, model.classes):
         return
     if top1 <= 100 / len(splits.classes) + _CHANCE_MARGIN:
         raise UserError(
@@ -380,10 +380,10 @@ def _require_better_than_chance(results: Results, splits: DatasetSplits, referen
 
 def _private_paths(
     splits: DatasetSplits, config: DataConfig, models: list[ViT], context: CommandContext
-) -> PrivatePaths:
+) -> PathRedactor:
     """Collect the paths of the data and the models, which are cut out of the files that are written."""
     image_folders = [split.images.location for split in (splits.train, splits.val) if split]
     data_folder = common_folder([splits.location, *image_folders])
     config_paths = [value for value in vars(config).values() if isinstance(value, str) and value != config.dataset]
     model_paths = [*context.sources.values(), *(model.provenance.name for model in models)]
-    return PrivatePaths([*data_folder, *config_paths, *model_paths])
+    return PathRedactor([*data_folder, *config_paths, *model_paths])

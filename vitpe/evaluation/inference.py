@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from vitpe.data.transforms.resize import resize_batch
+from vitpe.data.resize import resize_batch
 from vitpe.errors import UserError
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
@@ -111,7 +111,7 @@ def require_finite(outputs: Tensor, source: str, size: Size) -> Tensor:
 
 def tokens_to_feature_map(model: ViT, tokens: Tensor, grid: Size) -> Tensor:
     """Drop the prefix tokens from `[N, tokens, D]`, and return the rest as `[N, D, H, W]` on the grid."""
-    return tokens[:, model.adapter.prefix :].mT.unflatten(2, grid)
+    return tokens[:, model.adapter.num_prefix_tokens :].mT.unflatten(2, grid)
 
 
 def pool_to_grid(features: Tensor, grid: Size) -> Tensor:
@@ -156,9 +156,3 @@ def is_for_patch_features(model: ViT, size: Size) -> bool:
     """
     is_larger = math.prod(size) > math.prod(model.spec.size)
     return not model.classes and is_larger and shows_native_region(model, size)
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-images_per_pass = inference_batch_size  # SHIM
-pooled_features = feature_extractor  # SHIM

@@ -186,9 +186,3 @@ def _typical_group_size(group_sizes: np.ndarray) -> float:
 
 def _to_points(share: float) -> float:
     return float(100 * np.clip(share, -1, 1))
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-gain = compare_outcomes  # SHIM
-evidence = z_score  # SHIM

@@ -11,7 +11,7 @@ import torch
 
 from vitpe.checkpoints.load import read_source
 from vitpe.evaluation.auto import ResizePlanner
-from vitpe.models.config import Architecture, Plain
+from vitpe.models.config import Architecture, PlainValue
 from vitpe.models.resize import resize_model
 from vitpe.models.vit import ViT
 from vitpe.sizes import SizeLike, format_grid, format_size, parse_size
@@ -27,7 +27,7 @@ def load(
     size: SizeLike | None = None,
     method: str | None = None,
     name: str | None = None,
-    args: dict[str, Plain] | None = None,
+    args: dict[str, PlainValue] | None = None,
     grid: SizeLike | None = None,
     weights: str | None = None,
     base: str | os.PathLike[str] | None = None,
@@ -52,7 +52,7 @@ def load(
     head_settings = to_jsonable({"base": base, "classes": classes, "multi_label": multi_label})
     architecture = Architecture(name, args or {}, grid_text, weights, **head_settings)
     loaded = read_source(source, architecture)
-    loaded.require_own_answers()
+    loaded.require_same_outputs()
     logger.info(loaded.report())
     if size is None and method is None:
         return loaded.model

@@ -101,7 +101,7 @@ class PerImageScores:
         return 100 * binary_calibration_error(confidence, correct, _NUM_CALIBRATION_BINS).item()
 
     @cached_property
-    def average_precisions(self) -> tuple[float, np.ndarray] | None:
+    def jackknife_map(self) -> tuple[float, np.ndarray] | None:
         """The mean average precision, and the same with each of twenty blocks of images left out, for `jackknife`.
 
         None unless an image may have several labels.
@@ -117,8 +117,8 @@ class PerImageScores:
 
     def outcome(self) -> Outcome:
         """Return what `compare_outcomes` needs to pair these scores with others on the same images."""
-        if self.average_precisions:
-            overall, without_each_block = self.average_precisions
+        if self.jackknife_map:
+            overall, without_each_block = self.jackknife_map
             return {"map": [overall, *without_each_block.tolist()]}
         metric = "top1" if self.has("top1") else "agrees"
         outcome = {metric: self.in_split_order(metric).tolist()}
@@ -316,13 +316,3 @@ def patch_agreement(patches: Tensor, native: Tensor) -> Tensor:
     """
     grid = coarser_grid((patches.shape[2], patches.shape[3]), (native.shape[2], native.shape[3]))
     return F.cosine_similarity(pool_to_grid(patches, grid), pool_to_grid(native, grid)).mean((1, 2))
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-Tally = PerImageScores  # SHIM
-softmax_logits = expand_binary_logits  # SHIM
-rank_scores = topk_hits  # SHIM
-agreement = output_agreement  # SHIM
-similarity = output_similarity  # SHIM
-expected_loss = expected_accuracy_loss  # SHIM

@@ -23,10 +23,10 @@ from torch import Tensor
 
 from vitpe.checkpoints.load import open_source
 from vitpe.data.config import DataConfig
-from vitpe.data.depth import require_unclipped
-from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches
-from vitpe.data.readers.listing import list_images
+from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
+from vitpe.data.readers.folders import list_images
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.value_range import require_unclipped
 from vitpe.errors import UserError, require_range
 from vitpe.evaluation.auto import ResizePlanner
 from vitpe.evaluation.inference import infer, inference_batch_size
@@ -36,7 +36,7 @@ from vitpe.report.text import CsvWriter
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.utils.atomic import atomic_open, atomic_open_text
 from vitpe.utils.hardware import Hardware, choose_hardware
-from vitpe.utils.private_paths import PrivatePaths, common_folder
+from vitpe.utils.private_paths import PathRedactor, common_folder
 from vitpe.utils.run_folder import lock_file_for_writing
 from vitpe.utils.settings import Settings, build_config
 
@@ -120,14 +120,14 @@ def predict(
         classes_path = _lock_output("--out", out, (".csv", ".jsonl"), stack)
         embeddings_path = _lock_output("--embeddings", embeddings, (".npz",), stack)
         inputs = [Path(image).expanduser() for image in images]
-        files = Split.of_files("images", "", [file for path in inputs for file in _list_files(path)])
+        files = Split.from_files("images", "", [file for path in inputs for file in _list_files(path)])
         # Printed paths are left whole.
-        private_paths = PrivatePaths(_input_folders(inputs) if classes_path or embeddings_path else [])
+        private_paths = PathRedactor(_input_folders(inputs) if classes_path or embeddings_path else [])
 
         hardware = choose_hardware(device, precision)
         loaded = open_source(source, model, data)
         spec = loaded.model.spec
-        hardware = hardware.suited_to(loaded.model)
+        hardware = hardware.with_auto_precision(loaded.model)
         if not spec.classes and (classes_path or not embeddings_path):
             raise UserError(
                 f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
@@ -135,14 +135,14 @@ def predict(
             )
         require_unclipped(DatasetSplits(None, files), build_config(DataConfig, data or {}), loaded.model)
         image_size = spec.size if size is None else parse_size(size)
-        logger.info(f"{loaded.report()}\nRunning on {hardware.explained}.")
+        logger.info(f"{loaded.report()}\nRunning on {hardware.description}.")
 
         resize = ResizePlanner(loaded.model, hardware).plan(image_size, method)
         resized = resize_model(loaded.model, resize).to(hardware.device)
         if resize.size != spec.size:
             logger.info(f"Size {format_size(resize.size)}: {resize}.")
         batch_size = min(inference_batch_size(resized, hardware), _MAX_BATCH_SIZE)
-        batches = ViewBatches(files, [EvalTransform(image_size, spec.preprocessing)], batch_size)
+        batches = EvalBatches(files, [EvalTransform(image_size, spec.preprocessing)], batch_size)
 
         top = min(top, len(spec.classes))
         embedding_kind: _EmbeddingKind = "patches" if per_patch else "pooled"
@@ -157,7 +157,7 @@ def predict(
         counts = PredictionCounts(len(files))
         try:
             for prediction in predictor.predict(batches):
-                prediction.file = private_paths.hide(prediction.file)
+                prediction.file = private_paths.redact(prediction.file)
                 for handle in writers or [show]:
                     handle(prediction)
                 counts.num_done += 1
@@ -188,7 +188,7 @@ class _Predictor:
         outputs = infer(self.model, blank_image, self.hardware, self._forward)
         return (outputs.shape[1] - self.model.num_classes,)
 
-    def predict(self, batches: ViewBatches) -> Iterator[Prediction]:
+    def predict(self, batches: EvalBatches) -> Iterator[Prediction]:
         """Yield a prediction for every file, readable or not, in the files' order."""
         files = batches.split.images
         # A batch leaves out the files that cannot be read, and their messages are queued here.
@@ -229,7 +229,7 @@ class _Predictor:
         tokens = model.forward_features(images)
         outputs = model.forward_head(tokens)
         if self.embedding_kind == "patches":
-            embeddings = tokens[:, model.adapter.prefix :].flatten(1)
+            embeddings = tokens[:, model.adapter.num_prefix_tokens :].flatten(1)
         elif model.classes:
             embeddings = model.forward_head(tokens, pre_logits=True)
         else:

@@ -341,8 +341,3 @@ def _export_flags(row: Row) -> list[str]:
     for key, value in _export_settings(row).items():
         flags += [f"--{key}", str(value)]
     return flags
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-from vitpe.evaluation.intervals import SIGNIFICANCE_LEVEL as RISK  # noqa: F401, E402, E501, RUF100  # SHIM

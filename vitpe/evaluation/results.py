@@ -6,7 +6,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vitpe.sizes import Size, by_area
+from vitpe.sizes import Size, sort_by_area
 
 # The version of results.json. Format 2 adds `orientation`, `transparency` and `crop_rounding` to a row's preprocessing.
 FORMAT = 2
@@ -30,7 +30,7 @@ class Difference:
     lost: int | None = None
 
     @property
-    def clear(self) -> bool:
+    def is_significant(self) -> bool:
         """Whether the difference is significant: its interval excludes zero."""
         return self.low > 0 or self.high < 0
 
@@ -153,7 +153,7 @@ def has_native_cost(row: Row) -> bool:
 
 def list_sizes(results: SweepResults) -> list[Size]:
     """Return the sizes of the rows, smallest first."""
-    return by_area(row.size for row in results.rows)
+    return sort_by_area(row.size for row in results.rows)
 
 
 def list_sources(results: SweepResults) -> list[str]:
@@ -169,11 +169,6 @@ def best_row_by_size(results: SweepResults, source: str | None = None) -> dict[S
     source = source or results.native.source
     rows = [row for row in results.rows if row.source == source and not has_native_cost(row)]
     best_rows = {}
-    for size in by_area(row.size for row in rows):
+    for size in sort_by_area(row.size for row in rows):
         best_rows[size] = max((row for row in rows if row.size == size), key=lambda row: row.score)
     return best_rows
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-Training = TrainingSummary  # SHIM

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vitpe.data.config import DataConfig
-from vitpe.data.depth import require_unclipped
 from vitpe.data.holdout import choose_splits, infer_record
-from vitpe.data.leakage import Leak, copies_of_training, groups_in_training, learned_by, selected_by
+from vitpe.data.leakage import Leak, leak_from_duplicates, leak_from_learning, leak_from_selection, leaks_from_groups
 from vitpe.data.readers.dataset import read_dataset, read_test_split
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.value_range import require_unclipped
 from vitpe.evaluation.auto import calibration_sample
 from vitpe.models.vit import ViT
 from vitpe.utils.settings import Settings
@@ -70,20 +70,20 @@ def find_leaks(models: dict[str, ViT], splits: DatasetSplits, calibration: Split
     """
     leaks = [leak for name, model in models.items() for leak in find_model_leaks(name, model)]
     records = [model.provenance.images for model in models.values()]
-    leaks += groups_in_training(splits, records, uses_knn)
+    leaks += leaks_from_groups(splits, records, uses_knn)
     if uses_knn and splits.train:
-        leaks.append(copies_of_training(splits))
+        leaks.append(leak_from_duplicates(splits))
     if calibration:
         hint = "Name other images with --calibration, or add --calibration none."
-        leaks.append(Leak(calibration_sample(calibration).hashes(), "auto calibrates on", hint))
+        leaks.append(Leak(calibration_sample(calibration).all_hashes(), "auto calibrates on", hint))
     return leaks
 
 
 def find_model_leaks(name: str, model: ViT) -> list[Leak]:
     """Return the images on which the model's score would be too high. Messages call the model `name`."""
-    leaks = [learned_by(name, model.provenance.images)]
+    leaks = [leak_from_learning(name, model.provenance.images)]
     if model.provenance.selected:
-        leaks.append(selected_by(name, model.provenance.images))
+        leaks.append(leak_from_selection(name, model.provenance.images))
     return leaks
 
 
@@ -97,18 +97,12 @@ def infer_image_record(model: ViT, splits: DatasetSplits, config: DataConfig) ->
     if provenance.images or provenance.data is None:
         return False
     inferred = infer_record(splits, config, provenance.data, model.classes)
-    record = inferred.having_learned(provenance.images.other, provenance.images.learned_pixels)
+    record = inferred.with_learned(provenance.images.other, provenance.images.learned_pixels)
     model.provenance = replace(provenance, images=record)
     return bool(inferred)
 
 
 def record_as_learned(model: ViT, images: Split) -> None:
     """Add images to the model's record, which keeps them out of its later scores."""
-    record = model.provenance.images.having_learned(images.content_hashes, images.pixel_hashes)
+    record = model.provenance.images.with_learned(images.content_hashes, images.pixel_hashes)
     model.provenance = replace(model.provenance, images=record)
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-leaks_of = find_model_leaks  # SHIM
-complete_record = infer_image_record  # SHIM

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitpe.data.config import DataConfig
-from vitpe.data.loading.views import EvalTransform, ViewBatch, ViewBatches, read_batches
+from vitpe.data.eval_batches import EvalBatch, EvalBatches, EvalTransform, read_batches
 from vitpe.data.split import Split
 from vitpe.evaluation.inference import ModelOutput, infer_with_patches, shows_native_region
 from vitpe.evaluation.intervals import Outcome, accuracy_interval, compare_outcomes, jackknife
@@ -26,9 +26,8 @@ from vitpe.evaluation.metrics import (
     patch_agreement,
 )
 from vitpe.evaluation.results import NATIVE_COST_METHODS, Difference, Row, ScoredBy, SweepResults
-from vitpe.models.cost import forward_flops
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model
-from vitpe.models.vit import ViT
+from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware, to_device
@@ -167,7 +166,7 @@ class Sweep:
         """
         variants = list(self._variants.values())
         knn_variants = [variant for variant in variants if variant.source.output_indices is None]
-        if knn_variants and split.labelled and knn_split is not None:
+        if knn_variants and split.has_labels and knn_split is not None:
             self._build_knn_banks(knn_variants, knn_split)
         num_unreadable_before = len(self._unreadable)
 
@@ -176,8 +175,8 @@ class Sweep:
         try:
             for batch, variant_images in self._read_batches(variants, split, "Scoring"):
                 first_indices.append(int(batch.indices[0]))
-                labels = batch.labels.to(self.hardware.device) if split.labelled else None
-                self._score(variants, variant_images, labels, batch.indices)
+                labels = batch.labels.to(self.hardware.device) if split.has_labels else None
+                self._score_batch(variants, variant_images, labels, batch.indices)
         except KeyboardInterrupt:
             _drop_unfinished_batch(variants)
             interrupted = True
@@ -187,13 +186,13 @@ class Sweep:
         if not self._reference.scores.batches:
             if interrupted:
                 raise KeyboardInterrupt
-            raise split.nothing_readable()
+            raise split.nothing_readable_error()
         self._require_enough_readable(split, len(self._unreadable) - num_unreadable_before)
 
         baselines = self._baseline_by_size()
         return SweepResults(
             rows=[self._make_row(method, variant, baselines[variant.transform.size]) for method, variant in self._rows],
-            native=self._make_row(self._reference.resize.kernel, self._reference, baseline=self._reference),
+            native=self._make_row(self._reference.resize.interpolation, self._reference, baseline=self._reference),
             dataset=self.config.dataset or "",
             split=split.name,
             images=len(split),
@@ -230,12 +229,12 @@ class Sweep:
 
     def _read_batches(
         self, variants: list[_Variant], split: Split, title: str
-    ) -> Iterator[tuple[ViewBatch, list[Tensor]]]:
+    ) -> Iterator[tuple[EvalBatch, list[Tensor]]]:
         """Yield this rank's batches, each with its images for every variant, on the device."""
         transforms = list(dict.fromkeys(variant.transform for variant in variants))
         # A seeded shuffle, so that what an interrupted sweep has scored is a fair sample.
         order = np.random.default_rng(0).permutation(len(split))
-        batches = ViewBatches(split, transforms, self._batch_size(variants, transforms), order)
+        batches = EvalBatches(split, transforms, self._batch_size(variants, transforms), order)
         batch_numbers = range(distributed.rank(), len(batches), distributed.world_size())
         device = self.hardware.device
         title = f"{title} {split.name}"
@@ -269,13 +268,13 @@ class Sweep:
 
         label_batches, *feature_batches = _gather_batches(first_indices, [label_batches, *feature_batches])
         if not label_batches:
-            raise split.nothing_readable()
+            raise split.nothing_readable_error()
         self._require_enough_readable(split, len(self._unreadable))
         self._knn_labels = torch.cat(label_batches).to(self.hardware.device)
         for variant, features in zip(variants, feature_batches, strict=True):
             variant.knn_bank = F.normalize(torch.cat(features).to(self.hardware.device))
 
-    def _score(
+    def _score_batch(
         self, variants: list[_Variant], variant_images: list[Tensor], labels: Tensor | None, indices: Tensor
     ) -> None:
         """Run every variant on one batch, and add the batch to its scores."""
@@ -351,8 +350,8 @@ class Sweep:
         )
         if has_labels:
             row.top1_interval = accuracy_interval(scores.in_split_order("top1"), scores.groups_in_split_order())
-        if scores.average_precisions:
-            precision = jackknife(*scores.average_precisions)
+        if scores.jackknife_map:
+            precision = jackknife(*scores.jackknife_map)
             row.map = precision.points
             row.map_interval = (max(precision.low, 0), min(precision.high, 100))
 
@@ -394,7 +393,7 @@ def _gather_scores(variants: list[_Variant], first_indices: list[int], split: Sp
     all_batches = _gather_batches(first_indices, [variant.scores.batches for variant in variants])
     all_seconds = _gather_batches(first_indices, [variant.scores.seconds for variant in variants])
     for variant, batches, seconds in zip(variants, all_batches, all_seconds, strict=True):
-        variant.scores = PerImageScores(batches, seconds, split.group_numbers)
+        variant.scores = PerImageScores(batches, seconds, split.group_indices)
 
 
 def _gather_batches(first_indices: list[int], columns: list[list[Any]]) -> list[list[Any]]:

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vitpe.data.loading.views import EvalTransform, ViewBatches
+from vitpe.data.eval_batches import EvalBatches, EvalTransform
 from vitpe.data.split import Split
 from vitpe.evaluation.inference import tokens_to_feature_map
 from vitpe.evaluation.results import Row, SweepResults, best_row_by_size
@@ -171,7 +171,7 @@ def _read_images(split: Split, indices: list[int], model: ViT, sizes: list[Size]
     if not indices:
         return {}
     transforms = [EvalTransform(size, model.preprocessing) for size in sizes]
-    batch = ViewBatches(split, transforms, 1)[np.array(indices)]
+    batch = EvalBatches(split, transforms, 1)[np.array(indices)]
     return {index: [view[position] for view in batch.views] for position, index in enumerate(batch.indices.tolist())}
 
 

@@ -9,13 +9,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.folder import read_json
 from vitpe.exporters.formats import TRANSFORMERS, ExportFormat
 from vitpe.exporters.timm import CONFIG_FILE
-from vitpe.models.cost import forward_flops
 from vitpe.models.spec import ModelSpec
-from vitpe.models.vit import ViT
-from vitpe.report.page import render_text
+from vitpe.models.vit import ViT, forward_flops
+from vitpe.report.page import render_template
 from vitpe.utils.atomic import write_atomically
 from vitpe.utils.console import printable
 from vitpe.utils.private_paths import public_name
@@ -56,7 +55,7 @@ def write_card(
     folder_name = folder.resolve().name
     recipe = provenance.recipe or {}
     data_settings = provenance.data or {}
-    card = render_text(
+    card = render_template(
         "card.md",
         model=model,
         format=export_format,
@@ -65,7 +64,7 @@ def write_card(
         base_model=_display_name(recipe.get("source")),
         dataset=_display_name(data_settings.get("dataset")),
         origin_notes=[_escape_markdown(note) for note in origin_notes],
-        score=_escape_markdown(provenance.scores[0].words) if provenance.scores else None,
+        score=_escape_markdown(provenance.scores[0].text) if provenance.scores else None,
         num_parameters=sum(parameter.numel() for parameter in model.parameters()),
         gflops=forward_flops(model, model.size) / 1e9,
         class_names=_list_classes(model.spec),
@@ -88,7 +87,7 @@ def render_prediction_code(model: ViT, export_format: ExportFormat, export_dir: 
     transformers_class = None
     if export_format is TRANSFORMERS:
         transformers_class = read_json(export_dir / CONFIG_FILE)["architectures"][0]
-    return render_text(
+    return render_template(
         "predict.py",
         spec=model.spec,
         preprocessing=model.preprocessing,

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from vitpe.checkpoints.load import ModelLike, open_source
+from vitpe.checkpoints.native import scores_from_results, scores_from_text
 from vitpe.checkpoints.pos_embed import TABLE_FILE, write_table
-from vitpe.checkpoints.scores import own_score, scores_in
 from vitpe.choices import check_methods
 from vitpe.errors import UserError
-from vitpe.evaluation.auto import ResizePlanner, calibration_images, calibration_sample
+from vitpe.evaluation.auto import ResizePlanner, calibration_sample, read_calibration_images
 from vitpe.evaluation.evaluate import evaluate
 from vitpe.evaluation.results import NATIVE_COST_METHODS
 from vitpe.evaluation.seen_images import record_as_learned
@@ -23,7 +23,7 @@ from vitpe.exporters.card import write_card
 from vitpe.exporters.formats import MODEL_FILES, TIMM, ExportFormat, get_format
 from vitpe.exporters.timm import build_timm_model, check_timm_support
 from vitpe.exporters.verification import verify_export
-from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, sampled_resize
+from vitpe.models.resize import ResizeSpec, plan_resize, plan_span_resize, resize_model
 from vitpe.models.vit import ViT
 from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.utils.atomic import atomic_dir
@@ -104,13 +104,13 @@ def export(
     with _lock_output(out, table_only) as out_path:
         # Load the model, and the images on which auto calibrates.
         hardware = choose_hardware(device, precision)
-        images = calibration_images(None if calibration is None else os.fspath(calibration))
+        images = read_calibration_images(None if calibration is None else os.fspath(calibration))
         source = open_source(model, architecture, preprocessing, native_size)
         logger.info(source.report())
         original = source.model
         if images:
-            hardware = hardware.suited_to(original)
-            logger.info(f"Calibrating on {hardware.explained}.")
+            hardware = hardware.with_auto_precision(original)
+            logger.info(f"Calibrating on {hardware.description}.")
             original = original.to(hardware.device)
 
         # Resize it.
@@ -137,7 +137,9 @@ def export(
         if score_on is not None:
             score = _measure_score(resized, score_on, device, precision)
         history = resized.provenance.history | {"moved": resize.settings(resized)}
-        resized.provenance = dataclasses.replace(resized.provenance, history=history, scores=own_score(resized, score))
+        resized.provenance = dataclasses.replace(
+            resized.provenance, history=history, scores=scores_from_text(resized, score)
+        )
 
         # Write it, verify it, and add its model card.
         difference = write_export(resized, export_format, out_path, source.name, origin_notes)
@@ -224,7 +226,7 @@ def _plan_explicit_resize(
     if temperature is None:
         temperature = 1.0
     interpolation = None if method == "auto" else method
-    return sampled_resize(model, new_size, span_grid, temperature, interpolation)
+    return plan_span_resize(model, new_size, span_grid, temperature, interpolation)
 
 
 def _known_scores(model: ViT) -> dict[ResizeSpec, str]:
@@ -233,9 +235,9 @@ def _known_scores(model: ViT) -> dict[ResizeSpec, str]:
         return {}
     checksum = model.checksum()
     return {
-        plan_resize(model, score.size, score.method): score.words
+        plan_resize(model, score.size, score.method): score.text
         for score in model.provenance.scores
-        if score.of == checksum and score.method != "rescale"
+        if score.checksum == checksum and score.method != "rescale"
     }
 
 
@@ -253,9 +255,9 @@ def _describe_resize(model: ViT, resize: ResizeSpec, known_scores: dict[ResizeSp
 def _measure_score(model: ViT, data: Any, device: str, precision: str) -> str:
     """Evaluate the model at its native size, and return the score as text for its card."""
     results = evaluate(model, data, sizes=[model.size], methods=[model.spec.method], device=device, precision=precision)
-    scores = scores_in(dataclasses.asdict(results), model)
+    scores = scores_from_results(dataclasses.asdict(results), model)
     if not scores:
         raise UserError(f"The images of {results.dataset} have no labels to score. Leave out --score_on.")
     for note in results.notes:
         logger.info(note)
-    return scores[0].words
+    return scores[0].text

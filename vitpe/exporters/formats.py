@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from vitpe.checkpoints.lora import ADAPTER_CONFIG
+from vitpe.checkpoints.folder import ADAPTER_CONFIG
 from vitpe.errors import UserError, did_you_mean
 from vitpe.exporters import onnx, timm, transformers
 from vitpe.models.vit import ViT

@@ -16,13 +16,12 @@ from jinja2 import StrictUndefined, Template
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.onnx_weights import locate_weights
+from vitpe.checkpoints.native import ONNX_FILE, index_onnx_weights
 from vitpe.errors import UserError, import_extra
 from vitpe.models.vit import ViT
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 
-ONNX_FILE = "model.onnx"
 # Weights past 2 GB, the limit of one ONNX file, go in the second file.
 ONNX_FILES = (ONNX_FILE, f"{ONNX_FILE}.data")
 
@@ -142,8 +141,8 @@ def _save_with_metadata(program: Any, model: ViT, folder: Path) -> None:
     vitpe_fields = {
         **native.describe_export(provenance),
         "model": spec.to_dict(),
-        "score": provenance.scores[0].words if provenance.scores else None,
-        "tensors": locate_weights(model.state_dict(), graph),
+        "score": provenance.scores[0].text if provenance.scores else None,
+        "tensors": index_onnx_weights(model.state_dict(), graph),
         "checksum": model.checksum(),
     }
     metadata = {

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.integrity import checked_safetensors
-from vitpe.checkpoints.model_io import describe_io
+from vitpe.checkpoints.native import extra_spec_fields
+from vitpe.checkpoints.weights_file import serialize_with_checksum
 from vitpe.errors import UserError
 from vitpe.models.backbone import create_backbone
 from vitpe.models.config import TRAINING_ARGS
@@ -24,7 +24,7 @@ def write_timm(model: ViT, folder: Path) -> None:
     """Write a folder that `timm.create_model("local-dir:...", pretrained=True)` opens."""
     timm_model = build_timm_model(model).cpu()
     state_dict = {key: tensor.contiguous() for key, tensor in timm_model.state_dict().items()}
-    write_atomically(folder / WEIGHTS_FILE, checked_safetensors(state_dict))
+    write_atomically(folder / WEIGHTS_FILE, serialize_with_checksum(state_dict))
     write_atomically(folder / CONFIG_FILE, json.dumps(_build_config(model), indent=2) + "\n")
 
 
@@ -78,8 +78,8 @@ def _build_config(model: ViT) -> dict[str, Any]:
     provenance = model.provenance
     vitpe_fields = {
         **native.describe_export(provenance),
-        **describe_io(spec),
-        "score": provenance.scores[0].words if provenance.scores else None,
+        **extra_spec_fields(spec),
+        "score": provenance.scores[0].text if provenance.scores else None,
         **provenance.history,
     }
     config: dict[str, Any] = {

@@ -15,13 +15,13 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.image_processor import image_processor_settings
-from vitpe.checkpoints.integrity import checked_safetensors
-from vitpe.checkpoints.model_io import describe_io
-from vitpe.checkpoints.renaming import rename
+from vitpe.checkpoints.convert import rename_keys
+from vitpe.checkpoints.image_processor import image_processor_config
+from vitpe.checkpoints.native import extra_spec_fields
+from vitpe.checkpoints.weights_file import serialize_with_checksum
 from vitpe.errors import UserError, import_extra
 from vitpe.exporters.timm import CONFIG_FILE, WEIGHTS_FILE, build_timm_model
-from vitpe.models.attention import is_standard
+from vitpe.models.attention import is_standard_block
 from vitpe.models.spec import ModelSpec
 from vitpe.models.vit import ViT
 from vitpe.sizes import as_timm_arg
@@ -77,9 +77,9 @@ def write_transformers(model: ViT, folder: Path) -> None:
     state_dict = _convert_state_dict(model, timm_model, model_type)
     # Query, key and value are views of one tensor, and safetensors refuses tensors that share memory.
     state_dict = {key: tensor.contiguous().clone() for key, tensor in state_dict.items()}
-    write_atomically(folder / WEIGHTS_FILE, checked_safetensors(state_dict))
+    write_atomically(folder / WEIGHTS_FILE, serialize_with_checksum(state_dict))
 
-    processor_config = image_processor_settings(model.size, model.preprocessing)
+    processor_config = image_processor_config(model.size, model.preprocessing)
     write_atomically(folder / PROCESSOR_FILE, json.dumps(processor_config, indent=2) + "\n")
 
     config = {
@@ -120,7 +120,7 @@ def _find_unsupported_part(model: ViT) -> str | None:
     timm_model: Any = build_timm_model(model)
     if not isinstance(timm_model, VisionTransformer):
         return f"timm's {type(timm_model).__name__} layers"
-    if not all(is_standard(block) and type(block.mlp) is Mlp for block in timm_model.blocks):
+    if not all(is_standard_block(block) and type(block.mlp) is Mlp for block in timm_model.blocks):
         return "gated, parallel or post-norm blocks"
     if not model.adapter.has_plain_patches:
         return "a convolutional stem"
@@ -196,7 +196,7 @@ def _architecture_config(model: ViT, timm_model: Any, model_type: str) -> dict[s
         "patch_size": as_timm_arg(model.patch),
     }
     if model_type == "dinov2_with_registers":
-        config["num_register_tokens"] = model.adapter.prefix - 1
+        config["num_register_tokens"] = model.adapter.num_prefix_tokens - 1
     if model_type in _DINOV2_TYPES:
         config["mlp_ratio"] = block.mlp.fc1.out_features // model.embed_dim
     else:
@@ -221,7 +221,7 @@ def _vitpe_config(model: ViT) -> dict[str, Any]:
     spec = model.spec
     config = {
         **native.describe_export(model.provenance),
-        **describe_io(spec),
+        **extra_spec_fields(spec),
         "crop_pct": spec.preprocessing.crop_pct,
     }
     if spec.descriptions:
@@ -254,9 +254,9 @@ def _convert_state_dict(model: ViT, timm_model: Any, model_type: str) -> dict[st
     _convert_embeddings(backbone, model, model_type)
     for index in range(len(timm_model.blocks)):
         _convert_block(backbone, f"blocks.{index}", model_type)
-    backbone = rename(backbone, _COMMON_RENAMES)
+    backbone = rename_keys(backbone, _COMMON_RENAMES)
     if model_type not in _DINOV2_TYPES:
-        backbone = rename(backbone, _VIT_RENAMES)
+        backbone = rename_keys(backbone, _VIT_RENAMES)
     if not head:
         return backbone
 
@@ -264,7 +264,7 @@ def _convert_state_dict(model: ViT, timm_model: Any, model_type: str) -> dict[st
         # DINOv2's classifier also reads the mean patch, which gets weights of zero.
         head["head.weight"] = F.pad(head["head.weight"], (0, model.embed_dim))
     classifier_name = "cls_classifier" if model_type == "deit" else "classifier"
-    head = rename(head, {r"^head_dist": "distillation_classifier", r"^head": classifier_name})
+    head = rename_keys(head, {r"^head_dist": "distillation_classifier", r"^head": classifier_name})
     return {f"{model_type}.{key}": tensor for key, tensor in backbone.items()} | head
 
 
@@ -274,7 +274,7 @@ def _convert_embeddings(state_dict: dict[str, Tensor], model: ViT, model_type: s
     Where transformers has a bias, a table or a row of the table that the model lacks, it is filled with zeros.
     """
     embed_dim = model.embed_dim
-    num_prefix_tokens = model.adapter.prefix
+    num_prefix_tokens = model.adapter.num_prefix_tokens
     rows, columns = model.grid_at(model.size)
     state_dict.setdefault("patch_embed.proj.bias", torch.zeros(embed_dim))
 

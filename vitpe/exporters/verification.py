@@ -12,9 +12,9 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from vitpe.data.loading.views import EvalTransform, read_view
+from vitpe.data.eval_batches import EvalTransform, read_all_images
+from vitpe.data.resize import resize_batch
 from vitpe.data.split import Split
-from vitpe.data.transforms.resize import resize_batch
 from vitpe.errors import UserError, import_extra
 from vitpe.evaluation.inference import require_finite
 from vitpe.exporters.card import render_prediction_code
@@ -49,7 +49,7 @@ def verify_export(model: ViT, export_format: ExportFormat, export_dir: Path, sou
     """
     with TemporaryDirectory() as image_dir:
         files = _write_sample_images(model, Path(image_dir))
-        pixels = read_view(Split.of_files("images", "", files), EvalTransform(model.size, model.preprocessing))
+        pixels = read_all_images(Split.from_files("images", "", files), EvalTransform(model.size, model.preprocessing))
         model_outputs = require_finite(model(model.preprocessing.normalize(pixels)), source, model.size)
 
         code = render_prediction_code(model, export_format, export_dir, load_from=str(export_dir))

@@ -16,7 +16,7 @@ from timm.models import VisionTransformer
 from timm.models.eva import Eva
 from torch import Tensor, nn
 
-from vitpe.choices import Combine
+from vitpe.choices import CombineMode
 from vitpe.errors import UserError
 from vitpe.models.config import PositionKind
 from vitpe.position.tables import PositionTable
@@ -34,7 +34,7 @@ class PositionLayout(NamedTuple):
     patch: Size
     grid: Size | None
     position: PositionKind
-    combine: Combine = "concat"
+    combine: CombineMode = "concat"
     method: str = "timm"
 
 
@@ -75,8 +75,8 @@ class Adapter:
         backbone_args: Arguments that a backbone needs and a stock model does not.
         can_skip_init: Whether the class takes `weight_init="skip"`, for weights that are about to be loaded.
         keeps_aspect: Whether the table is stretched alike along both axes, to the grid's longer side.
-        prefix: The number of class, distillation and register tokens.
-        prefix_rows: How many rows of the table belong to those tokens. In DeiT III and with registers, none do.
+        num_prefix_tokens: The number of class, distillation and register tokens.
+        num_prefix_rows: How many rows of the table belong to those tokens. In DeiT III and with registers, none do.
     """
 
     timm_class: ClassVar[type[nn.Module]]
@@ -89,9 +89,9 @@ class Adapter:
     def __init__(self, backbone: Any, has_position: bool) -> None:
         self.backbone = backbone
         self.embed_dim: int = backbone.embed_dim
-        self.prefix: int = backbone.num_prefix_tokens
+        self.num_prefix_tokens: int = backbone.num_prefix_tokens
         self._has_concat_head = False
-        self.prefix_rows = self._remove_table(RemovedPosEmbed() if has_position else None)
+        self.num_prefix_rows = self._remove_table(RemovedPosEmbed() if has_position else None)
 
     def _remove_table(self, placeholder: RemovedPosEmbed | None) -> int:
         """Replace the backbone's table by `placeholder`, and return how many prefix rows it had."""
@@ -99,7 +99,7 @@ class Adapter:
         self.backbone.pos_embed = placeholder
         # This turns off timm's check of the image size, whose message would make a compiler specialise on each size.
         self.backbone.patch_embed.img_size = None
-        return 0 if self.backbone.no_embed_class else self.prefix
+        return 0 if self.backbone.no_embed_class else self.num_prefix_tokens
 
     # Converting from and to stock models.
 
@@ -109,7 +109,7 @@ class Adapter:
         return inspect.signature(cls.timm_class).parameters
 
     @classmethod
-    def layout_of(cls, stock: Any) -> PositionLayout:
+    def read_layout(cls, stock: Any) -> PositionLayout:
         """Read a stock model's patch size, grid and kind of table."""
         return PositionLayout(
             patch=stock.patch_embed.feat_ratio(as_scalar=False),
@@ -168,7 +168,7 @@ class Adapter:
         return isinstance(self.patch_layer, PatchEmbed)
 
     @property
-    def patch_kernel_size(self) -> int:
+    def patch_weight_numel(self) -> int:
         """The number of weights that each patch is multiplied by. A hybrid's stem is not counted."""
         return sum(weight.numel() for weight in self.patch_layer.proj.parameters() if weight.ndim > 1)
 
@@ -263,7 +263,7 @@ class Adapter:
         """Pool the tokens and, unless `pre_logits`, apply the classifier."""
         if not self._has_concat_head:
             return self.backbone.forward_head(tokens, pre_logits=pre_logits)
-        features = torch.cat([tokens[:, 0], tokens[:, self.prefix :].mean(1)], dim=1)
+        features = torch.cat([tokens[:, 0], tokens[:, self.num_prefix_tokens :].mean(1)], dim=1)
         return features if pre_logits else self.backbone.head(features)
 
     # Changes to the backbone, in place.
@@ -282,7 +282,7 @@ class Adapter:
         """Resample the patch projection's weights to another patch size."""
         self.patch_layer.set_input_size(patch_size=patch)
 
-    def start_mlps_at_unit_gain(self) -> None:
+    def init_mlp_fan_in(self) -> None:
         """Initialise each MLP's first matrix with variance 1 / fan-in."""
         for name, weight in self.blocks.named_parameters():
             if _FIRST_MLP_WEIGHT.search(name):

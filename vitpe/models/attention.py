@@ -166,6 +166,3 @@ def _finish_block(block: Block, tokens: Tensor, head_outputs: Tensor) -> Tensor:
     attended = attn.proj_drop(attn.proj(attn.norm(head_outputs.transpose(1, 2).flatten(2))))
     tokens = tokens + block.drop_path1(block.ls1(attended))
     return tokens + block.drop_path2(block.ls2(block.mlp(block.norm2(tokens))))
-
-
-is_standard = is_standard_block  # SHIM

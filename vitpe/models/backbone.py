@@ -86,7 +86,7 @@ def default_position_settings(name: str | None) -> dict[str, Any]:
         return {}
     with torch.device("meta"):
         stock = create_backbone(name, {}, size=(224, 224), num_classes=0)
-        layout = adapter_for(name).layout_of(stock)
+        layout = adapter_for(name).read_layout(stock)
     return {"position": layout.position, "combine": layout.combine}
 
 
@@ -131,13 +131,13 @@ class PosEmbedTable(NamedTuple):
     Attributes:
         rows: `[1, num_prefix_rows + H*W, D]`.
         grid: `(H, W)`.
-        owners: The token that each prefix row belongs to, as `prefix_row_names` names it.
+        prefix_names: The token that each prefix row belongs to, as `prefix_row_names` names it.
         method: The resampling convention.
     """
 
     rows: Tensor
     grid: Size
-    owners: list[str]
+    prefix_names: list[str]
     method: str
 
 
@@ -146,7 +146,7 @@ def get_pos_embed_table(timm_model: Any) -> PosEmbedTable:
     table = get_pos_embed_parameter(timm_model).detach()
     if isinstance(timm_model, NaFlexVit):
         # It stores [1, H, W, D], with no prefix rows.
-        method = NaFlexAdapter.layout_of(timm_model).method
+        method = NaFlexAdapter.read_layout(timm_model).method
         return PosEmbedTable(table.flatten(1, 2), (table.shape[1], table.shape[2]), [], method)
 
     patch_embed = getattr(timm_model, "patch_embed", None)
@@ -182,7 +182,3 @@ def prefix_row_names(tensors: dict[str, Any]) -> list[str]:
 def timm_model_name(timm_model: nn.Module) -> str:
     """Return a timm model's architecture name or, if it has none, the name of its class."""
     return getattr(timm_model, "pretrained_cfg", {}).get("architecture") or type(timm_model).__name__
-
-
-check_class = check_timm_class  # SHIM
-usual_scheme = default_position_settings  # SHIM

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vitpe.choices import Combine, Offsets, TableInit
+from vitpe.choices import CombineMode, OffsetMode, TableInit
 from vitpe.errors import require_range
 
 PositionKind = Literal["learned_1d", "learned_2d", "sincos", "none"]
@@ -61,9 +61,9 @@ class ModelConfig(Architecture):
     position: PositionKind = "learned_1d"
     relative: RelativeKind = "none"
     rope: RopeKind = "axial"
-    offsets: Offsets = "stretch"
+    offsets: OffsetMode = "stretch"
     relative_scale: float = 1.0
-    combine: Combine = "concat"
+    combine: CombineMode = "concat"
     table_init: TableInit = "normal"
     table_scale: float | None = None
     mlp_init: Literal["timm", "fan_in"] = "timm"
@@ -79,6 +79,3 @@ class ModelConfig(Architecture):
         if self.drop_path is None:
             return self.args
         return self.args | {"drop_path_rate": self.drop_path}
-
-
-Plain = PlainValue  # SHIM

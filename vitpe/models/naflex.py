@@ -58,7 +58,7 @@ class NaFlexAdapter(Adapter):
         return [field.name for field in fields(NaFlexVitCfg)]
 
     @classmethod
-    def layout_of(cls, stock: Any) -> PositionLayout:
+    def read_layout(cls, stock: Any) -> PositionLayout:
         """Read a stock model's patch size, grid, kind of table and resampling method."""
         embeds = stock.embeds
         patch = parse_size(embeds.patch_size)

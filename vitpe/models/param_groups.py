@@ -23,14 +23,14 @@ class ParamRole(NamedTuple):
         kind: What the parameter is. Only a "matrix" gets weight decay.
         depth: Its number of layers below the head, for layer-wise learning rate decay. The embeddings are deepest.
         in_head: Whether it belongs to the classifier.
-        hidden_matrices: How many matrices between hidden layers it stacks, for Muon: 3 for queries, keys and values,
+        num_hidden_matrices: How many hidden matrices it stacks, for Muon: 3 for queries, keys and values,
             and 0 for a parameter that is no such matrix.
     """
 
     kind: ParamKind
     depth: int = 0
     in_head: bool = False
-    hidden_matrices: int = 0
+    num_hidden_matrices: int = 0
 
 
 def parameter_roles(model: nn.Module) -> dict[str, ParamRole]:
@@ -77,7 +77,7 @@ def _module_roles(module: Any, group_matcher: Any) -> dict[str, ParamRole]:
             kind=_parameter_kind(name, parameter, skips_decay=name in no_weight_decay),
             depth=head_layer_id - layer_id,
             in_head=id(parameter) in head_parameter_ids,
-            hidden_matrices=_count_hidden_matrices(name, parameter, in_block=0 < layer_id < head_layer_id),
+            num_hidden_matrices=_count_hidden_matrices(name, parameter, in_block=0 < layer_id < head_layer_id),
         )
     return roles
 
@@ -106,6 +106,3 @@ def _count_hidden_matrices(name: str, parameter: Tensor, in_block: bool) -> int:
     if name.endswith("qkv.weight") and len(parameter) % 3 == 0:
         return 3
     return 1
-
-
-Role = ParamRole  # SHIM

@@ -14,7 +14,7 @@ from vitpe.errors import UserError, require_range
 from vitpe.models.vit import ViT
 from vitpe.position.resample import can_crop
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, as_timm_arg, check_pixels, format_grid, format_size
+from vitpe.sizes import Size, as_timm_arg, check_pixel_limit, format_grid, format_size
 
 # The limit on a resized patch projection and the matrix that resamples it, together: 2 GB of float32.
 _MAX_PATCH_RESIZE_VALUES = 2**29
@@ -30,14 +30,14 @@ class ResizeSpec:
 
     Attributes:
         size: The size that the model sees.
-        kernel: The convention by which the table is resampled.
+        interpolation: The convention by which the table is resampled.
         span: The table is resampled to this grid, and then its centre is cropped. None stretches all of it.
         temperature: Multiplies the attention logits.
         patch: A new patch size.
     """
 
     size: Size
-    kernel: str
+    interpolation: str
     span: Size | None = None
     temperature: float = 1.0
     patch: Size | None = None
@@ -47,7 +47,7 @@ class ResizeSpec:
         span = self.span or resized_model.grid_at(self.size)
         settings: dict[str, Any] = {}
         if not self._changes_only_patch:
-            settings = {"span": list(span), "temperature": self.temperature, "method": self.kernel}
+            settings = {"span": list(span), "temperature": self.temperature, "method": self.interpolation}
         if self.patch is not None:
             settings["patch"] = list(self.patch)
         return settings
@@ -59,7 +59,7 @@ class ResizeSpec:
         if self.span:
             parts.append(f"span {format_grid(self.span)}")
         elif not self._changes_only_patch:
-            parts.append(f"'{self.kernel}' interpolation")
+            parts.append(f"'{self.interpolation}' interpolation")
         if self.temperature != 1:
             parts.append(f"temperature {self.temperature:g}")
         return ", ".join(parts)
@@ -79,7 +79,7 @@ def resize_model(model: ViT, resize: ResizeSpec) -> ViT:
     if table is not None and (grid != table.grid or resize.span):
         span = resized.adapter.table_grid(resize.span or grid)
         grid = resized.adapter.table_grid(grid)
-        table.regrid(span, resize.kernel)
+        table.regrid(span, resize.interpolation)
         table.regrid(grid, "crop")
     if resize.temperature != 1:
         # The temperature is folded into the weights, so that stock timm needs nothing new.
@@ -174,7 +174,7 @@ def set_patch_size(model: ViT, patch: Size) -> None:
         raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
     rows, columns = model.grid_at(model.size)
     size = (rows * patch[0], columns * patch[1])
-    check_pixels(size)
+    check_pixel_limit(size)
     values_per_pixel = math.prod(model.patch) + model.channels * model.embed_dim
     max_pixels = _MAX_PATCH_RESIZE_VALUES // values_per_pixel
     if math.prod(patch) > max_pixels:
@@ -205,9 +205,3 @@ def with_preprocessing(model: ViT, preprocessing: Preprocessing) -> ViT:
     new_model.load_state_dict(state_dict)
     new_model.provenance = model.provenance
     return new_model.eval()
-
-
-NotApplicable = MethodNotApplicable  # SHIM
-change_patch = set_patch_size  # SHIM
-sampled_resize = plan_span_resize  # SHIM
-with_patch = with_patch_size  # SHIM

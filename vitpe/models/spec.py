@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from vitpe.choices import ClassOrder, Combine, Offsets
+from vitpe.choices import ClassOrder, CombineMode, OffsetMode
 from vitpe.errors import UserError
 from vitpe.models.config import PlainValue, PositionKind, RelativeKind, RopeKind
 from vitpe.preprocessing import Preprocessing
@@ -41,11 +41,11 @@ class ModelSpec:
     size: Size
     args: dict[str, PlainValue] = field(default_factory=dict)
     position: PositionKind = "learned_1d"
-    combine: Combine = "concat"
+    combine: CombineMode = "concat"
     grid: Size | None = None
     relative: RelativeKind = "none"
     rope: RopeKind = "axial"
-    offsets: Offsets = "stretch"
+    offsets: OffsetMode = "stretch"
     relative_grid: Size | None = None
     method: str = "timm"
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
@@ -107,16 +107,16 @@ class RecordedScore:
     """A score that was measured earlier, kept for an export's model card.
 
     Attributes:
-        of: The checksum of the model that was scored, before it was resized.
+        checksum: The checksum of the model that was scored, before it was resized.
         size: The size that it was scored at.
         method: The method that resized it.
-        words: The score as a phrase, such as "91.2% top-1 accuracy ... on 10,000 images".
+        text: The score as a phrase, such as "91.2% top-1 accuracy ... on 10,000 images".
     """
 
-    of: int
+    checksum: int
     size: Size
     method: str
-    words: str
+    text: str
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class ViT(nn.Module):
         if spec.concat_mean_patch:
             self.adapter.use_concat_head(spec.outputs)
         self.embed_dim = self.adapter.embed_dim
-        self.prefix_rows = self.adapter.prefix_rows
+        self.num_prefix_rows = self.adapter.num_prefix_rows
 
         native_grid = patch_grid(spec.size, self.patch)
         table_grid = spec.grid or self.adapter.table_grid(native_grid)
@@ -93,32 +93,32 @@ class ViT(nn.Module):
 
     # The forward pass.
 
-    def forward(self, images: Tensor, keep_indices: Tensor | None = None, lean: bool = False) -> Tensor:
+    def forward(self, images: Tensor, keep_indices: Tensor | None = None, prune_last_block: bool = False) -> Tensor:
         """Return the logits, or the features of a model with no head.
 
         Args:
             images: `[N, C, H, W]`, normalised.
             keep_indices: For patch dropout, `[N, K]` raster-order indices of the only patches that each image keeps.
-            lean: In the last block, compute only the tokens that the head reads. The result differs by rounding.
+            prune_last_block: Compute only the tokens that the head reads there. The result differs by rounding.
         """
-        return self.forward_head(self._encode(images, keep_indices, lean))
+        return self.forward_head(self._encode(images, keep_indices, prune_last_block))
 
     def forward_features(self, images: Tensor) -> Tensor:
         """Return every token after the last block, prefix tokens first."""
-        return self._encode(images, keep_indices=None, lean=False)
+        return self._encode(images, keep_indices=None, prune_last_block=False)
 
     def forward_head(self, tokens: Tensor, pre_logits: bool = False) -> Tensor:
         """Return the outputs for those tokens or, with `pre_logits`, the pooled features that the head reads."""
         return self.adapter.forward_head(tokens, pre_logits)
 
-    def _encode(self, images: Tensor, keep_indices: Tensor | None, lean: bool) -> Tensor:
+    def _encode(self, images: Tensor, keep_indices: Tensor | None, prune_last_block: bool) -> Tensor:
         tokens = self.embed(images, keep_indices)
-        positions = self.places(images, keep_indices)
+        positions = self.patch_positions(images, keep_indices)
         for layer in range(len(self.adapter.blocks)):
             if self.adapter.grad_checkpointing and torch.is_grad_enabled():
-                tokens = checkpoint(self.run_block, layer, tokens, positions, lean, use_reentrant=False)
+                tokens = checkpoint(self.run_block, layer, tokens, positions, prune_last_block, use_reentrant=False)
             else:
-                tokens = self.run_block(layer, tokens, positions, lean)
+                tokens = self.run_block(layer, tokens, positions, prune_last_block)
         return self.adapter.after_blocks(tokens)
 
     def embed(self, images: Tensor, keep_indices: Tensor | None = None) -> Tensor:
@@ -127,39 +127,41 @@ class ViT(nn.Module):
             raise UserError(f"The model takes images of shape [N, {self.channels}, H, W], not {list(images.shape)}.")
         grid = self.grid_at((images.shape[2], images.shape[3]))
         patches = self.adapter.embed_patches(images, grid)
-        if self.position is not None and not self.prefix_rows:
+        if self.position is not None and not self.num_prefix_rows:
             patches = patches + self.position(grid)
         prefix_tokens = [token.expand(patches.shape[0], -1, -1) for token in self.adapter.prefix_tokens().values()]
         tokens = torch.cat([*prefix_tokens, patches], dim=1)
-        if self.position is not None and self.prefix_rows:
+        if self.position is not None and self.num_prefix_rows:
             tokens = tokens + self.position(grid)
         if keep_indices is not None:
-            tokens = attention.gather_tokens(tokens, keep_indices, self.adapter.prefix, dim=1)
+            tokens = attention.gather_tokens(tokens, keep_indices, self.adapter.num_prefix_tokens, dim=1)
         return self.adapter.before_blocks(tokens)
 
-    def places(self, images: Tensor, keep_indices: Tensor | None = None) -> PatchPositions:
+    def patch_positions(self, images: Tensor, keep_indices: Tensor | None = None) -> PatchPositions:
         """Return the positions that `run_block` takes. Call this once for a pass: in training it may be random."""
         grid = self.grid_at((images.shape[2], images.shape[3]))
         return PatchPositions(grid, keep_indices, self.adapter.rope_embeddings(grid, keep_indices))
 
-    def run_block(self, layer: int, tokens: Tensor, positions: PatchPositions, lean: bool = False) -> Tensor:
+    def run_block(
+        self, layer: int, tokens: Tensor, positions: PatchPositions, prune_last_block: bool = False
+    ) -> Tensor:
         """Run one block, by timm's own `forward` unless a relative scheme or a faster path calls for another.
 
         Args:
             layer: The block's index.
             tokens: `[N, tokens, D]`.
             positions: The positions of this pass's patches.
-            lean: Let the last block return the prefix tokens alone, if the head reads no others.
+            prune_last_block: Let the last block return the prefix tokens alone, if the head reads no others.
         """
         block = self.adapter.blocks[layer]
         if positions.rope is not None:
             return block(tokens, rope=positions.rope[layer])
 
         is_last = layer == len(self.adapter.blocks) - 1
-        prefix_only = lean and is_last and self.adapter.head_reads_prefix_only
+        prefix_only = prune_last_block and is_last and self.adapter.head_reads_prefix_only
         if self.relative is None:
             if prefix_only and attention.can_run_prefix_only(block):
-                return attention.run_prefix_only(block, tokens, self.adapter.prefix)
+                return attention.run_prefix_only(block, tokens, self.adapter.num_prefix_tokens)
             if not attention.fused_attention_is_slow(tokens) or not attention.can_bypass_forward(block):
                 return block(tokens)
         return attention.run_explicit_attention(
@@ -203,7 +205,7 @@ class ViT(nn.Module):
                 "input_size": (self.channels, *spec.size),
                 "fixed_input_size": True,
                 "num_classes": spec.outputs,
-                **spec.preprocessing.for_timm(),
+                **spec.preprocessing.timm_fields(),
             }
         )
 
@@ -254,7 +256,7 @@ class ViT(nn.Module):
         return next(self.parameters()).device
 
     @property
-    def why_no_table(self) -> str:
+    def no_table_reason(self) -> str:
         """The reason that `position` is None, as a clause for a message."""
         return "its positions are rotary" if self.adapter.has_rotary else "it was trained with model.position none"
 
@@ -269,7 +271,7 @@ class ViT(nn.Module):
             )
         return grid
 
-    def takes(self, size: Size) -> bool:
+    def supports_size(self, size: Size) -> bool:
         """Return whether the model can run on images of `size`."""
         try:
             self.grid_at(size)
@@ -280,7 +282,7 @@ class ViT(nn.Module):
     def tokens_at(self, size: Size) -> int:
         """Return the number of tokens for an image of `size`, including the prefix tokens."""
         rows, columns = self.grid_at(size)
-        return rows * columns + self.adapter.prefix
+        return rows * columns + self.adapter.num_prefix_tokens
 
     def checksum(self) -> int:
         """Return a CRC of all that the outputs depend on: the weights, the size and the preprocessing."""
@@ -305,7 +307,7 @@ def forward_flops(model: ViT, size: Size) -> int:
     adapter = model.adapter
     num_tokens = model.tokens_at(size)
     linear_weights = sum(layer.weight.numel() for layer in adapter.blocks.modules() if isinstance(layer, nn.Linear))
-    embedding_macs = (num_tokens - adapter.prefix) * adapter.patch_kernel_size
+    embedding_macs = (num_tokens - adapter.num_prefix_tokens) * adapter.patch_weight_numel
     linear_macs = num_tokens * linear_weights
     attention_macs = 2 * num_tokens * num_tokens * model.embed_dim * len(adapter.blocks)
     head_macs = model.embed_dim * model.spec.outputs
@@ -331,7 +333,7 @@ def _create_table(spec: ModelSpec, adapter: Adapter, init: TableInit, scale: flo
     if spec.position == "none":
         return None
     assert spec.grid is not None
-    options: dict[str, Any] = {"prefix": adapter.prefix_rows, "method": spec.method, "scale": scale}
+    options: dict[str, Any] = {"prefix": adapter.num_prefix_rows, "method": spec.method, "scale": scale}
     table: PositionTable
     if spec.position == "learned_1d":
         table = LearnedTable1D(spec.grid, adapter.embed_dim, init=init, **options)
@@ -359,7 +361,7 @@ def _create_relative_scheme(spec: ModelSpec, adapter: Adapter, scale: float) -> 
     depth = len(adapter.blocks)
     options: dict[str, Any] = {
         "num_heads": attn.num_heads,
-        "num_prefix_tokens": adapter.prefix,
+        "num_prefix_tokens": adapter.num_prefix_tokens,
         "offsets": spec.offsets,
         "scale": scale,
     }

@@ -4,7 +4,8 @@ Start with `resize_table` in `resample.py`. `tables.py` has the tables on a grid
 along a sequence of tokens, and `relative.py` has the schemes that act inside attention.
 """
 
-from vitpe.position.resample import METHODS, resize_table
+from vitpe.choices import METHODS
+from vitpe.position.resample import resize_table
 from vitpe.position.sequence import (
     SequenceTable,
     SinusoidalTable,

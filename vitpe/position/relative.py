@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.choices import Offsets
+from vitpe.choices import OffsetMode
 from vitpe.errors import UserError
 from vitpe.position.resample import resample_axis
 
@@ -27,7 +27,7 @@ class RelativeScheme(nn.Module):
         offsets: On another grid, "stretch" measures offsets in fractions of the image, and "extend" in patches.
     """
 
-    def __init__(self, grid: Sequence[int], num_prefix_tokens: int, offsets: Offsets) -> None:
+    def __init__(self, grid: Sequence[int], num_prefix_tokens: int, offsets: OffsetMode) -> None:
         super().__init__()
         self.grid = (grid[0], grid[1])
         self.num_prefix_tokens = num_prefix_tokens
@@ -83,7 +83,7 @@ class Rope(RelativeScheme):
         num_heads: int,
         head_dim: int,
         num_prefix_tokens: int = 0,
-        offsets: Offsets = "stretch",
+        offsets: OffsetMode = "stretch",
         mixed: bool = False,
         scale: float = 1.0,
     ) -> None:
@@ -143,7 +143,7 @@ class Alibi(RelativeScheme):
         *,
         num_heads: int,
         num_prefix_tokens: int = 0,
-        offsets: Offsets = "stretch",
+        offsets: OffsetMode = "stretch",
         scale: float = 1.0,
     ) -> None:
         super().__init__(grid, num_prefix_tokens, offsets)
@@ -175,7 +175,7 @@ class RelativeBias(RelativeScheme):
         depth: int,
         num_heads: int,
         num_prefix_tokens: int = 0,
-        offsets: Offsets = "stretch",
+        offsets: OffsetMode = "stretch",
         scale: float = 1.0,
     ) -> None:
         super().__init__(grid, num_prefix_tokens, offsets)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitpe.choices import Combine, TableInit
+from vitpe.choices import CombineMode, TableInit
 from vitpe.errors import UserError
 from vitpe.position.resample import check_method, resample_axis, resize_table
 
@@ -139,7 +139,7 @@ class LearnedTable2D(PositionTable):
         method: str = "timm",
         init: TableInit = "normal",
         scale: float | None = None,
-        combine: Combine = "concat",
+        combine: CombineMode = "concat",
     ) -> None:
         super().__init__(grid, dim, prefix, method, init)
         if combine not in ("concat", "sum"):
@@ -215,7 +215,7 @@ def _sincos_axis(length: int, dim: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
 
 
-def _combine_factors(rows: Tensor, columns: Tensor, combine: Combine) -> Tensor:
+def _combine_factors(rows: Tensor, columns: Tensor, combine: CombineMode) -> Tensor:
     """Combine `[H, D]` row embeddings and `[W, D]` column embeddings into `H*W` rows in raster order."""
     by_row = rows[:, None].expand(-1, columns.shape[0], -1).flatten(0, 1)
     by_column = columns.repeat(rows.shape[0], 1)

@@ -144,11 +144,3 @@ def add_legend(figure: Figure) -> None:
     # Labels are users' text, so none is read as mathematics.
     for text in legend.get_texts():
         text.set_parse_math(False)
-
-
-# fmt: off  # SHIM
-# isort: off  # SHIM
-COLOURS = COLORS  # SHIM
-widened = widen_range  # SHIM
-scale_in_percent = set_percent_axis  # SHIM
-render_text = render_template  # SHIM

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.integrity import require_intact
+from vitpe.checkpoints.weights_file import require_intact
 from vitpe.errors import RetryableError, UserError
 from vitpe.models.vit import ViT
 from vitpe.training.monitor import DivergenceError
@@ -217,7 +217,7 @@ def rescue_weights(model: ViT, folder: Path, recipe: Settings | None = None) -> 
             raise
         checkpoint = {
             "state_dict": {f"model.{key}": value.cpu() for key, value in model.state_dict().items()},
-            native.KEY: native.describe(model, "last", {"recipe": recipe or model.provenance.recipe}),
+            native.KEY: native.describe_checkpoint(model, "last", {"recipe": recipe or model.provenance.recipe}),
         }
         for parent in (folder.parent, Path(tempfile.gettempdir())):
             path = unused_folder(str(parent / f"{folder.name}-rescued")) / "weights.ckpt"

@@ -9,9 +9,8 @@ from vitpe.checkpoints.source import Source
 from vitpe.config.schema import RunConfig
 from vitpe.data.config import DataConfig
 from vitpe.errors import UserError, first_few
-from vitpe.models.cost import forward_flops
 from vitpe.models.spec import ModelSpec
-from vitpe.models.vit import ViT
+from vitpe.models.vit import ViT, forward_flops
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, format_size, parse_size
 from vitpe.training.create_model import new_spec, prepare_source

@@ -16,18 +16,18 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.integrity import require_intact
+from vitpe.checkpoints.weights_file import require_intact
 from vitpe.config import migrations
 from vitpe.config.resolve import finetune_optim
 from vitpe.config.schema import OptimConfig
-from vitpe.data.class_map import unnamed
+from vitpe.data.classes import placeholder_names
 from vitpe.data.config import ResolutionConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loader import Loader, ScheduledBatch
+from vitpe.data.resize import resize_batch
 from vitpe.data.sampler import SizeSchedule
-from vitpe.data.transforms.resize import resize_batch
 from vitpe.errors import UserError, first_few, require_range
-from vitpe.models.param_groups import Role, parameter_roles, unwrapped_name
+from vitpe.models.param_groups import ParamRole, parameter_roles, unwrapped_name
 from vitpe.models.vit import ViT
 from vitpe.training.compile import StepCompiler
 from vitpe.training.linear_probe import fit_head_if_new
@@ -179,7 +179,7 @@ class Classifier(LightningModule):
             return self.ema.module(images)
         model = self._compiled_model[0] if self._compiled_model else self.model
         if self._is_vit:
-            return model(images, kept, lean=self.training)
+            return model(images, kept, prune_last_block=self.training)
         return model(images)
 
     def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -305,7 +305,7 @@ class Classifier(LightningModule):
         if self.ema is not None:
             self.ema.update(self.model, self.global_step)
 
-    def _parameter_roles(self) -> dict[str, Role]:
+    def _parameter_roles(self) -> dict[str, ParamRole]:
         model_roles = parameter_roles(_uncompiled(self.model))
         return parameter_roles(self) | {f"model.{name}": role for name, role in model_roles.items()}
 
@@ -397,13 +397,13 @@ class Classifier(LightningModule):
         checkpoint["averaged"] = self.ema is not None and self._is_fitting
         if self._is_vit:
             weights = "ema" if checkpoint["averaged"] else "last"
-            checkpoint[native.KEY] = native.describe(self.model, weights, self.run_metadata)
+            checkpoint[native.KEY] = native.describe_checkpoint(self.model, weights, self.run_metadata)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Adapt the stored weights to this module. Outside a fit, the moving average becomes the model."""
         self._is_resuming = self._is_fitting
         if self.model is _uncompiled(self.model):
-            checkpoint["state_dict"] = native.uncompiled(checkpoint["state_dict"])
+            checkpoint["state_dict"] = native.strip_compile_prefix(checkpoint["state_dict"])
         state_dict = checkpoint["state_dict"]
         self._lacks_custom_loss |= bool(checkpoint.get("own_loss")) and self.loss is None
         uses_average = not self._is_fitting and checkpoint.get("averaged", True)
@@ -450,11 +450,11 @@ def _resolve_optim(model: nn.Module, **arguments: Any) -> OptimConfig:
 
 def _match_loader(model: ViT, loader: Loader, is_fitting: bool) -> None:
     """Check a loader that was taken out of a datamodule by hand. A new model takes on what it serves."""
-    if is_fitting and model.classes == unnamed(len(loader.classes)):
+    if is_fitting and model.classes == placeholder_names(len(loader.classes)):
         model.classes = loader.classes
     if is_fitting and model.provenance.knows_preprocessing is None:
         model.preprocessing = loader.preprocessing
-    has_other_classes = model.classes not in (loader.classes, unnamed(model.num_classes))
+    has_other_classes = model.classes not in (loader.classes, placeholder_names(model.num_classes))
     if has_other_classes or loader.preprocessing != model.preprocessing:
         raise UserError(
             f"The loader serves {loader.preprocessing}, of {first_few(loader.classes)}. The model expects "

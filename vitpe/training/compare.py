@@ -10,16 +10,15 @@ from typing import Any
 
 import yaml
 
-from vitpe.checkpoints.files import read_json
+from vitpe.checkpoints.folder import read_json
 from vitpe.config.parsing import read_config
 from vitpe.config.resolve import RUNTIME_KEYS, config_changes, resume_config, stored_config
 from vitpe.config.schema import RunConfig
-from vitpe.data.readers.dataset import locate
+from vitpe.data.readers.dataset import locate_dataset
 from vitpe.errors import UserError, check_format
 from vitpe.evaluation.results import FORMAT
 from vitpe.training.checks import check_finetune, check_new_model
-from vitpe.training.comparison import Comparison, summarise
-from vitpe.training.comparison_report import FILES, write_comparison
+from vitpe.training.comparison import COMPARISON_FILES, JSON_FILE, Comparison, summarize_variant, write_comparison
 from vitpe.training.train import resolve_config, run_training
 from vitpe.utils import distributed
 from vitpe.utils.atomic import write_atomically
@@ -73,7 +72,9 @@ def compare(settings: Settings) -> tuple[Comparison, Path]:
                 results[name].append(_train_or_reuse(name, run_config))
 
         hardware = list(dict.fromkeys(run["hardware"] for runs in results.values() for run in runs))
-        summaries = [summarise(name, _shareable_overrides(variants[name]), runs) for name, runs in results.items()]
+        summaries = [
+            summarize_variant(name, _shareable_overrides(variants[name]), runs) for name, runs in results.items()
+        ]
         comparison = Comparison(seeds, hardware, summaries)
         distributed.run_on_rank_zero(lambda: write_comparison(comparison, folder, replace=has_report))
     return comparison, folder
@@ -110,7 +111,7 @@ def _variant_config(name: str, shared: Settings, overrides: Settings) -> RunConf
             check_finetune(config, source)
             return config
         check_new_model(config)
-        return replace(config, data=replace(config.data, dataset=locate(config.data.dataset)))
+        return replace(config, data=replace(config.data, dataset=locate_dataset(config.data.dataset)))
     except UserError as error:
         raise UserError(f"In the variant '{name}': {error}") from error
 
@@ -118,7 +119,7 @@ def _variant_config(name: str, shared: Settings, overrides: Settings) -> RunConf
 def _variant_folders(study_folder: Path, names: list[str]) -> dict[str, Path]:
     folders = {name: study_folder / re.sub(r"[^\w.+-]|^\.", "_", name) for name in names}
     # Some file systems ignore case.
-    entries = [folder.name.lower() for folder in folders.values()] + [name.lower() for name in FILES]
+    entries = [folder.name.lower() for folder in folders.values()] + [name.lower() for name in COMPARISON_FILES]
     if len(set(entries)) < len(entries):
         raise UserError("Two variants would share a folder. Give them names that differ in their letters or digits.")
     return folders
@@ -128,8 +129,8 @@ def _check_folder(folder: Path, variant_folders: list[Path]) -> bool:
     """Refuse a folder with files that a study would replace, unless a study wrote them. Return whether one reported."""
     has_report = False
     with suppress(UserError):
-        has_report = {"format", "seeds", "hardware", "variants"} <= read_json(folder / FILES[0]).keys()
-    require_absent(folder, (CONFIG,) if has_report else (CONFIG, *FILES))
+        has_report = {"format", "seeds", "hardware", "variants"} <= read_json(folder / JSON_FILE).keys()
+    require_absent(folder, (CONFIG,) if has_report else (CONFIG, *COMPARISON_FILES))
     for variant_folder in variant_folders:
         if not _holds_variant(variant_folder):
             require_absent(variant_folder, (_VARIANT_CONFIG, _USER_KEYS))

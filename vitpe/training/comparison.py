@@ -3,7 +3,6 @@
 The fields of the three dataclasses are the keys of comparison.json.
 """
 
-import io
 import json
 import math
 from collections import defaultdict
@@ -12,16 +11,22 @@ from pathlib import Path
 from statistics import fmean, stdev, variance
 from typing import Any, NamedTuple
 
-from rich.console import Console
 from rich.table import Table
 
 from vitpe.errors import first_few
-from vitpe.evaluation.intervals import t_p_value
-from vitpe.evaluation.recommend import RISK
-from vitpe.evaluation.report.files import write_csv
-from vitpe.evaluation.report.plots import label_sizes, legend_label, line_styles
-from vitpe.report.page import Plot, add_legend, new_chart, scale_in_percent, write_page
-from vitpe.sizes import Size, by_area, format_size, parse_size
+from vitpe.evaluation.intervals import SIGNIFICANCE_LEVEL, t_p_value
+from vitpe.report.page import (
+    Plot,
+    add_legend,
+    legend_label,
+    line_styles,
+    new_chart,
+    set_percent_axis,
+    set_size_ticks,
+    write_page,
+)
+from vitpe.report.text import render_terminal_table, write_csv
+from vitpe.sizes import Size, format_size, parse_size, sort_by_area
 from vitpe.utils.atomic import atomic_dir, write_atomically
 from vitpe.utils.console import format_duration, printable, show
 from vitpe.utils.private_paths import public_name
@@ -155,14 +160,8 @@ def print_comparison(comparison: Comparison) -> None:
         grid.add_column(name, justify="left" if index == 0 else "right")
     for row in _format_rows(comparison):
         grid.add_row(*map(printable, row))
-    buffer = io.StringIO()
-    console = Console(
-        file=buffer, width=_MAX_TERMINAL_WIDTH, color_system=None, markup=False, emoji=False, force_jupyter=False
-    )
-    console.print(grid)
-
     show(f"\n{_heading(comparison)}\n")
-    show(buffer.getvalue())
+    show(render_terminal_table(grid, _MAX_TERMINAL_WIDTH))
     show("\n".join(describe_winners(comparison)))
 
 
@@ -170,17 +169,20 @@ def describe_winners(comparison: Comparison) -> list[str]:
     """Return a sentence for each size that says which variant wins, if one does, and one on how that was tested.
 
     The best variant wins if a two-sided test sets it apart from each of the others. The significance level is divided
-    among the sizes, so the chance of any false winner is at most `RISK`.
+    among the sizes, so the chance of any false winner is at most `SIGNIFICANCE_LEVEL`.
     """
     all_series = _split_into_series(comparison)
     sizes = _sizes(comparison)
-    lines = [_describe_winner(all_series, size, significance_level=RISK / len(sizes)) for size in sizes]
+    lines = [_describe_winner(all_series, size, significance_level=SIGNIFICANCE_LEVEL / len(sizes)) for size in sizes]
     if len(all_series) <= 1:
         return lines
     if len(comparison.seeds) == 1:
         lines.append("One seed cannot tell a gain from chance. Add --seeds 0 1 2.")
     else:
-        lines.append(f"By Welch's t-test over the seeds, on these images, with a {RISK:.0%} risk of any false winner.")
+        lines.append(
+            f"By Welch's t-test over the seeds, on these images, with a {SIGNIFICANCE_LEVEL:.0%} "
+            f"risk of any false winner."
+        )
     return lines
 
 
@@ -233,7 +235,7 @@ def _describe_winner(all_series: list[_Series], size: Size, significance_level: 
 
 def _sizes(comparison: Comparison) -> list[Size]:
     """Return every size at which a variant was scored, smallest first."""
-    return by_area(scores.size for variant in comparison.variants for scores in variant.rows)
+    return sort_by_area(scores.size for variant in comparison.variants for scores in variant.rows)
 
 
 def _split_into_series(comparison: Comparison) -> list[_Series]:
@@ -300,8 +302,8 @@ def _plot_accuracy(comparison: Comparison) -> Plot:
         worst = [min(scores.top1) for scores in points]
         best = [max(scores.top1) for scores in points]
         axes.fill_between(positions, worst, best, color=style["color"], alpha=0.15, linewidth=0)
-    label_sizes(axes, sizes)
-    scale_in_percent(axes)
+    set_size_ticks(axes, sizes)
+    set_percent_axis(axes)
     add_legend(figure)
     caption = "Each band runs from the worst seed to the best. With few seeds, bands can lie apart by chance."
     return Plot("Accuracy against size", figure, caption)
@@ -322,8 +324,3 @@ def _csv_row(variant: VariantSummary, scores: SeedScores) -> dict[str, Any]:
         "parameters": variant.parameters,
         "training_seconds": fmean(variant.seconds),
     }
-
-
-Spread = SeedScores  # SHIM
-Variant = VariantSummary  # SHIM
-summarise = summarize_variant  # SHIM

@@ -13,15 +13,15 @@ from timm.models import get_pretrained_cfg
 from vitpe.checkpoints.load import read_source
 from vitpe.checkpoints.source import Source
 from vitpe.config.resolve import model_settings
-from vitpe.data.class_map import unnamed
+from vitpe.data.classes import placeholder_names
 from vitpe.data.config import PreprocessingConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError, require_range
 from vitpe.evaluation.auto import ResizePlanner
-from vitpe.models.backbone import check_architecture, usual_scheme
+from vitpe.models.backbone import check_architecture, default_position_settings
 from vitpe.models.config import SCHEME_KEYS, TRAINING_ARGS, Architecture, ModelConfig
 from vitpe.models.param_groups import parameters_with_roles
-from vitpe.models.resize import ResizeSpec, change_patch, resize_model, with_preprocessing
+from vitpe.models.resize import ResizeSpec, resize_model, set_patch_size, with_preprocessing
 from vitpe.models.spec import ModelSpec
 from vitpe.models.vit import ViT
 from vitpe.preprocessing import Preprocessing
@@ -66,13 +66,13 @@ def create_model(
     if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
         raise UserError(f"To start from the weights of {name}, add pretrained=True.")
 
-    config = build_config(ModelConfig, usual_scheme(name) | overrides | {"name": name})
+    config = build_config(ModelConfig, default_position_settings(name) | overrides | {"name": name})
     check_architecture(name, config.args)
     timm_cfg = get_pretrained_cfg(name)
     if num_classes is None:
         num_classes = timm_cfg.num_classes
     spec = new_spec(config, parse_size(size or timm_cfg.input_size[1:]), channels.preprocessing(Preprocessing()))
-    model = new_model(replace(spec, classes=unnamed(num_classes)), config)
+    model = new_model(replace(spec, classes=placeholder_names(num_classes)), config)
     model.provenance = replace(model.provenance, knows_preprocessing=None)
     return model
 
@@ -90,9 +90,9 @@ def _create_pretrained(
     spec = source.model.spec
     new_classes = None
     if num_classes is None or num_classes == len(spec.classes) == spec.outputs > 0:
-        source.require_own_answers()
+        source.require_same_outputs()
     else:
-        new_classes = unnamed(num_classes)
+        new_classes = placeholder_names(num_classes)
         source.model.spec = replace(spec, preprocessing=spec.preprocessing.with_default_decoding())
 
     config = build_config(ModelConfig, deep_merge(model_settings(spec), overrides))
@@ -100,7 +100,7 @@ def _create_pretrained(
     cpu = Hardware(torch.device("cpu"), torch.float32)
     model, _ = model_from_source(source, config, new_size, method, new_classes, cpu)
     if new_classes is not None and (num_classes or spec.outputs):
-        source.reinitialised.append(f"the head ({num_classes} classes)")
+        source.reinitialized.append(f"the head ({num_classes} classes)")
     logger.info(source.report())
     return model.train()
 
@@ -126,7 +126,7 @@ def new_model(spec: ModelSpec, config: ModelConfig) -> ViT:
         spec, table_init=config.table_init, table_scale=config.table_scale, relative_scale=config.relative_scale
     )
     if config.mlp_init == "fan_in":
-        model.adapter.start_mlps_at_unit_gain()
+        model.adapter.init_mlp_fan_in()
     return model
 
 
@@ -150,7 +150,7 @@ def prepare_source(
     if patch_size not in (None, model.spec.args.get("patch_size")) and parse_size(patch_size) != model.patch:
         patch = parse_size(patch_size)
         source.resized.append(f"the patch kernel ({format_size(model.patch)} to {format_size(patch)})")
-        change_patch(model, patch)
+        set_patch_size(model, patch)
     model.grid_at(new_size)
     if method in ("patch", "rescale"):
         raise UserError(f"A fine-tune cannot start by '{method}'. For a new patch, set model.args.patch_size.")

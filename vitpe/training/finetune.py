@@ -11,13 +11,13 @@ from torch import Tensor
 from vitpe.checkpoints.load import read_source
 from vitpe.checkpoints.source import Source
 from vitpe.config.schema import RunConfig
-from vitpe.data.class_map import names_every_class
+from vitpe.data.classes import head_matches_classes
 from vitpe.data.datamodule import ImageDataModule
-from vitpe.data.depth import require_unclipped, with_value_range
-from vitpe.evaluation.intervals import Outcome, gain
+from vitpe.data.value_range import require_unclipped, with_value_range
+from vitpe.evaluation.evaluate import score_models
+from vitpe.evaluation.intervals import Outcome, compare_outcomes
 from vitpe.evaluation.report.results import Results
 from vitpe.evaluation.results import Row
-from vitpe.evaluation.scoring import score
 from vitpe.models.param_groups import parameters_with_roles
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
@@ -26,7 +26,7 @@ from vitpe.training.linear_probe import fit_head
 from vitpe.utils import distributed
 from vitpe.utils.atomic import unused_folder
 from vitpe.utils.hardware import Hardware
-from vitpe.utils.image_record import among
+from vitpe.utils.image_record import is_among
 from vitpe.utils.private_paths import shareable_name
 from vitpe.utils.run_folder import BEST, LAST, RunFolder, fallback_checkpoint, format_command, is_regression
 from vitpe.utils.settings import Settings
@@ -66,7 +66,9 @@ def needs_new_head(config: RunConfig, source_model: ViT, data: ImageDataModule) 
     """Return whether the source's head has to be replaced for this data."""
     # A run ends in timm, which has no place for a head that reads the mean patch too.
     return (
-        config.new_head or source_model.spec.concat_mean_patch or not names_every_class(data.splits, source_model.spec)
+        config.new_head
+        or source_model.spec.concat_mean_patch
+        or not head_matches_classes(data.splits, source_model.spec)
     )
 
 
@@ -90,7 +92,7 @@ def start_finetune(
     new_classes = splits.classes if config.new_head else None
     model, resize = model_from_source(source, config.model, size, config.method, new_classes, hardware, train)
     if config.new_head:
-        source.reinitialised.append(f"the head ({len(splits.classes)} classes, from a linear probe)")
+        source.reinitialized.append(f"the head ({len(splits.classes)} classes, from a linear probe)")
     logger.info(source.report())
     if config.new_head:
         fit_head(model, train, hardware, config.data.workers)
@@ -98,7 +100,9 @@ def start_finetune(
     # The validation images may have chosen the source. They did not choose the weights that this run ends with.
     model.provenance = replace(model.provenance, selected=False)
     name = shareable_name(source.name)
-    results = score({name: model}, splits, config.data, hardware, [size], [model.spec.method], train, closely=False)
+    results = score_models(
+        {name: model}, splits, config.data, hardware, [size], [model.spec.method], train, error_analysis=False
+    )
     if results.partial:
         raise KeyboardInterrupt
     row = replace(results.native, method=config.method or "auto", settings=resize.settings(model))
@@ -114,7 +118,7 @@ def _was_selected_on_val(model: ViT, data: ImageDataModule) -> bool:
     val = data.splits.val
     if not (model.provenance.selected and val):
         return False
-    return bool(among(val.content_hashes, model.provenance.images.scored).any())
+    return bool(is_among(val.content_hashes, model.provenance.images.scored).any())
 
 
 def freeze(model: ViT, config: RunConfig) -> None:
@@ -134,7 +138,7 @@ def compare_with_start(results: Results, start: StartScore, best_step: int | Non
     if start.was_selected:
         results.notes.append(_SELECTED_START_NOTE)
     end = results.native
-    change = gain(results.native_outcome, start.outcome or {})
+    change = compare_outcomes(results.native_outcome, start.outcome or {})
     results.before = start.row
     results.change = change
 
@@ -142,13 +146,13 @@ def compare_with_start(results: Results, start: StartScore, best_step: int | Non
     size = format_size(end.size)
     summary = f"{measure} at {size}: {start.row.score:.1f}% before fine-tuning, {end.score:.1f}% after"
     if change is not None:
-        summary += f". That is {change} points, {'a clear change' if change.clear else 'within the noise'}"
+        summary += f". That is {change} points, {'a clear change' if change.is_significant else 'within the noise'}"
     if change is None or not is_regression(change.points, change.high):
         # The last line is the command to run next.
         results.recommendation.insert(-1, f"{summary}.")
         return False
 
-    if not change.clear:
+    if not change.is_significant:
         summary += ", but a large fall"
     fallback = fallback_checkpoint(folder.path).name
     weights = "the starting weights"

@@ -8,9 +8,9 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 
 from vitpe.data.datamodule import ImageDataModule
-from vitpe.data.loading.views import EvalTransform, ViewBatches, read_batches
+from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
 from vitpe.data.split import Split
-from vitpe.evaluation.inference import infer, pooled_features
+from vitpe.evaluation.inference import feature_extractor, infer
 from vitpe.models.param_groups import parameters_with_roles
 from vitpe.models.vit import ViT
 from vitpe.utils.hardware import Hardware
@@ -32,11 +32,11 @@ def fit_head(model: ViT, train: Split, hardware: Hardware, num_workers: int | No
     if train.multi_label:
         num_images = min(num_images, _MAX_LOGITS // model.num_classes)
     sample = train.balanced_subset(num_images, seed=0)
-    batches = ViewBatches(sample, [EvalTransform(model.size, model.preprocessing)], _BATCH_SIZE)
+    batches = EvalBatches(sample, [EvalTransform(model.size, model.preprocessing)], _BATCH_SIZE)
     features = []
     labels = []
     for batch in read_batches(batches, "Fitting the new head", num_workers, hardware.device):
-        features.append(infer(model, batch.views[0], hardware, pooled_features(model)))
+        features.append(infer(model, batch.views[0], hardware, feature_extractor(model)))
         labels.append(batch.labels.to(hardware.device))
     model.adapter.load_head(linear_probe(torch.cat(features), torch.cat(labels), model.num_classes))
 

@@ -11,7 +11,7 @@ from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import MultilabelStatScores
 from torchmetrics.utilities import dim_zero_cat
 
-from vitpe.evaluation.metrics import mean_average_precision, rank_scores, softmax_logits
+from vitpe.evaluation.metrics import expand_binary_logits, mean_average_precision, topk_hits
 from vitpe.sizes import format_size
 
 
@@ -36,7 +36,7 @@ def classification_loss(
         return losses.mean(1)
 
     labels = _squeeze_labels(labels)
-    logits = softmax_logits(logits)
+    logits = expand_binary_logits(logits)
     if labels.ndim == 2 and labels.is_floating_point():
         # In torch 2.11, F.cross_entropy with soft labels would make the model compile again for each batch size.
         targets = labels * (1 - label_smoothing) + label_smoothing / logits.shape[1]
@@ -111,7 +111,7 @@ class EvalMetrics(nn.ModuleDict):
             logits, targets = _as_class_scores(logits, _squeeze_labels(labels))
         mean = partial(MeanMetric, nan_strategy="disable")
         update("loss", mean, losses)
-        for measure, hits in rank_scores(logits, targets).items():
+        for measure, hits in topk_hits(logits, targets).items():
             update(measure, mean, 100.0 * hits)
         if multi_label:
             update("map", MeanAveragePrecision, logits, labels)
@@ -131,7 +131,7 @@ class EvalMetrics(nn.ModuleDict):
 def _as_class_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return a score for each class and one class for each image, without the images that cross-entropy ignores."""
     if logits.shape[1] == 1:
-        logits = softmax_logits(logits)
+        logits = expand_binary_logits(logits)
         labels = labels.round()
     targets = labels.argmax(1) if labels.ndim == 2 else labels.long()
     return logits[targets >= 0], targets[targets >= 0]

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from vitpe.errors import RetryableError
-from vitpe.utils.atomic import cannot_write, write_atomically
+from vitpe.utils.atomic import write_atomically, write_error
 from vitpe.utils.run_folder import METRICS
 
 _TRAIN_COLUMNS = ("step", "epoch", "lr", "train_loss", "images_per_second")
@@ -47,7 +47,7 @@ class MetricsFile(Logger):
                     writer.writeheader()
                 writer.writerow(row)
         except OSError as error:
-            raise cannot_write(self.path, error) from error
+            raise write_error(self.path, error) from error
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing, since config.yaml has them."""

@@ -12,13 +12,16 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from vitpe.analysis.rows import root_mean_square
-from vitpe.analysis.similarity import centre_map, neighbour_similarity
-from vitpe.analysis.spectrum import principal_components
+from vitpe.analysis.statistics import (
+    center_similarity_map,
+    neighbor_similarity,
+    patch_embedding_rms,
+    principal_components,
+    root_mean_square,
+)
 from vitpe.config.schema import TrainerConfig
 from vitpe.data.sampler import BatchSchedule
 from vitpe.errors import UserError
-from vitpe.models.patch_scale import patch_rms
 from vitpe.models.vit import ViT
 from vitpe.training.metrics_file import MetricsFile
 from vitpe.utils import distributed
@@ -320,8 +323,8 @@ def table_statistics(model: ViT) -> dict[str, float]:
     grid = _table_grid(model)
     if grid is None:
         return {}
-    scale = root_mean_square(grid) / (patch_rms(model) or 1)
-    values = (neighbour_similarity(grid), principal_components(grid).effective_rank, scale)
+    scale = root_mean_square(grid) / (patch_embedding_rms(model) or 1)
+    values = (neighbor_similarity(grid), principal_components(grid).effective_rank, scale)
     return {name: value for name, value in zip(TABLE_COLUMNS, values, strict=True) if value is not None}
 
 
@@ -330,7 +333,7 @@ def table_map(model: ViT) -> Tensor | None:
     grid = _table_grid(model)
     if grid is None:
         return None
-    return centre_map(grid - grid.mean((0, 1)))
+    return center_similarity_map(grid - grid.mean((0, 1)))
 
 
 @torch.no_grad()

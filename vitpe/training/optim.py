@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from vitpe.config.schema import OptimConfig
 from vitpe.errors import UserError
-from vitpe.models.param_groups import Role
+from vitpe.models.param_groups import ParamRole
 from vitpe.utils.hardware import half_dtype
 
 Orthogonalize = Callable[[list[Tensor]], list[Tensor]]
@@ -30,7 +30,7 @@ class _GroupKey(NamedTuple):
 
 
 def create_optimizer(
-    parameters: Iterable[tuple[Tensor, Role]],
+    parameters: Iterable[tuple[Tensor, ParamRole]],
     config: OptimConfig,
     fused: bool = False,
     orthogonalize: Orthogonalize | None = None,
@@ -45,7 +45,7 @@ def create_optimizer(
     """
     grouped = defaultdict(list)
     for parameter, role in parameters:
-        num_muon_matrices = role.hidden_matrices if config.name == "muon" else 0
+        num_muon_matrices = role.num_hidden_matrices if config.name == "muon" else 0
         grouped[_GroupKey(config.layer_decay**role.depth, role.kind == "matrix", num_muon_matrices)].append(parameter)
     if not any(parameter.requires_grad for members in grouped.values() for parameter in members):
         raise UserError("No parameter requires a gradient, so there is nothing to train.")

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from vitpe.analysis.table_plots import small_multiples
-from vitpe.report.page import Plot, add_legend, new_chart, scale_in_percent, widened
+from vitpe.analysis.plots import small_multiples
+from vitpe.report.page import Plot, add_legend, new_chart, set_percent_axis, widen_range
 from vitpe.training.metrics_file import Curves
 from vitpe.training.trainer import TrainingHistory
 
@@ -79,10 +79,10 @@ def plot_curves(curves: Curves, labels: dict[str, str], text: PlotText) -> Plot:
         axes.plot(steps, values, marker="." if len(steps) <= _MAX_POINTS_WITH_MARKERS else "", label=label)
     axes.set_xlim(left=0)
     if text.ylabel.endswith("(%)"):
-        scale_in_percent(axes)
+        set_percent_axis(axes)
     else:
         low, high = axes.get_ylim()
-        axes.set_ylim(widened(low, high, max(0.2 * abs(high), 0.05)))
+        axes.set_ylim(widen_range(low, high, max(0.2 * abs(high), 0.05)))
     if len(labels) > 1:
         add_legend(figure)
     return Plot(text.title, figure, text.caption)

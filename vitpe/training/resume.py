@@ -19,8 +19,8 @@ from vitpe.config.schema import RunConfig
 from vitpe.data.config import LABEL_KEYS, LOCATION_KEYS, DataConfig
 from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.loader import ScheduledBatch
-from vitpe.data.readers.dataset import locate, read_dataset
-from vitpe.data.readers.split_columns import SplitError
+from vitpe.data.readers.dataset import locate_dataset, read_dataset
+from vitpe.data.readers.split_detection import SplitError
 from vitpe.data.split import Split
 from vitpe.errors import UserError
 from vitpe.models.vit import ViT
@@ -51,7 +51,7 @@ def config_for_checkpoint(config: RunConfig, checkpoint: Source, folder: RunFold
     """Check a resumed run's config against its checkpoint's, and settle its precision and its split."""
     assert checkpoint.recipe is not None
     try:
-        locate(config.data.dataset)
+        locate_dataset(config.data.dataset)
     except UserError as error:
         raise UserError(
             f"The run's data, {config.data.dataset}, is not there. If it has moved, add --data.dataset with its place."
@@ -109,9 +109,10 @@ def update_stored_config(config: RunConfig, folder: RunFolder) -> None:
 
 def data_fingerprint(train: Split, val: Split) -> Settings:
     """Return what a checkpoint stores of the labels and the ranks. The model's own record has the images."""
+    images = f"{len(train):,} images (labels {train.label_checksum():08x})"
     return {
-        "trained_on": f"{len(train):,} images (labels {train.checksum():08x}) on {distributed.world_size()} device(s)",
-        "validated_on": val.checksum(),
+        "trained_on": f"{images} on {distributed.world_size()} device(s)",
+        "validated_on": val.label_checksum(),
     }
 
 

@@ -13,22 +13,21 @@ from typing import Any
 import torch
 
 from vitpe.checkpoints.load import ModelLike, open_source, read_source
-from vitpe.checkpoints.scores import scores_in, scores_of_a_run
+from vitpe.checkpoints.native import read_run_scores, scores_from_results
 from vitpe.checkpoints.source import Source
 from vitpe.config.parsing import ConfigFiles, read_settings
 from vitpe.config.resolve import resolve_run, resolved_config, resume_config
 from vitpe.config.schema import RunConfig
 from vitpe.data.datamodule import ImageDataModule
-from vitpe.data.depth import with_value_range
-from vitpe.data.leakage import NoScore
+from vitpe.data.leakage import TooFewImagesToScore
 from vitpe.data.loader import TrainLoader
-from vitpe.data.readers.dataset import locate
+from vitpe.data.readers.dataset import locate_dataset
+from vitpe.data.value_range import with_value_range
 from vitpe.errors import UserError
-from vitpe.evaluation.next_step import Context
-from vitpe.evaluation.report.files import FILES as RESULT_FILES
-from vitpe.evaluation.report.results import Results
-from vitpe.evaluation.results import Training
-from vitpe.evaluation.scoring import HALF_TO_TWICE, score
+from vitpe.evaluation.evaluate import DEFAULT_SWEEP_SCALES, score_models
+from vitpe.evaluation.recommend import CommandContext
+from vitpe.evaluation.report.results import RESULT_FILES, Results
+from vitpe.evaluation.results import TrainingSummary
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
 from vitpe.training import checks
@@ -205,10 +204,10 @@ def run_training(
             size = spec.size
         if resume_from is None:
             checks.require_size_is_trained(config, model.patch, size)
-        locate(config.data.dataset)
+        locate_dataset(config.data.dataset)
         check_logger(config.trainer)
 
-        hardware = config.trainer.start_hardware().suited_to(model)
+        hardware = config.trainer.start_hardware().with_auto_precision(model)
         if resume_from is None:
             out = config.out or _default_out(default_root_dir, source.name if source else config.data.dataset, size)
             folder = stack.enter_context(RunFolder.lock(out, "train", RUN_FILES))
@@ -367,7 +366,7 @@ def _log_start(model: ViT, loader: TrainLoader, data: ImageDataModule, hardware:
         sizes_text = f"{len(sizes)} sizes from {sizes[0]} to {sizes[-1]}"
     val = data.val_dataloader()[0].split
     message = (
-        f"Training {num_trainable:,} parameters at {sizes_text} on {hardware.explained}: "
+        f"Training {num_trainable:,} parameters at {sizes_text} on {hardware.description}: "
         f"{len(loader.split):,} images of {data.num_classes} classes, validated on {len(val):,} of '{val.name}'."
     )
     if folder.is_kept:
@@ -389,13 +388,15 @@ def _evaluate(
     methods = config.sweep.methods
     if not methods:
         methods = [model.spec.method] if model.position is None else [model.spec.method, "crop"]
-    context = Context(in_memory=[] if folder.is_kept else [name], sources={name: model.provenance.name})
+    context = CommandContext(in_memory=[] if folder.is_kept else [name], sources={name: model.provenance.name})
     try:
         splits = data.scorable_splits()
         sizes = _eval_sizes(config, model)
-        results = score({name: model}, splits, data.config, hardware, sizes, methods, splits.train, context=context)
-    except NoScore as error:
-        raise NoScore(f"The run has ended, and its weights are in {folder.path / LAST}. {error}") from error
+        results = score_models(
+            {name: model}, splits, data.config, hardware, sizes, methods, splits.train, context=context
+        )
+    except TooFewImagesToScore as error:
+        raise TooFewImagesToScore(f"The run has ended, and its weights are in {folder.path / LAST}. {error}") from error
     if distributed.rank() == 0:
         results.training_plots = training_plots(history)
     return results
@@ -404,8 +405,8 @@ def _evaluate(
 def _eval_sizes(config: RunConfig, model: ViT) -> list[Size]:
     sizes = [parse_size(size) for size in config.sweep.sizes or ()]
     if not sizes:
-        factors = _FINETUNE_SIZE_FACTORS if config.source else HALF_TO_TWICE
-        sizes = [size for size in scaled_sizes(model.size, model.patch, factors) if model.takes(size)]
+        factors = _FINETUNE_SIZE_FACTORS if config.source else DEFAULT_SWEEP_SCALES
+        sizes = [size for size in scaled_sizes(model.size, model.patch, factors) if model.supports_size(size)]
     return list(dict.fromkeys([*sizes, model.size]))
 
 
@@ -414,14 +415,16 @@ def _record_results(
 ) -> None:
     """Add the training figures to the results, give the model its scores, and write the report."""
     num_parameters = sum(parameter.numel() for parameter in model.parameters())
-    results.training = Training(history.steps, history.finished, history.seconds, num_parameters)
-    model.provenance = replace(model.provenance, scores=() if results.partial else scores_in(asdict(results), model))
+    results.training = TrainingSummary(history.steps, history.finished, history.seconds, num_parameters)
+    model.provenance = replace(
+        model.provenance, scores=() if results.partial else scores_from_results(asdict(results), model)
+    )
     if not history.finished:
         results.notes.append(f"trainer.max_time ended the run at step {history.steps:,}. {folder.resume_hint()}")
 
     def write() -> None:
         # A finished run that is resumed and then interrupted keeps its whole results.
-        if not (results.partial and scores_of_a_run(folder.path, history.steps, model)):
+        if not (results.partial and read_run_scores(folder.path, history.steps, model)):
             results.write_into(folder.path, replace=replace_files)
 
     if folder.is_kept:

@@ -15,7 +15,7 @@ from vitpe.errors import UserError
 from vitpe.training.checkpointing import RunCheckpoint
 from vitpe.training.metrics_file import Curves
 from vitpe.utils import distributed
-from vitpe.utils.hardware import Hardware, cluster
+from vitpe.utils.hardware import Hardware, cluster_environment
 from vitpe.utils.run_folder import LAST
 from vitpe.utils.signals import is_sigterm
 
@@ -60,7 +60,7 @@ def fit(
         KeyboardInterrupt: After Ctrl-C.
         SystemExit: After SIGTERM.
     """
-    environment = cluster() if distributed.world_size() > 1 else LightningEnvironment()
+    environment = cluster_environment() if distributed.world_size() > 1 else LightningEnvironment()
     trainer = Trainer(
         **_device_arguments(hardware),
         max_epochs=-1,
@@ -99,7 +99,7 @@ def _device_arguments(hardware: Hardware) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "accelerator": hardware.device.type,
         "precision": hardware.precision,
-        "num_nodes": hardware.nodes,
+        "num_nodes": hardware.num_nodes,
     }
     if distributed.world_size() > 1:
         arguments["strategy"] = "ddp"

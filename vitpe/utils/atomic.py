@@ -129,6 +129,3 @@ def _move_into(folder: Path, files: list[Path], replace: bool) -> None:
 
 def _name_taken_error(path: Path, written_to: Path) -> UserError:
     return UserError(f"{path} appeared while the job ran, and is left as it is. The job wrote {written_to} instead.")
-
-
-cannot_write = write_error  # SHIM

@@ -51,15 +51,15 @@ class Hardware:
         device: This process's device.
         dtype: The autocast dtype, or float32 for no mixed precision.
         devices: The job's devices on each node, as a count or as GPU indices.
-        nodes: The job's number of nodes.
-        reason: Why `auto` chose this precision. It is empty if the user chose.
+        num_nodes: The job's number of nodes.
+        precision_reason: Why `auto` chose this precision. It is empty if the user chose.
     """
 
     device: torch.device
     dtype: torch.dtype
     devices: int | tuple[int, ...] = 1
-    nodes: int = 1
-    reason: str = field(default="", compare=False)
+    num_nodes: int = 1
+    precision_reason: str = field(default="", compare=False)
 
     @property
     def precision(self) -> str:
@@ -67,19 +67,19 @@ class Hardware:
         return _LIGHTNING_PRECISIONS[self.dtype]
 
     @property
-    def explained(self) -> str:
+    def description(self) -> str:
         """The device and precision in words, with the reason for the precision if `auto` chose it."""
-        return f"{self} (auto: {self.reason})" if self.reason else str(self)
+        return f"{self} (auto: {self.precision_reason})" if self.precision_reason else str(self)
 
-    def suited_to(self, *models: nn.Module) -> "Hardware":
+    def with_auto_precision(self, *models: nn.Module) -> "Hardware":
         """Settle the `auto` precision of a CPU: bf16 if it has the instructions and a model is large enough to gain."""
-        is_auto = bool(self.reason)
+        is_auto = bool(self.precision_reason)
         if not is_auto or self.device.type != "cpu" or not cpu_has_bf16():
             return self
         num_parameters = max(_count_parameters(model) for model in models)
         if num_parameters < _MIN_PARAMETERS_FOR_BF16:
-            return replace(self, dtype=torch.float32, reason="the model is too small to gain much from bf16")
-        return replace(self, dtype=torch.bfloat16, reason="this CPU has bf16 instructions")
+            return replace(self, dtype=torch.float32, precision_reason="the model is too small to gain much from bf16")
+        return replace(self, dtype=torch.bfloat16, precision_reason="this CPU has bf16 instructions")
 
     def autocast(self) -> torch.autocast:
         """Return the autocast context for this precision. For float32, it turns autocast off."""
@@ -97,7 +97,7 @@ class Hardware:
         if self.device.type == "cuda":
             name = torch.cuda.get_device_name(self.device)
         devices_per_node = self.devices if isinstance(self.devices, int) else len(self.devices)
-        num_devices = self.nodes * devices_per_node
+        num_devices = self.num_nodes * devices_per_node
         if num_devices > 1:
             name += f" x {num_devices}"
         return f"{name}, {_PRECISION_DESCRIPTIONS[self.dtype]}"
@@ -113,7 +113,7 @@ def choose_hardware(device: str = "auto", precision: str | int = "auto") -> Hard
     """
     torch_device = _choose_device(device)
     if precision == "auto":
-        return _with_auto_precision(torch_device)
+        return _choose_auto_precision(torch_device)
     dtype = _DTYPE_BY_PRECISION.get(str(precision))
     if dtype is None:
         raise UserError(f"Unknown precision '{precision}'. Use auto, bf16-mixed, 16-mixed or 32-true.")
@@ -157,7 +157,7 @@ def launch(hardware: Hardware, devices: Devices = 1, num_nodes: int = 1) -> Hard
     distributed.set_joined(True)
     if distributed.rank() != 0:
         console.silence()
-    return replace(hardware, device=device, devices=job_devices, nodes=num_nodes)
+    return replace(hardware, device=device, devices=job_devices, num_nodes=num_nodes)
 
 
 def cluster_environment() -> Any:
@@ -224,16 +224,16 @@ def _choose_device(requested: str) -> torch.device:
     return device
 
 
-def _with_auto_precision(device: torch.device) -> Hardware:
+def _choose_auto_precision(device: torch.device) -> Hardware:
     """Choose a device's precision as far as is possible without the model."""
     if device.type == "cuda":
         dtype = half_dtype(device)
         reason = "this GPU has bf16" if dtype == torch.bfloat16 else "this GPU lacks bf16"
-        return Hardware(device, dtype, reason=reason)
+        return Hardware(device, dtype, precision_reason=reason)
     if device.type == "cpu":
-        # On a CPU that does have bf16, `suited_to` replaces this reason.
-        return Hardware(device, torch.float32, reason="this CPU lacks AVX512-BF16")
-    return Hardware(device, torch.float32, reason="mixed precision is untried on MPS")
+        # On a CPU that does have bf16, `with_auto_precision` replaces this reason.
+        return Hardware(device, torch.float32, precision_reason="this CPU lacks AVX512-BF16")
+    return Hardware(device, torch.float32, precision_reason="mixed precision is untried on MPS")
 
 
 def _require_usable_gpu(gpu: torch.device, run_kernel: bool = True) -> None:
@@ -279,6 +279,3 @@ def _init_process_group(accelerator: str, devices: int | tuple[int, ...], num_no
 
 def _count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-cluster = cluster_environment  # SHIM

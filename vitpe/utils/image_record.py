@@ -51,11 +51,11 @@ class ImageRecord:
         """Return whether the record describes a training run."""
         return len(self.trained) > 0
 
-    def learned(self) -> np.ndarray:
+    def learned_hashes(self) -> np.ndarray:
         """Return the content hashes and the pixel hashes of every image that the model has learned from."""
         return np.concatenate([self.trained, self.other, self.learned_pixels])
 
-    def having_learned(self, content_hashes: np.ndarray, pixel_hashes: np.ndarray) -> Self:
+    def with_learned(self, content_hashes: np.ndarray, pixel_hashes: np.ndarray) -> Self:
         """Return a copy that also lists these images as learned from, outside the last training run."""
         other = np.setdiff1d(np.concatenate([self.other, content_hashes]), self.trained)
         return replace(self, other=other, learned_pixels=np.union1d(self.learned_pixels, pixel_hashes))
@@ -101,8 +101,3 @@ def locate_hashes(wanted: np.ndarray, present: np.ndarray) -> np.ndarray:
     positions[wanted_order] = np.searchsorted(sorted_present, sorted_wanted) + earlier_copies
     is_present = positions < np.searchsorted(sorted_present, wanted, side="right")
     return present_order[positions[is_present]]
-
-
-SIGNATURE = HASH_DTYPE  # SHIM
-NO_CONTENT = NO_HASH  # SHIM
-among = is_among  # SHIM

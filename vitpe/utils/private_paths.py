@@ -85,7 +85,7 @@ class PathRedactor:
         not_inside_a_path = rf"(?<![\w.{re.escape(os.sep)}-])"
         self._pattern = re.compile(f"{not_inside_a_path}(?:{any_prefix})")
 
-    def hide(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Return the text with the private part of each path removed."""
         if not self._replacements:
             return text
@@ -219,12 +219,3 @@ def _compute_digest(content: bytes) -> str:
 
 def _cache_file(name: str) -> Path:
     return user_cache_dir() / "paths" / name
-
-
-PrivatePaths = PathRedactor  # SHIM
-with_tokens = paths_to_tokens  # SHIM
-with_paths = tokens_to_paths  # SHIM
-is_token = is_path_token  # SHIM
-user_cache = user_cache_dir  # SHIM
-remember = save_to_user_cache  # SHIM
-recall = load_from_user_cache  # SHIM

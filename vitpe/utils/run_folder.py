@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from vitpe.errors import RetryableError, UserError
 from vitpe.utils import distributed
-from vitpe.utils.atomic import cannot_write
+from vitpe.utils.atomic import write_error
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class RunFolder:
             raise
         except RetryableError as error:
             if self.is_kept and self.resume_hint():
-                error.then = self.resume_hint()
+                error.hint = self.resume_hint()
             raise
 
     def require_unchanged(self, stored: str | None, current: str) -> None:
@@ -158,7 +158,7 @@ def _hold_lock(output: Path, lock_file: Path, wait: bool) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another job is writing to {output}. Stop it, or choose another --out.") from None
     except OSError as error:
-        raise cannot_write(folder, error) from error
+        raise write_error(folder, error) from error
     try:
         yield
     finally:
@@ -229,6 +229,3 @@ def short_name(source: str) -> str:
 def format_command(*arguments: object) -> str:
     """Format a vitpe command so that it can be pasted into a shell."""
     return shlex.join(["vitpe", *map(str, arguments)])
-
-
-without_last = resume_hint  # SHIM

@@ -15,19 +15,6 @@ from timm.utils import CheckpointSaver
 from torch import nn
 
 import vitpe
-from tests.support.answers import (
-    FAMILIES,
-    HF,
-    RESIZE_TOLERANCE,
-    assert_same_answers,
-    draw_classifier,
-    draw_files_for,
-    draw_ordinary_files,
-    draw_processor,
-    pipeline_answers,
-    predicted,
-    sharpen,
-)
 from tests.support.builders import NAME, TINY, assert_same_outputs, create_tiny, shake, tiny_timm
 from tests.support.checkpoint_files import (
     IMAGES,
@@ -41,6 +28,19 @@ from tests.support.checkpoint_files import (
     timm_predictions,
     train_with_lightning,
     train_with_timm,
+)
+from tests.support.predictions import (
+    HF_FAMILIES,
+    HF_VISION_CONFIG,
+    RESIZE_TOLERANCE,
+    assert_same_predictions,
+    make_input_sensitive,
+    predict_with_cli,
+    predict_with_pipeline,
+    random_hf_classifier,
+    random_image_processor,
+    write_images_for_processor,
+    write_random_images,
 )
 from vitpe.checkpoints.load import read_source
 from vitpe.checkpoints.weights_file import read_weights_file
@@ -163,7 +163,7 @@ def test_attention_heads_are_read_where_stored_and_else_listed_as_assumed(capsys
 
 def test_a_stored_mean_and_std_are_followed():
     settings = {"hyper_parameters": {"mean": [0.1, 0.2, 0.3], "std": (0.4, 0.4, 0.4)}}
-    for model in (tiny_timm(), transformers.ViTForImageClassification(transformers.ViTConfig(**HF))):
+    for model in (tiny_timm(), transformers.ViTForImageClassification(transformers.ViTConfig(**HF_VISION_CONFIG))):
         torch.save({"state_dict": model.state_dict()} | settings, "a.ckpt")
         assert read_tiny().model.preprocessing.mean == (0.1, 0.2, 0.3)
 
@@ -186,7 +186,7 @@ def test_timms_checkpoint_gives_timms_logits_and_preprocessing(script_args):
     source = read_source(path)
     images = torch.randn(2, *expected.pop("input_size"))
     assert source.model.size == images.shape[2:]
-    assert source.model.preprocessing.for_timm() == expected
+    assert source.model.preprocessing.timm_fields() == expected
     assert_same_outputs(source.model(images), oracle(images))
     for phrase in ("Took the weights 'ema'", "state_dict.* (", "optimizer.state.* ("):
         assert phrase in source.report()
@@ -200,12 +200,12 @@ def test_a_checkpoint_of_timms_script_predicts_as_timm(cli, seed):
     args.gp = rng.choice([None, "avg", "max"])
     args.task = rng.choice(["classification", "multilabel"])
     args.model_kwargs = TINY | {"img_size": args.input_size[1:], "num_heads": rng.choice([1, 4])}
-    model = sharpen(timm.create_model(args.model, num_classes=3, global_pool=args.gp, **args.model_kwargs))
+    model = make_input_sensitive(timm.create_model(args.model, num_classes=3, global_pool=args.gp, **args.model_kwargs))
     CheckpointSaver(model, torch.optim.SGD(model.parameters()), args, checkpoint_dir=".").save_checkpoint(0, 1.0)
-    files = draw_ordinary_files(rng, "images")
+    files = write_random_images(rng, "images")
     data_config = timm.data.resolve_data_config(vars(args), model=model)
     expected = timm_predictions(model, files, ["LABEL_0", "LABEL_1", "LABEL_2"], data_config, args.task == "multilabel")
-    assert_same_answers(predicted(cli, "last.pth.tar", files), expected, 1e-4)
+    assert_same_predictions(predict_with_cli(cli, "last.pth.tar", files), expected, 1e-4)
 
 
 @pytest.mark.parametrize("stored", ["my_own_vit", f"{NAME}.no_such_tag"])
@@ -236,18 +236,18 @@ def save_lightning_checkpoint(**parts):
     torch.save({"state_dict": UserModule(parts).state_dict(), "epoch": 1}, "a.ckpt")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", HF_FAMILIES)
 def test_a_lightning_module_around_transformers_predicts_as_the_pipeline(cli, family):
     rng = random.Random(family)
-    model = draw_classifier(rng, family)
-    processor = draw_processor(rng)
+    model = random_hf_classifier(rng, family)
+    processor = random_image_processor(rng)
     model.config.save_pretrained("base")
     processor.save_pretrained("base")
     save_lightning_checkpoint(model=model)
-    files = draw_files_for(rng, processor)
+    files = write_images_for_processor(rng, processor)
     assert "--model.base" in cli.refusal("predict", "a.ckpt", *files)
-    expected = pipeline_answers(files, model=model, image_processor=processor)
-    assert_same_answers(predicted(cli, "a.ckpt", files, "--model.base", "base"), expected, RESIZE_TOLERANCE)
+    expected = predict_with_pipeline(files, model=model, image_processor=processor)
+    assert_same_predictions(predict_with_cli(cli, "a.ckpt", files, "--model.base", "base"), expected, RESIZE_TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_a_lightning_module_around_transformers_predicts_as_the_pipeline(cli, fa
 )
 def test_transformers_keys_load_by_timms_name(kind, name):
     model_class = getattr(transformers, kind)
-    oracle = shake(model_class(model_class.config_class(**HF, intermediate_size=50)))
+    oracle = shake(model_class(model_class.config_class(**HF_VISION_CONFIG, intermediate_size=50)))
     save_lightning_checkpoint(net=oracle)
     assert_same_outputs(read_tiny(name=name).model(IMAGES), oracle(IMAGES).logits)
     save_file(oracle.state_dict(), "a.safetensors")
@@ -270,7 +270,7 @@ def test_transformers_keys_load_by_timms_name(kind, name):
 
 
 def test_a_head_beside_transformers_pooler_is_asked_about():
-    backbone = shake(transformers.ViTModel(transformers.ViTConfig(**HF)))
+    backbone = shake(transformers.ViTModel(transformers.ViTConfig(**HF_VISION_CONFIG)))
     head = nn.Linear(32, 3)
     save_lightning_checkpoint(vit=backbone, fc=head)
     with pytest.raises(UserError, match=r"pooler_output.*--model\.weights fc"):
@@ -290,7 +290,7 @@ def test_a_head_beside_transformers_pooler_is_asked_about():
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
 @pytest.mark.parametrize(("tower_name", "head_name"), [("encoder", "fc"), ("vision_model", "classifier")])
 def test_a_users_head_on_a_tower_reads_its_pooled_output(family, tower_name, head_name):
-    config = getattr(transformers, f"{family}VisionConfig")(**HF, intermediate_size=50)
+    config = getattr(transformers, f"{family}VisionConfig")(**HF_VISION_CONFIG, intermediate_size=50)
     config.save_pretrained("base")
     tower = shake(getattr(transformers, f"{family}VisionModel")(config))
     head = nn.Linear(32, 3)

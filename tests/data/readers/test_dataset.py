@@ -10,11 +10,9 @@ from hypothesis import strategies as st
 
 from tests.data.readers.helpers import read, write_images
 from tests.support.builders import write_tree
-from vitpe.data.class_map import head_outputs
-from vitpe.data.class_names import name_outputs
+from vitpe.data.classes import match_classes_to_outputs, resolve_class_names
 from vitpe.data.config import DataConfig
-from vitpe.data.holdout import choose_splits
-from vitpe.data.holdout_draw import draw_holdout
+from vitpe.data.holdout import choose_splits, draw_holdout
 from vitpe.data.readers.dataset import read_training_dataset
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
@@ -66,7 +64,7 @@ def test_classes_are_chosen_by_file_or_by_count():
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(1, 80), st.integers(0, 5))
 def test_a_subset_is_as_balanced_as_the_classes_allow(class_sizes, count, seed):
     paths = [str(number) for number in range(sum(class_sizes))]
-    split = Split.of_files("train", "", paths, np.repeat(np.arange(len(class_sizes)), class_sizes))
+    split = Split.from_files("train", "", paths, np.repeat(np.arange(len(class_sizes)), class_sizes))
     subset = split.balanced_subset(count, seed)
     assert len(set(subset.images.paths)) == min(count, len(paths))
     counts = np.bincount(subset.labels, minlength=len(class_sizes))
@@ -91,7 +89,7 @@ def test_a_holdout_replaces_the_test_split(stripes):
 
 @given(st.integers(0, 99), st.sets(st.integers(0, 119), max_size=2))
 def test_a_holdout_is_stable_when_classes_or_a_few_files_are_removed(seed, removed):
-    split = Split.of_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
+    split = Split.from_files("train", "set", [f"{index}.jpg" for index in range(120)], np.arange(120) % 3)
     trained_on = set(split.images.paths[~draw_holdout(split, 0.25, seed)])
     two_classes = split.take(np.flatnonzero(split.labels))
     assert not trained_on & set(two_classes.images.paths[draw_holdout(two_classes, 0.25, seed)])
@@ -104,29 +102,31 @@ def test_numbers_in_a_label_file_index_the_head(folder):
     write_tree("set", "val/a.JPEG", "val/b.JPEG")
     Path("set/val.txt").write_text("a.JPEG 970\nb.JPEG 65\n")
     splits = choose_splits(read(folder), DataConfig(), need_both=False)
-    outputs, _ = head_outputs(splits, head_of(*name_outputs(1000)))
+    outputs, _ = match_classes_to_outputs(splits, head_of(*resolve_class_names(1000)))
     assert [outputs[label] for label in splits.val.labels] == [970, 65]
 
 
 @pytest.mark.parametrize("classes", [(TENCH, SPRINGER), ("Tench", "english_springer")])
 def test_a_subset_of_imagenet_keeps_its_indices(classes):
-    outputs, _ = head_outputs(DatasetSplits(None, None, classes), head_of(*name_outputs(1000)))
+    outputs, _ = match_classes_to_outputs(DatasetSplits(None, None, classes), head_of(*resolve_class_names(1000)))
     assert outputs == [0, 217]
 
 
 @pytest.mark.parametrize("classes", [("cats", "dogs"), ("0", "1"), (TENCH, "crane")])
 def test_classes_that_the_head_lacks_are_an_error(classes):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(DatasetSplits(None, None, classes), head_of(*name_outputs(1000)))
+        match_classes_to_outputs(DatasetSplits(None, None, classes), head_of(*resolve_class_names(1000)))
 
 
 @pytest.mark.parametrize(("classes", "head"), [(("cat", "dog"), ("0", "1")), (("0", "1"), ("1", "2"))])
 def test_a_head_that_was_trained_on_numbers_is_matched_only_by_name(classes, head):
     with pytest.raises(UserError, match="no output"):
-        head_outputs(DatasetSplits(None, None, classes, indexed=classes[0] == "0"), head_of(head, {}))
+        match_classes_to_outputs(DatasetSplits(None, None, classes, indexed=classes[0] == "0"), head_of(head, {}))
 
 
 def test_an_unnamed_head_is_matched_in_order_and_says_so():
-    outputs, notes = head_outputs(DatasetSplits(None, None, ("cat", "dog")), head_of(*name_outputs(2)))
+    outputs, notes = match_classes_to_outputs(
+        DatasetSplits(None, None, ("cat", "dog")), head_of(*resolve_class_names(2))
+    )
     assert outputs == [0, 1]
     assert "in this order: cat, dog" in notes[0]

@@ -57,7 +57,7 @@ def test_a_flat_folder_is_unlabelled_and_never_one_class():
     write_tree("set", "val/a.JPEG", "val/b.JPEG")
     splits = read()
     assert splits.classes == ()
-    assert not splits.val.labelled
+    assert not splits.val.has_labels
 
 
 @pytest.mark.parametrize("name", ["val", "valid", "validation", "test", "Val"])
@@ -222,7 +222,7 @@ def test_test_images_get_no_labels_from_another_column_or_from_predictions(name,
     rows.to_csv(f"set/{name}", index=False)
     splits = read(**settings)
     assert labels_by_number(splits) == LABELS
-    assert not splits.val.labelled
+    assert not splits.val.has_labels
 
 
 def test_one_label_file_for_two_splits_has_to_tell_their_images_apart():

@@ -178,7 +178,7 @@ def test_a_row_for_an_image_in_another_folder_labels_none_here():
     write_images("set/train")
     write_images("set/new")
     label_frame(name="train/{}.png").to_csv("set/labels.csv", index=False)
-    assert not read("set/new").train.labelled
+    assert not read("set/new").train.has_labels
 
 
 def test_captions_and_unrelated_files_are_not_labels():
@@ -188,7 +188,7 @@ def test_captions_and_unrelated_files_are_not_labels():
     pd.DataFrame(captions).to_csv("set/metadata.csv", index=False)
     Path("set/classes.txt").write_text("0 cat\n1 dog\n")
     label_frame(numbers=numbers).to_csv("homework.csv", index=False)
-    assert not read().train.labelled
+    assert not read().train.has_labels
 
 
 def test_a_label_file_serves_every_command_and_is_remembered(cli, train, stripes):

@@ -148,7 +148,7 @@ def test_other_splits_are_never_pooled(stripes):
     rows.drop(columns="label").to_parquet("set/test-00000-of-00001.parquet")
     by_file = read()
     assert len(by_file.train) == 96
-    assert not by_file.val.labelled
+    assert not by_file.val.has_labels
     assert "train_extra" in by_file.notes[0]
 
 
@@ -178,7 +178,7 @@ def test_the_index_of_a_large_shard_is_cached_until_the_shard_changes(stripes, m
     first = read()
     with monkeypatch.context() as patch:
         patch.setattr(shards, "_scan_shard", lambda shard: pytest.fail("scanned again"))
-        assert np.array_equal(read().train.images.places, first.train.images.places)
+        assert np.array_equal(read().train.images.extents, first.train.images.extents)
     write_shards("set/%d.tar", load_samples(stripes, "val")[::3])
     assert len(read().train) == 20
 

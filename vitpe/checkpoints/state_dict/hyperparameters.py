@@ -14,7 +14,7 @@ from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.timm import preprocessing_from_cfg
 from vitpe.choices import ClassOrder
 from vitpe.errors import UserError, first_few
-from vitpe.models.config import TRAINING_ARGS, Plain
+from vitpe.models.config import TRAINING_ARGS, PlainValue
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, parse_size
 from vitpe.utils.settings import to_jsonable
@@ -132,7 +132,7 @@ class TimmTrainArgs:
     args: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def model_args(self) -> dict[str, Plain]:
+    def model_args(self) -> dict[str, PlainValue]:
         """The arguments with which the model was built, as a spec holds them."""
         model_args = {}
         if self.args.get("gp"):

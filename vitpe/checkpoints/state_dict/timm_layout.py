@@ -29,7 +29,7 @@ from vitpe.checkpoints.state_dict.weight_sets import (
     iter_tensors,
 )
 from vitpe.checkpoints.timm import default_preprocessing
-from vitpe.data.class_names import name_outputs
+from vitpe.data.classes import resolve_class_names
 from vitpe.errors import UserError, first_few
 from vitpe.models.adapters import VisionTransformerAdapter
 from vitpe.models.backbone import adapter_for, create_backbone
@@ -242,7 +242,7 @@ def _read_backbone(
     if is_plain_vit and "fc_norm.weight" in state:
         args.setdefault("global_pool", "avg")
     probe = create_backbone(name, args, PROBE_SIZE, 0, weight_init="skip", in_chans=channels)
-    layout = adapter.layout_of(probe)
+    layout = adapter.read_layout(probe)
 
     grid: Size | None
     notes: list[str] = []
@@ -311,7 +311,7 @@ def _naflex_grid(state: StateDict) -> Size | None:
 def _with_head(spec: ModelSpec, num_outputs: int, train_args: TimmTrainArgs, is_projection: bool) -> ModelSpec:
     """Return the spec with a head of so many outputs, named as far as the arguments of timm's script allow."""
     names = train_args.class_names if len(train_args.class_names) == num_outputs else []
-    classes, descriptions = name_outputs(0 if is_projection else num_outputs, names)
+    classes, descriptions = resolve_class_names(0 if is_projection else num_outputs, names)
     return replace(
         spec,
         classes=classes,

@@ -18,7 +18,7 @@ from vitpe.checkpoints.state_dict.weight_sets import TRANSFORMERS_PATCH_KERNELS,
 from vitpe.checkpoints.transformers import read_transformers, require_supported_model
 from vitpe.checkpoints.transformers_keys import POOLED_HEAD
 from vitpe.errors import UserError
-from vitpe.models.adapter import attention_heads
+from vitpe.models.adapters import count_attention_heads
 from vitpe.models.backbone import create_backbone
 from vitpe.models.config import Architecture
 
@@ -73,7 +73,7 @@ def read_transformers_layout(
         state,
         config,
         origin=path,
-        processor_folders=[] if base is None else [base.home],
+        processor_folders=[] if base is None else [base.location],
         without_blocks=without_blocks,
         timm_name=timm_name,
     )
@@ -158,7 +158,7 @@ def _infer_config(state: StateDict, architecture: Architecture, path: Path) -> t
         "model_type": model_type,
         "hidden_size": embed_dim,
         "num_hidden_layers": len({match[1] for match in block_matches if match}),
-        "num_attention_heads": attention_heads(probe),
+        "num_attention_heads": count_attention_heads(probe),
         "patch_size": patch,
         "image_size": (grid[0] * patch[0], grid[1] * patch[1]),
         "use_swiglu_ffn": any(".weights_in." in key or ".gate_proj." in key for key in state),

@@ -10,13 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vitpe.data.config import DataConfig
-from vitpe.data.images.source import ImageSource
 from vitpe.data.readers.label_columns import LabelColumns
 from vitpe.data.readers.parsing import LabelError, require_unambiguous_classes
 from vitpe.data.readers.split_detection import Membership, SplitError, evaluation_roles, split_role
-from vitpe.data.split import UNLABELLED, DatasetSplits, Split
+from vitpe.data.split import NO_LABEL, DatasetSplits, Split
+from vitpe.data.storage import ImageSource
 from vitpe.errors import UserError, first_few
-from vitpe.utils.image_record import NO_CONTENT, SIGNATURE
+from vitpe.utils.image_record import HASH_DTYPE, NO_HASH
 
 
 @dataclass
@@ -264,7 +264,7 @@ def _encode_labels(listing: Listing, classes: list[str], multi_label: bool) -> n
     """Return the labels as `[N]` class indices, or as `[N, classes]` booleans if `multi_label`."""
     num_images = len(listing.images)
     if not listing.labels:
-        return np.full(num_images, UNLABELLED, np.int64)
+        return np.full(num_images, NO_LABEL, np.int64)
 
     class_to_index = {name: index for index, name in enumerate(classes)}
     if multi_label:
@@ -288,4 +288,4 @@ def _hash_groups(groups: list[str]) -> np.ndarray:
     for group in set(groups):
         digest = sha256(os.fsencode(group.casefold())).digest()
         hashes[group] = int.from_bytes(digest[:8], "little")
-    return np.array([hashes[group] if group else NO_CONTENT for group in groups], SIGNATURE)
+    return np.array([hashes[group] if group else NO_HASH for group in groups], HASH_DTYPE)

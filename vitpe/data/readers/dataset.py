@@ -18,7 +18,7 @@ from vitpe.data.readers.split_detection import SplitError, split_role
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError, did_you_mean, first_few, require_range
 from vitpe.utils import distributed
-from vitpe.utils.private_paths import is_token, public_name
+from vitpe.utils.private_paths import is_path_token, public_name
 from vitpe.utils.settings import Settings, to_jsonable
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.:@-]+")
@@ -97,7 +97,7 @@ def _finalize(splits: DatasetSplits, config: DataConfig, label_sources: Collecti
 def read_training_dataset(config: DataConfig) -> DatasetSplits:
     """Read the dataset, and require two classes and a label for every image that training would use."""
     splits = read_dataset(config)
-    if splits.train and splits.val and split_role(splits.val.name) == "test" and not splits.val.labelled:
+    if splits.train and splits.val and split_role(splits.val.name) == "test" and not splits.val.has_labels:
         # Competitions publish their test images without labels.
         notes = (*splits.notes, f"'{splits.val.name}' has no labels, so it is not used.")
         splits = replace(splits, val=None, notes=notes)
@@ -129,14 +129,14 @@ def read_test_split(config: DataConfig, classes: Sequence[str]) -> Split | None:
     The result is None unless the dataset has a training split too.
     """
     splits = _keep_classes(_read_splits(config, prefer_test=True), classes)
-    if not (splits.train and splits.val and splits.val.labelled):
+    if not (splits.train and splits.val and splits.val.has_labels):
         return None
     return splits.val.balanced_subset(config.limit_val, config.seed)
 
 
 def require_labels(split: Split, notes: Sequence[str] = ()) -> None:
     """Raise a `UserError` if the split has no labels. The `notes` on how it was read are added to the message."""
-    if split.labelled:
+    if split.has_labels:
         return
     folder = split.images.location
     message = (
@@ -156,7 +156,7 @@ def locate_dataset(dataset: str | None, root: str = "") -> str:
     names = ", ".join(named.DATASET_NAMES)
     if not dataset:
         raise UserError(f"No data is named. Add --data.dataset with a folder's path or one of: {names}.")
-    if is_token(dataset):
+    if is_path_token(dataset):
         raise UserError(
             f"The model was trained on '{public_name(dataset)}', on another machine. Name the data with --data.dataset."
         )
@@ -261,9 +261,4 @@ def _choose_classes(config: DataConfig, classes: tuple[str, ...]) -> list[str]:
 def _keep_classes(splits: DatasetSplits, classes: Sequence[str]) -> DatasetSplits:
     """Renumber the labels to index `classes`, and drop the images of other classes."""
     class_to_index = {name: index for index, name in enumerate(classes)}
-    return splits.relabelled(classes, [class_to_index.get(name, -1) for name in splits.classes])
-
-
-locate = locate_dataset  # SHIM
-fetch = fetch_dataset  # SHIM
-with_full_paths = with_absolute_paths  # SHIM
+    return splits.relabel(classes, [class_to_index.get(name, -1) for name in splits.classes])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vitpe.data.config import DataConfig
-from vitpe.data.images.decode import EXTENSIONS
+from vitpe.data.decode import IMAGE_EXTENSIONS
 from vitpe.data.readers.assemble import Listing, Listings
 from vitpe.data.readers.image_folder import GENERIC_FOLDER_NAMES, ImageFolder
 from vitpe.data.readers.label_files import (
@@ -342,7 +342,7 @@ def _list_folder(folder: Path) -> _FolderContents:
                     continue
                 if entry.is_dir():
                     subfolders.append(entry.name)
-                elif entry.name.lower().endswith(EXTENSIONS):
+                elif entry.name.lower().endswith(IMAGE_EXTENSIONS):
                     images.append(entry.name)
                 elif entry.is_symlink() and not Path(entry.path).exists():
                     raise UserError(f"{entry.path} is a link to something that is not there. Mend or remove it.")

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 from vitpe.data.config import DataConfig
-from vitpe.data.images.files import ImageFiles
 from vitpe.data.readers.assemble import Listing
 from vitpe.data.readers.label_columns import LabelColumns, same_grouping
 from vitpe.data.readers.label_files import (
@@ -21,6 +20,7 @@ from vitpe.data.readers.label_files import (
 )
 from vitpe.data.readers.parsing import ImageFinder, LabelError, normalize_unicode
 from vitpe.data.readers.split_detection import SplitError, split_role
+from vitpe.data.storage import ImageFiles
 from vitpe.errors import first_few
 
 GENERIC_FOLDER_NAMES = {"images", "imgs", "img", "data"}
@@ -290,7 +290,7 @@ class ImageFolder:
 
     def _list_unlabelled(self, name: str, indices: Sequence[int], membership_files: Sequence[LabelFile]) -> Listing:
         """List images with their splits, folds and groups. Each of the three is from the first file that has it."""
-        images = ImageFiles.under(str(self.path), [self.images[index] for index in indices])
+        images = ImageFiles.from_paths(str(self.path), [self.images[index] for index in indices])
         listing = Listing(name, images, notes=list(self.notes))
         for label_file in membership_files:
             for kind, cells in label_file.membership.items():

@@ -18,8 +18,8 @@ import numpy as np
 from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import download_url
 
-from vitpe.data.images.arrays import ImageArray
 from vitpe.data.split import DatasetSplits, Split
+from vitpe.data.storage import ImageArray
 from vitpe.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -173,6 +173,3 @@ def _extract(archive: Path, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
                 shutil.copyfileobj(content, file)
-
-
-are_known_to_allow_flips = are_flip_invariant  # SHIM

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from vitpe.data.images.decode import EXTENSIONS
+from vitpe.data.decode import IMAGE_EXTENSIONS
 from vitpe.errors import UserError, first_line, import_extra
 
 LABEL_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
@@ -19,7 +19,7 @@ Rows = dict[int, list[str]]
 _LineParser = Callable[[list[str]], Iterator[tuple[int, list[str]]]]
 
 _MAX_SAMPLE_LINES = 500
-_FILE_NAME_THEN_REST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, EXTENSIONS))}))\s+(.*)", re.IGNORECASE)
+_FILE_NAME_THEN_REST = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_EXTENSIONS))}))\s+(.*)", re.IGNORECASE)
 _INTEGER_AS_FLOAT = re.compile(r"\d{1,15}[.,]0+|\d([.,]\d+)?[eE]\+0\d")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
 _MISSING_VALUES = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1", "-1.0")
@@ -214,7 +214,7 @@ def _count_shared_folders(folders: list[str], path: str) -> int:
 
 def has_image_extension(cell: str) -> bool:
     """Return whether a cell ends in the extension of an image file, in any case."""
-    return cell.lower().endswith(EXTENSIONS)
+    return cell.lower().endswith(IMAGE_EXTENSIONS)
 
 
 # Cells that hold numbers, flags and class names

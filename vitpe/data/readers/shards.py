@@ -17,11 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from vitpe.data.class_names import name_outputs
+from vitpe.data.classes import resolve_class_names
 from vitpe.data.config import DataConfig
-from vitpe.data.images.arrow_rows import ArrowRows
-from vitpe.data.images.source import fingerprint_of
-from vitpe.data.images.tar_members import TarMembers
 from vitpe.data.readers.assemble import Listing, Listings
 from vitpe.data.readers.label_columns import Columns, choose_label_columns, find_column, is_label_header
 from vitpe.data.readers.parsing import has_image_extension, to_cell
@@ -32,6 +29,7 @@ from vitpe.data.readers.split_detection import (
     split_word,
     unused_split_notes,
 )
+from vitpe.data.storage import ArrowRows, TarMembers, fingerprint_files
 from vitpe.errors import UserError, first_few, first_line, import_extra
 from vitpe.utils.atomic import write_atomically
 from vitpe.utils.console import progress_bar
@@ -182,7 +180,7 @@ def _apply_declared_classes(listing: Listing, declared: list[str]) -> None:
     if not declared:
         return
     # ImageNet's classes go by WordNet id, as in its folders, since two of them have the same English name.
-    classes = list(name_outputs(len(declared), declared)[0])
+    classes = list(resolve_class_names(len(declared), declared)[0])
     if len(set(classes)) == len(classes):
         listing.classes = classes
         listing.rename_labels({str(index): name for index, name in enumerate(classes)})
@@ -249,7 +247,7 @@ def _choose_image(images: dict[str, list[int]], config: DataConfig, sample_name:
 
 def _load_index(shard: Path, cache_dir: Path) -> list[_Sample]:
     """Return a shard's samples, from the cache if the shard has not changed since it was indexed."""
-    cache_file = cache_dir / f"{fingerprint_of([str(shard)], os.fsencode(shard))}.json"
+    cache_file = cache_dir / f"{fingerprint_files([str(shard)], os.fsencode(shard))}.json"
     with suppress(OSError, ValueError):
         return json.loads(cache_file.read_bytes())
     try:

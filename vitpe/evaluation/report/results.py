@@ -22,7 +22,7 @@ from vitpe.sizes import format_size
 from vitpe.utils import distributed
 from vitpe.utils.atomic import atomic_dir, write_atomically
 from vitpe.utils.console import printable
-from vitpe.utils.private_paths import PrivatePaths
+from vitpe.utils.private_paths import PathRedactor
 from vitpe.utils.run_folder import lock_dir
 
 _RESULTS_JSON = "results.json"
@@ -43,7 +43,7 @@ class Results(SweepResults):
     training_plots: Sequence[Plot] = ()
     error_analysis: ErrorAnalysis | None = None
     native_outcome: Outcome
-    paths = PrivatePaths()
+    paths = PathRedactor()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.html, results.json and the CSV files. A folder that holds results already is refused."""
@@ -84,9 +84,9 @@ class Results(SweepResults):
         """Return a copy with no path of the user's in its text. The other fields never hold one."""
         return dataclasses.replace(
             self,
-            notes=[self.paths.hide(line) for line in self.notes],
-            unreadable=[self.paths.hide(line) for line in self.unreadable],
-            recommendation=[self.paths.hide(line) for line in self.recommendation],
+            notes=[self.paths.redact(line) for line in self.notes],
+            unreadable=[self.paths.redact(line) for line in self.unreadable],
+            recommendation=[self.paths.redact(line) for line in self.recommendation],
         )
 
     def _mistake_report(self) -> MistakeReport | None:

@@ -8,7 +8,6 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from vitpe.evaluation.results import (
     NATIVE_COST_METHODS,
-    Difference,
     Row,
     SweepResults,
     best_row_by_size,
@@ -113,11 +112,6 @@ def format_settings(row: Row) -> str:
         text = format_grid(value) if isinstance(value, list) else value
         parts.append(f"{key} {text}")
     return ", ".join(parts)
-
-
-def format_difference(difference: Difference | None) -> str:
-    """Return a difference with its interval, or an empty string if there is none."""
-    return "" if difference is None else str(difference)
 
 
 def is_unbalanced(results: SweepResults) -> bool:

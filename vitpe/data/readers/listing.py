@@ -1,1 +1,0 @@
-from vitpe.data.readers.folders import list_images as list_images  # SHIM

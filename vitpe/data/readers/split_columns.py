@@ -1,1 +1,0 @@
-from vitpe.data.readers.split_detection import SplitError as SplitError  # SHIM
