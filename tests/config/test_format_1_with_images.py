@@ -23,11 +23,11 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
-def _copies(_fresh_folder_and_seed):
+def _copy_stored_files(_fresh_folder_and_seed):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
 
 
-def assert_logits(source, tolerance=1e-4):
+def assert_stored_logits(source, tolerance=1e-4):
     expected = torch.tensor(EXPECTED["logits"][source])
     assert_close(vitpe.load(source)(wave(16, 16))[0], expected, atol=tolerance, rtol=0)
 
@@ -38,17 +38,21 @@ def scored_images(folder):
 
 @pytest.mark.parametrize("source", ["run", "timm", "transformers"])
 def test_a_stored_model_gives_its_logits(source):
-    assert_logits(source)
+    assert_stored_logits(source)
 
 
 def test_a_stored_run_keeps_its_holdout_through_a_renaming(cli):
     held_out = scored_images("run")
+    assert len(held_out) == 12
     Path("images").rename("moved")
     Path("moved/down").rename("moved/Down")
     cli("eval", "run", "--data.dataset", "moved", "--sizes", 16, "--methods", "timm", "--out", "report")
-    assert scored_images("report") == held_out and len(held_out) == 12
-    assert holds(read_results("report")["native"], read_results("run")["native"])
-    assert read_results("report")["native"]["loss"] == pytest.approx(read_results("run")["native"]["loss"], rel=1e-4)
+    assert scored_images("report") == held_out
+
+    row = read_results("report")["native"]
+    stored_row = read_results("run")["native"]
+    assert holds(row, stored_row)
+    assert row["loss"] == pytest.approx(stored_row["loss"], rel=1e-4)
 
 
 def test_a_stored_checksum_still_finds_damage():
@@ -57,13 +61,14 @@ def test_a_stored_checksum_still_finds_damage():
         vitpe.load("timm")
 
 
-def test_a_stopped_adaptation_resumes_to_its_result(cli):
+def test_an_interrupted_adaptation_resumes_to_its_result(cli):
     cli("adapt", "--resume", "adapting")
     assert read_adaptation("adapting")["steps"] == 40
-    assert_logits("adapting", 1e-3)
+    assert_stored_logits("adapting", tolerance=1e-3)
 
 
 def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():
-    request, _ = load_state((Path(__file__).parents[1] / "format_1_with_images") / "adapting")
-    config = build_config(DataConfig, request.data)
-    assert config.preprocessing(Preprocessing(transparency="ignored", crop_rounding="down")) == Preprocessing()
+    config, _ = load_state(Path("adapting"))
+    data_config = build_config(DataConfig, config.data)
+    source_preprocessing = Preprocessing(transparency="ignored", crop_rounding="down")
+    assert data_config.preprocessing(source_preprocessing) == Preprocessing()

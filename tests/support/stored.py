@@ -8,11 +8,14 @@ STORED = Path(__file__).parents[1] / "format_1"
 
 
 def wave(height, width):
+    """Return the image for which expected.json has logits. It needs no random generator, which could change."""
     return torch.arange(3.0 * height * width).mul(0.37).sin().view(1, 3, height, width)
 
 
 def holds(new, old):
-    """Whether `new` has every field of `old`."""
+    """Return whether `new` has every key of `old`, at every depth. The values are not compared."""
     if isinstance(old, dict):
         return all(key in new and holds(new[key], value) for key, value in old.items())
-    return all(holds(*pair) for pair in zip(new, old, strict=False)) if isinstance(old, list) else True
+    if isinstance(old, list):
+        return all(holds(new_item, old_item) for new_item, old_item in zip(new, old, strict=False))
+    return True
