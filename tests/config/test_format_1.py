@@ -7,38 +7,42 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import yaml
 from torch.testing import assert_close
 
 import vitpe
 from tests.support.builders import read_checkpoint, read_results
 from tests.support.stored import STORED, holds, wave
+from vitpe.utils import hardware
 
 EXPECTED = json.loads((STORED / "expected.json").read_text())
-FINISHED = "study/table/seed0"
+FINISHED_RUN = "study/table/seed0"
+COMPARE = ("compare", "--config", "study.yaml", "--out", "study")
 
 
 @pytest.fixture(autouse=True)
-def _copies(_fresh_folder_and_seed):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+def _copy_stored_files(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
 
 
-def assert_logits(logits, name):
-    assert_close(logits[0], torch.tensor(EXPECTED["logits"][name]), atol=1e-4, rtol=0)
+def assert_stored_logits(model, source):
+    logits = model(wave(28, 42))[0]
+    assert_close(logits, torch.tensor(EXPECTED["logits"][source]), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("source", [FINISHED, f"{FINISHED}/best.ckpt", "stopped", "exported"])
+@pytest.mark.parametrize("source", [FINISHED_RUN, f"{FINISHED_RUN}/best.ckpt", "stopped", "exported"])
 def test_a_stored_model_gives_its_logits_at_another_size(source):
     model = vitpe.load(source)
     assert list(model.spec.classes) == EXPECTED["classes"]
-    assert_logits(model(wave(28, 42)), source)
+    assert_stored_logits(model, source)
 
 
 def test_a_stored_export_and_table_load_into_stock_timm():
-    stock = timm.create_model("local-dir:exported", pretrained=True).eval()
-    assert_logits(stock(wave(28, 42)), "exported")
-    stock.pos_embed.data.zero_()
-    vitpe.load_table(stock, "table.safetensors")
-    assert_logits(stock(wave(28, 42)), "exported")
+    timm_model = timm.create_model("local-dir:exported", pretrained=True).eval()
+    assert_stored_logits(timm_model, "exported")
+    timm_model.pos_embed.data.zero_()
+    vitpe.load_table(timm_model, "table.safetensors")
+    assert_stored_logits(timm_model, "exported")
 
 
 def test_a_stopped_run_resumes_to_its_result(cli):
@@ -48,29 +52,40 @@ def test_a_stopped_run_resumes_to_its_result(cli):
     assert results["native"]["loss"] == pytest.approx(EXPECTED["resumed_loss"], rel=1e-3)
 
 
-def test_a_stored_config_trains_and_stored_results_keep_their_fields_and_figures(cli):
-    cli("train", "--config", f"{FINISHED}/config.yaml", "--out", "again")
-    assert holds(read_results("again"), read_results(FINISHED))
-    cli("eval", FINISHED, "--sizes", 14, 28, "--methods", "timm", "--out", "report")
-    new, old = ([(row["top1"], row["loss"]) for row in read_results(out)["rows"]] for out in ("report", FINISHED))
-    assert new == [pytest.approx(row, rel=1e-4) for row in old]
+def test_a_run_that_stored_auto_precision_resumes_in_float32_on_a_cpu_with_bf16(cli, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(hardware, "_MIN_PARAMETERS_FOR_BF16", 1)
+    assert yaml.safe_load(Path("stopped/config.yaml").read_text())["trainer"]["precision"] == "auto"
+    cli("train", "--resume", "stopped", "--trainer.max_time", "null")
+    assert read_results("stopped")["hardware"] == "CPU, float32"
+
+
+def test_a_stored_config_trains_and_its_results_have_every_stored_field(cli):
+    cli("train", "--config", f"{FINISHED_RUN}/config.yaml", "--out", "again")
+    assert holds(read_results("again"), read_results(FINISHED_RUN))
+
+
+def test_a_stored_run_still_gets_its_stored_scores(cli):
+    cli("eval", FINISHED_RUN, "--sizes", 14, 28, "--methods", "timm", "--out", "report")
+    for row, stored_row in zip(read_results("report")["rows"], read_results(FINISHED_RUN)["rows"], strict=True):
+        assert row["top1"] == pytest.approx(stored_row["top1"], rel=1e-4)
+        assert row["loss"] == pytest.approx(stored_row["loss"], rel=1e-4)
 
 
 def test_a_stored_study_is_reported_without_training(cli):
-    assert "finished already" in cli("compare", "--config", "study.yaml", "--out", "study").err
+    assert "finished already" in cli(*COMPARE).err
     (variant,) = json.loads(Path("study/comparison.json").read_text())["variants"]
-    assert [row["top1"] for row in variant["rows"]] == [[row["top1"]] for row in read_results(FINISHED)["rows"]]
+    stored_rows = read_results(FINISHED_RUN)["rows"]
+    assert [row["top1"] for row in variant["rows"]] == [[row["top1"]] for row in stored_rows]
 
 
-def test_a_newer_format_asks_for_a_newer_vitpe(cli):
-    content = read_checkpoint("stopped/last.ckpt")
-    content["vitpe"]["format"] = 99
-    torch.save(content, "stopped/last.ckpt")
-    for path in (Path(FINISHED, "results.json"), Path("exported/config.json")):
+@pytest.mark.parametrize(
+    "command", [("train", "--resume", "stopped"), ("eval", "exported"), COMPARE], ids=lambda command: command[0]
+)
+def test_a_newer_format_asks_for_a_newer_vitpe(cli, command):
+    checkpoint = read_checkpoint("stopped/last.ckpt")
+    checkpoint["vitpe"]["format"] = 99
+    torch.save(checkpoint, "stopped/last.ckpt")
+    for path in (Path(FINISHED_RUN, "results.json"), Path("exported/config.json")):
         path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
-    for command in (
-        ("train", "--resume", "stopped"),
-        ("eval", "exported"),
-        ("compare", "--config", "study.yaml", "--out", "study"),
-    ):
-        assert "has format 99, and this vitpe reads up to format" in cli.refusal(*command)
+    assert "has format 99, and this vitpe reads up to format" in cli.refusal(*command)

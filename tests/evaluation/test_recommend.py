@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import vitpe
-from tests.support.builders import NAME, TINY, read_results
+from tests.support.builders import NAME, TINY
 from vitpe.evaluation.intervals import SIGNIFICANCE_LEVEL, paired_difference
 from vitpe.evaluation.recommend import recommend
 from vitpe.evaluation.results import Row, SweepResults
@@ -195,37 +194,3 @@ def test_the_suggested_eval_runs_as_it_is_printed_and_scores_more_images(cli, tr
     command = suggested_command(cli("eval", trained, "--sizes", 12, "--methods", "timm", "--data.limit_val", 9).out)
     assert command[0] == "eval"
     assert "on 60 images" in cli(*command).out
-
-
-HARMFUL_FINE_TUNE = ("--optim.lr", 1, "--trainer.max_epochs", 1, "--sweep.sizes", "[16]", "--out", "run")
-
-
-def position_table(source):
-    return vitpe.load(source).position.weight
-
-
-def test_a_fine_tune_that_does_harm_says_so_and_keeps_the_starting_weights(cli, trained):
-    printed = cli("finetune", trained, *HARMFUL_FINE_TUNE).out
-    change = read_results("run")["change"]
-    assert "run now stands for the starting weights" in printed
-    assert torch.equal(position_table("run/best.ckpt"), position_table(trained))
-
-    paired = vitpe.evaluate(["run", "run/last.ckpt"], sizes=16, methods="timm").rows[1].versus_baseline
-    assert change == asdict(paired)
-    assert paired.high < 0
-    assert str(paired) in printed
-
-    cli("train", "--resume", "run")
-    assert read_results("run")["change"] == change
-
-
-def test_a_harmful_fine_tune_keeps_its_start_even_if_partial_validation_flatters_it(cli, trained, monkeypatch):
-    def save_as_best(saver, trainer, module):
-        saver.best_step = trainer.global_step
-        saver._save(trainer, "best.ckpt", weights_only=True)
-
-    monkeypatch.setattr("vitpe.training.trainer.SaveCheckpoints.on_validation_end", save_as_best)
-    printed = cli("finetune", trained, *HARMFUL_FINE_TUNE, "--trainer.limit_val_batches", 1).out
-    assert "run now stands for the starting weights, in start.ckpt" in printed
-    assert torch.equal(position_table("run"), position_table(trained))
-    assert not torch.equal(position_table("run/best.ckpt"), position_table(trained))

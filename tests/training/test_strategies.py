@@ -1,4 +1,4 @@
-"""The module and the datamodule under a strategy that the user chose."""
+"""The module and the datamodule under a Lightning strategy that the user chose."""
 
 import json
 import os
@@ -14,19 +14,23 @@ from tests.support import own_script
 from tests.support.builders import assert_same_outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_train_and_score_as_one_at_twice_the_batch(strategy, stripes):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    done = subprocess.run(
+def test_two_ranks_train_and_score_as_one_at_twice_the_batch_size(strategy, stripes):
+    # The script names its checkpoint and its scores after the number of ranks.
+    process = subprocess.run(
         [sys.executable, own_script.__file__, strategy, stripes],
-        env=environment,
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
         capture_output=True,
         text=True,
         timeout=240,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert process.returncode == 0, process.stderr[-3000:]
     own_script.train("auto", stripes, 1)
+
     images = torch.randn(4, 3, 16, 16)
-    assert_same_outputs(vitpe.load("2.ckpt")(images), vitpe.load("1.ckpt")(images), 1e-3)
-    one, two = (json.loads(Path(f"{count}.json").read_text()) for count in (1, 2))
-    assert two == pytest.approx(one, rel=1e-3) and two["swept"] == pytest.approx(two["test_loss"], rel=1e-5)
+    assert_same_outputs(vitpe.load("2.ckpt")(images), vitpe.load("1.ckpt")(images), tolerance=1e-3)
+    one_rank_scores = json.loads(Path("1.json").read_text())
+    two_rank_scores = json.loads(Path("2.json").read_text())
+    assert two_rank_scores == pytest.approx(one_rank_scores, rel=1e-3)
+    assert two_rank_scores["swept"] == pytest.approx(two_rank_scores["test_loss"], rel=1e-5)
