@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import balanced_accuracy_score
+from sklearn.metrics import average_precision_score, balanced_accuracy_score
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_accuracy
 
 import vitpe
@@ -103,3 +103,34 @@ def test_an_empty_batch_changes_no_metric(position):
     assert logged["val_balanced_top1"] == pytest.approx(sklearn_balanced_top1(logits, labels))
     assert logged["val_top1"] == pytest.approx(100 * (logits.argmax(1) == labels).float().mean().item())
     assert logged["val_loss"] == pytest.approx(F.cross_entropy(logits, labels).item())
+
+
+def test_balanced_accuracy_is_right_in_a_fit_between_two_validations():
+    """`Trainer.validate` runs in inference mode, whose tensors a fit's validation may not change in place."""
+    module = vitpe.Classifier(shake(create_tiny(), 0.5), lr=0.01)
+    trainer = own_trainer(max_epochs=2)
+
+    def assert_logged_score_is_of(loader):
+        images, labels = loader.dataset.tensors
+        expected = sklearn_balanced_top1(module.eval()(images), labels)
+        assert trainer.callback_metrics["val_balanced_top1"].item() == pytest.approx(expected)
+
+    trainer.validate(module, random_loader(50), verbose=False)
+    assert_logged_score_is_of(random_loader(50))
+    trainer.fit(module, random_loader(), random_loader(20))
+    assert_logged_score_is_of(random_loader(20))
+    trainer.validate(module, random_loader(31), verbose=False)
+    assert_logged_score_is_of(random_loader(31))
+
+
+def test_a_multi_label_fit_can_follow_a_validation():
+    module = vitpe.Classifier(shake(create_tiny(), 0.5), multi_label=True)
+    images = torch.randn(20, 3, 16, 16)
+    labels = (torch.rand(20, 3) < 0.5).float()
+    loader = DataLoader(TensorDataset(images, labels), batch_size=8)
+    trainer = own_trainer()
+    trainer.validate(module, loader, verbose=False)
+    trainer.fit(module, loader, loader)
+
+    expected = 100 * average_precision_score(labels, module.eval()(images).detach())
+    assert trainer.callback_metrics["val_map"].item() == pytest.approx(expected)

@@ -125,7 +125,12 @@ class EvalMetrics(nn.ModuleDict):
             dtype = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
                 self[name] = create().set_dtype(dtype).to(device)
-        return self[name]
+        metric: Any = self[name]
+        if not metric.update_called:
+            # `Trainer.validate` resets it in inference mode, and a later fit could not add to those tensors in place.
+            with torch.inference_mode(False):
+                metric.reset()
+        return metric
 
 
 def _as_class_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
