@@ -11,7 +11,7 @@ from tests.support.builders import read_adaptation
 from tests.support.mishaps import interrupt_at
 from vitpe.adaptation.search import Candidate
 from vitpe.adaptation.state import AdaptResults
-from vitpe.adaptation.validation import FinalScore, LabelCheck
+from vitpe.adaptation.validation import FinalScore, LabelAccuracy
 from vitpe.evaluation.results import Difference
 
 
@@ -95,7 +95,7 @@ RESULTS_OF_A_SEARCH = replace(
     within=2.0,
     candidates=[Candidate(size=(8, 12), patch=(4, 4), compute=0.28, loss=1.5, similarity=90.0)],
     final=FinalScore("val", 60, "top-1", 95.0, 90.0, 91.7, Difference(-5.0, -12.0, 1.0, won=1, lost=4), "unclear"),
-    by_labels=LabelCheck("val", 60, 95.0, 90.0, 85.0, Difference(-5.0, -13.0, 3.0, won=2, lost=5)),
+    by_labels=LabelAccuracy("val", 60, 95.0, 90.0, 85.0, Difference(-5.0, -13.0, 3.0, won=2, lost=5)),
     less_accurate=True,
 )
 

@@ -86,7 +86,7 @@ def test_balanced_accuracy_is_scikit_learns(class_shares, batch_size):
     logits = torch.randn(100, num_classes) + F.one_hot(labels, num_classes)
     metric = BalancedAccuracy(num_classes)
     for batch_logits, batch_labels in zip(logits.split(batch_size), labels.split(batch_size), strict=True):
-        metric.update(batch_logits, batch_labels)
+        metric.update(batch_logits.argmax(1) == batch_labels, batch_labels)
     assert metric.compute().item() == pytest.approx(sklearn_balanced_top1(logits, labels))
 
 

@@ -1,8 +1,9 @@
-"""`vitpe.adapt`: a new size without labels. `_run` is the whole job, from the teacher to the export."""
+"""`vitpe.adapt`: a new size without labels. `run_adaptation` is the whole job, from the teacher to the export."""
 
 import logging
 import math
 import os
+import signal
 import time
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vitpe.adaptation.distill import DistillationOutcome, distill
+from vitpe.adaptation.distill import DistillationResult, distill
 from vitpe.adaptation.report import PAGE, card_score, require_within_budget, summary_lines, write_adaptation_page
 from vitpe.adaptation.search import affordable_grids, image_size, search
 from vitpe.adaptation.splits import AdaptSplits, read_splits, require_enough_images, shuffle_splits
@@ -50,7 +51,7 @@ from vitpe.utils.image_record import NO_HASH
 from vitpe.utils.private_paths import public_name
 from vitpe.utils.run_folder import ADAPT_STATE, BEST, LAST, METRICS, RunFolder, require_absent
 from vitpe.utils.settings import Settings, to_jsonable
-from vitpe.utils.signals import is_sigterm
+from vitpe.utils.signals import exit_status, is_sigterm
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +64,18 @@ _MAX_VAL_IMAGES = 512
 _EXPECTED_VALIDATIONS = 5
 _EXPECTED_SEARCH_COMPUTE = 0.5
 _TEST_TIME_SHARE = 0.15
+# The cost of scoring one test image, in passes of the teacher.
+_EXPECTED_TEST_PASSES = 1.5
 _MIN_TEST_IMAGES = 100
 _MAX_TEST_IMAGES = 10_000
+
+
+class AdaptTerminated(SystemExit):
+    """The exit after SIGTERM, once the best model so far has been exported. `model` is that model."""
+
+    def __init__(self, model: ViT) -> None:
+        super().__init__(exit_status(signal.SIGTERM))
+        self.model = model
 
 
 @restore_global_state()
@@ -106,7 +117,7 @@ def adapt(
             classes.
         out: A folder to export the result to.
         resume: The `out` of an interrupted job, which continues unchanged. If that was given a model, give it again.
-        native_size: As for `evaluate`, like `architecture`, `device`, `precision`, `devices` and `num_nodes`.
+        native_size: This and the arguments after it are as for `evaluate`.
     """
     start_time = time.monotonic()
     arguments: dict[str, Any] = {
@@ -149,10 +160,10 @@ def adapt(
             deadline = None
         else:
             deadline = start_time + 60 * (config.minutes or ADAPT_MINUTES)
-        return _run(teacher_source, config, state, folder, hardware, deadline)
+        return run_adaptation(teacher_source, config, state, folder, hardware, deadline)
 
 
-def _run(
+def run_adaptation(
     teacher_source: ModelLike,
     config: AdaptConfig,
     state: AdaptState | None,
@@ -187,21 +198,21 @@ def _run(
     seconds_left = None if deadline is None else deadline - time.monotonic()
     val_set = _validation_set(teacher.to(hardware.device), splits, config, state, hardware, seconds_left)
     state = state or distributed.run_on_rank_zero(lambda: _choose_start(val_set, splits, config, seconds_left))
-    start = resize_model(teacher, state.resize)
+    initial = resize_model(teacher, state.resize)
     train = splits.train.take(np.arange(state.num_val_images, len(splits.train)))
     logger.info(
-        f"Starting from auto at {format_size(start.size)} ({state.resize}). {len(val_set)} images are held out."
+        f"Starting from auto at {format_size(initial.size)} ({state.resize}). {len(val_set)} images are held out."
     )
     if deadline is not None:
-        deadline -= _seconds_after_training(start, val_set, state)
+        deadline -= _seconds_after_training(initial, val_set, state)
 
     with folder.resume_hint_on_failure():
-        outcome = distill(start, train, val_set, config, splits.config, state, folder.path, deadline)
-        results = _summarize(outcome, start, len(train), val_set, config, state)
+        outcome = distill(initial, train, val_set, config, splits.config, state, folder.path, deadline)
+        results = _summarize(outcome, initial, len(train), val_set, config, state)
         images_read = splits.train.take(np.arange(state.num_val_images + results.images))
         record_as_learned(teacher, images_read)
         results.images -= int((images_read.pixel_hashes[state.num_val_images :] == NO_HASH).sum())
-        model = _score(outcome.model, start, val_set, splits, config, state, results)
+        model = _add_final_scores(outcome.model, initial, val_set, splits, config, state, results)
 
         model.provenance = replace(
             teacher.provenance,
@@ -217,8 +228,8 @@ def _run(
     if not results.finished:
         logger.info(f"Stopped at step {results.steps:,}, with the best model so far. {folder.resume_hint()}")
     require_within_budget(results, folder.path if folder.is_kept else None)
-    if outcome.interruption is not None and is_sigterm(outcome.interruption):
-        raise outcome.interruption
+    if is_sigterm(outcome.interruption):
+        raise AdaptTerminated(model)
     return model
 
 
@@ -279,16 +290,16 @@ def _choose_start(
         calibrated = val_set.calibration().choose(_size_at_native_patch(teacher, config.size, config.patch))
         resize = with_patch_size(calibrated, teacher, config.patch or teacher.patch)
         candidates = []
-    start = resize_model(teacher, resize)
-    interpolated = plan_resize(teacher, image_size(start.grid_at(start.size), teacher.patch), "timm")
-    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch_size(interpolated, teacher, start.patch)))
-    auto_metrics = val_set.evaluate(start)
+    initial = resize_model(teacher, resize)
+    interpolated = plan_resize(teacher, image_size(initial.grid_at(initial.size), teacher.patch), "timm")
+    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch_size(interpolated, teacher, initial.patch)))
+    auto_metrics = val_set.evaluate(initial)
 
     num_test_images = len(splits.test or ())
     if splits.config.limit_val is None:
         affordable = math.inf
         if seconds_left is not None:
-            affordable = _TEST_TIME_SHARE * seconds_left / (1.5 * val_set.seconds_per_image)
+            affordable = _TEST_TIME_SHARE * seconds_left / (_EXPECTED_TEST_PASSES * val_set.seconds_per_image)
         num_test_images = int(min(num_test_images, max(affordable, _MIN_TEST_IMAGES), _MAX_TEST_IMAGES))
     return AdaptState(
         resize=resize,
@@ -300,15 +311,15 @@ def _choose_start(
     )
 
 
-def _seconds_after_training(start: ViT, val_set: ValidationSet, state: AdaptState) -> float:
+def _seconds_after_training(initial: ViT, val_set: ValidationSet, state: AdaptState) -> float:
     """Estimate the time of three last validations, and of running the teacher and two students on the test images."""
-    compute = relative_cost(start, val_set.teacher)
+    compute = relative_cost(initial, val_set.teacher)
     return val_set.seconds_per_image * (3 * len(val_set) * compute + state.num_test_images * (1 + 2 * compute))
 
 
 def _summarize(
-    outcome: DistillationOutcome,
-    start: ViT,
+    outcome: DistillationResult,
+    initial: ViT,
     num_train_images: int,
     val_set: ValidationSet,
     config: AdaptConfig,
@@ -328,15 +339,15 @@ def _summarize(
     num_views = state.schedule.views_seen(outcome.steps) if state.schedule else 0
     return AdaptResults(
         native_size=teacher.size,
-        size=start.size,
+        size=initial.size,
         images=min(num_views, num_train_images),
         held_out=len(val_set),
         steps=outcome.steps,
-        auto=state.resize.settings(start),
+        auto=state.resize.settings(initial),
         agreement=state.agreement | {"adapted": outcome.agreement},
-        kept="auto" if outcome.model is start else "adapted",
-        patch=start.patch,
-        compute=relative_cost(start, teacher),
+        kept="auto" if outcome.model is initial else "adapted",
+        patch=initial.patch,
+        compute=relative_cost(initial, teacher),
         measure=measure,
         num_views=num_views,
         learned=str(outcome.trainable),
@@ -348,16 +359,16 @@ def _summarize(
     )
 
 
-def _score(
+def _add_final_scores(
     model: ViT,
-    start: ViT,
+    initial: ViT,
     val_set: ValidationSet,
     splits: AdaptSplits,
     config: AdaptConfig,
     state: AdaptState,
     results: AdaptResults,
 ) -> ViT:
-    """Add the final scores to the results. Return the model, or `start` if labels show that to be more accurate."""
+    """Add the final scores to the results. Return the model, or `initial` if labels show that to be more accurate."""
     test_set = None
     if results.finished:
         try:
@@ -368,12 +379,12 @@ def _score(
     # The validation images chose the weights. Their labels can show a drop, but give no true score.
     labelled_set = test_set if test_set and test_set.split.has_labels else val_set
     if splits.class_outputs is not None and labelled_set.split.has_labels:
-        compare = partial(check_labels, labelled_set, start, model, splits.class_outputs)
+        compare = partial(check_labels, labelled_set, initial, model, splits.class_outputs)
         label_check, is_worse = distributed.run_on_rank_zero(compare)
         if labelled_set is test_set:
             results.by_labels = label_check
         if is_worse:
-            model = start
+            model = initial
             results.kept = "auto"
             results.less_accurate = True
     if test_set and config.is_search:

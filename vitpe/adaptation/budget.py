@@ -190,7 +190,10 @@ class BudgetMonitor(ProgressMonitor):
 
     def progress(self) -> float:
         """Return the share of the budget that is spent by the middle of the next step."""
-        return self._share_spent or 0.5 / (self.budget.steps or _CLOCK_RESOLUTION)
+        if self._share_spent:
+            return self._share_spent
+        # The first step of a budget in seconds, whose length is not known yet, takes the clock's smallest unit.
+        return 0.5 / (self.budget.steps or _CLOCK_RESOLUTION)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
@@ -199,7 +202,7 @@ class BudgetMonitor(ProgressMonitor):
     def completed(self) -> float:
         return min(100 * self._share_spent, 100)
 
-    def should_stop(self) -> bool:
+    def update_progress(self) -> None:
         """Count to the middle of the next step, which at a large size can take a minute."""
         self._seconds = time.monotonic() - self._start_time
         self._share_spent = (self.step + 0.5) / self.budget.steps if self.budget.steps else 0.0
@@ -207,7 +210,6 @@ class BudgetMonitor(ProgressMonitor):
             time_share = min(self._seconds * (self.step + 0.5) / self.step / self.budget.seconds, 1)
             time_share = distributed.all_reduce_max(int(_CLOCK_RESOLUTION * time_share)) / _CLOCK_RESOLUTION
             self._share_spent = max(self._share_spent, time_share)
-        return self._share_spent >= 1
 
     def log_validation(self, trainer: Trainer, scores: dict[str, float]) -> None:
         logger.info(

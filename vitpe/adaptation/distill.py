@@ -36,7 +36,7 @@ _NUM_STATISTICS_VIEWS = 64
 
 
 @dataclass
-class DistillationOutcome:
+class DistillationResult:
     """What training the student gave.
 
     Attributes:
@@ -56,7 +56,7 @@ class DistillationOutcome:
 
 
 def distill(
-    start: ViT,
+    initial: ViT,
     train: Split,
     val_set: ValidationSet,
     config: AdaptConfig,
@@ -64,11 +64,11 @@ def distill(
     state: AdaptState,
     out: Path,
     deadline: float | None,
-) -> DistillationOutcome:
+) -> DistillationResult:
     """Train a student, from the job's last checkpoint if it has one. If interrupted, return the best model so far.
 
     Args:
-        start: The resized teacher, which is left as it was.
+        initial: The resized teacher, which is left as it was.
         train: The training images.
         val_set: The held-out images, with the teacher and the hardware.
         config: The job's arguments.
@@ -79,11 +79,11 @@ def distill(
     """
     hardware = val_set.hardware
     folder = out / SUBFOLDER
-    trainable = choose_trainable(start, len(train))
+    trainable = choose_trainable(initial, len(train))
     teacher = _quantize_if_faster(val_set.teacher, val_set)
-    base = start if trainable.lora_rank is None else _quantize_if_faster(start, val_set)
+    base = initial if trainable.lora_rank is None else _quantize_if_faster(initial, val_set)
     student, param_groups = create_student(base, trainable, data_config.seed)
-    stream = TargetStream(teacher, start, train, data_config, hardware, val_set.dense, bool(config.flip))
+    stream = TargetStream(teacher, initial, train, data_config, hardware, val_set.dense, bool(config.flip))
     metrics_file = MetricsFile(folder, ("val_agreement", "val_closeness"))
 
     steps = 0
@@ -93,7 +93,7 @@ def distill(
         save_state(out, config, state)
         first_round = None
         if state.schedule is None:
-            first_round = _plan(stream, start, val_set, config, state, deadline)
+            first_round = _complete_state(stream, initial, val_set, config, state, deadline)
             save_state(out, config, state)
         assert state.schedule is not None and state.budget is not None
 
@@ -102,7 +102,7 @@ def distill(
         steps = last["global_step"] if last else 0
         has_time = state.budget.seconds is None or state.budget.seconds > 0
         if has_time and not (last and monitor.is_spent_in(last)):
-            data = DistillationDataModule(stream, start, state.schedule, first_round)
+            data = DistillationDataModule(stream, initial, state.schedule, first_round)
             del first_round  # The datamodule frees it before it computes the next.
             module = DistillationModule(
                 student,
@@ -123,18 +123,19 @@ def distill(
     except (KeyboardInterrupt, SystemExit) as error:
         interruption = error
     except DivergenceError:
-        logger.warning("The loss became NaN or infinite, so training was ended. Under fp16, try --precision 32-true.")
+        if distributed.rank() == 0:
+            logger.warning("The loss became NaN or infinite, so training ended. Under fp16, try --precision 32-true.")
 
     # Lightning has moved the student to the CPU, and with it the weights that it shares with these two.
     val_set.teacher.to(hardware.device)
-    start.to(hardware.device)
-    model, agreement = _choose_best(start, list(_saved_models(student, start, folder)), val_set, state)
-    return DistillationOutcome(
+    initial.to(hardware.device)
+    model, agreement = _choose_best(initial, list(_saved_models(student, initial, folder)), val_set, state)
+    return DistillationResult(
         model=model,
         agreement=agreement,
         steps=max(steps, monitor.step if monitor else 0),
         trainable=trainable,
-        used_int8=teacher is not val_set.teacher or base is not start,
+        used_int8=teacher is not val_set.teacher or base is not initial,
         curves=distributed.run_on_rank_zero(metrics_file.curves),
         interruption=interruption,
     )
@@ -147,9 +148,9 @@ def _quantize_if_faster(model: ViT, val_set: ValidationSet) -> ViT:
     return int8.quantize(model, model.preprocessing.normalize(pixels))
 
 
-def _plan(
+def _complete_state(
     stream: TargetStream,
-    start: ViT,
+    initial: ViT,
     val_set: ValidationSet,
     config: AdaptConfig,
     state: AdaptState,
@@ -157,13 +158,13 @@ def _plan(
 ) -> TeacherTargets:
     """Give a new job's state its schedule and its budget, and return the first round of targets."""
     cropped = distributed.run_on_rank_zero(lambda: should_crop(val_set, state.similarity, stream.config.seed))
-    batch_size = config.batch_size or default_batch_size(start, val_set.hardware.device)
+    batch_size = config.batch_size or default_batch_size(initial, val_set.hardware.device)
     steps = config.steps
     if config.steps is None and config.minutes is None:
         steps = default_steps(stream, batch_size)
     first_round, state.schedule, state.budget = plan_distillation(
         stream,
-        student_cost=relative_cost(start, val_set.teacher),
+        student_cost=relative_cost(initial, val_set.teacher),
         batch_size=batch_size,
         num_val_images=len(val_set),
         steps=steps,
@@ -173,7 +174,7 @@ def _plan(
     return first_round
 
 
-def _saved_models(student: ViT, start: ViT, folder: Path) -> Iterator[ViT]:
+def _saved_models(student: ViT, initial: ViT, folder: Path) -> Iterator[ViT]:
     """Yield the best and the last checkpoint as plain models, without a repeat and without the untrained start."""
     by_step = {}
     for name in (BEST, LAST):
@@ -183,18 +184,18 @@ def _saved_models(student: ViT, start: ViT, folder: Path) -> Iterator[ViT]:
     for state_dict in by_step.values():
         weights = {key.removeprefix("student."): value for key, value in state_dict.items()}
         student.load_state_dict(weights, strict=False)
-        yield merge_lora(student.to(start.device), start)
+        yield merge_lora(student.to(initial.device), initial)
 
 
-def _choose_best(start: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState) -> tuple[ViT, float]:
+def _choose_best(initial: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState) -> tuple[ViT, float]:
     """Return the model whose outputs are nearest the teacher's, and the agreement of the best trained one."""
     if not trained:
-        return start, state.agreement["auto"]
+        return initial, state.agreement["auto"]
     metrics = [val_set.evaluate(model) for model in trained]
     # The ranks' kernels may round differently, so the first decides for all.
     similarities = distributed.run_on_rank_zero(lambda: [mean_percent(scores.similarity) for scores in metrics])
     best = similarities.index(max(similarities))
-    model = trained[best] if similarities[best] > state.similarity else start
+    model = trained[best] if similarities[best] > state.similarity else initial
     return model, mean_percent(metrics[best].agreement)
 
 

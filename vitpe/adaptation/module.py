@@ -34,7 +34,8 @@ class DistillationModule(LightningModule):
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
 
     Args:
-        student: From `create_student`, like `param_groups`.
+        student: From `create_student`.
+        param_groups: Its optimizer's groups, from the same function.
         val_set: The held-out images.
         sample: Some targets, from which the scales of the features and the tokens are taken.
         progress: Returns the share of the budget that is spent. The learning rate decays to zero over it.

@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.table import Table
 
 from vitpe.adaptation.state import AdaptResults
-from vitpe.adaptation.validation import FinalScore, LabelCheck
+from vitpe.adaptation.validation import FinalScore, LabelAccuracy
 from vitpe.errors import UserError
 from vitpe.report.page import write_page
 from vitpe.report.text import render_terminal_table
@@ -50,7 +50,7 @@ def format_results(results: AdaptResults) -> str:
 
 
 def _render(table: Table) -> str:
-    return render_terminal_table(table, _TABLE_WIDTH).rstrip()
+    return "\n".join(line.rstrip() for line in render_terminal_table(table, _TABLE_WIDTH).splitlines())
 
 
 def _candidates_table(results: AdaptResults) -> Table:
@@ -96,7 +96,7 @@ def summary_lines(results: AdaptResults) -> list[str]:
     return lines
 
 
-def _label_check_sentence(check: LabelCheck, was_trained: bool) -> str:
+def _label_check_sentence(check: LabelAccuracy, was_trained: bool) -> str:
     images = f"On {check.images:,} labelled images of '{check.split}'"
     if not was_trained:
         return f"{images}, top-1 is {check.auto:.1f}%. Natively it is {check.native:.1f}%."

@@ -120,6 +120,6 @@ def require_enough_images(splits: AdaptSplits, teacher: ViT, is_search: bool) ->
     # The sample tells whether it is worth decoding the whole split to count them.
     if len(unreadable) > splits.config.max_unreadable * ADAPT_MIN_IMAGES / 4:
         for problem in unreadable[:_MAX_UNREADABLE_LISTED]:
-            logger.warning(f"Left out {problem}")
+            logger.info(f"Left out {problem}")
         num_unreadable = int((train.pixel_hashes == NO_HASH).sum())
         train.require_enough_readable(num_unreadable, splits.config.max_unreadable)

@@ -11,7 +11,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from vitpe.adaptation.budget import Budget, DistillationSchedule
 from vitpe.adaptation.search import Candidate
-from vitpe.adaptation.validation import FinalScore, LabelCheck
+from vitpe.adaptation.validation import FinalScore, LabelAccuracy
 from vitpe.checkpoints.folder import read_json
 from vitpe.config import migrations
 from vitpe.data.split import Split
@@ -103,7 +103,8 @@ class AdaptState:
         agreement: That of "timm" and "auto" with the teacher on the validation images, in percent.
         similarity: That of "auto", which training has to beat.
         candidates: What a search tried.
-        schedule: None until the teacher has computed its first targets, like `budget`.
+        schedule: None until the teacher has computed its first targets.
+        budget: What is left for the student after that.
     """
 
     resize: ResizeSpec
@@ -153,7 +154,7 @@ class AdaptResults:
     within: float | None
     candidates: list[Candidate]
     final: FinalScore | None = None
-    by_labels: LabelCheck | None = None
+    by_labels: LabelAccuracy | None = None
     less_accurate: bool = False
     curves: Curves = field(default_factory=dict)
 
@@ -168,7 +169,7 @@ class AdaptResults:
         """Rebuild the results from what `to_dict` gave."""
         values = _with_sizes(_rename_keys(stored, _FIELD_NAMES))
         values["candidates"] = [Candidate(**_with_sizes(candidate)) for candidate in values["candidates"]]
-        for name, score_class in (("final", FinalScore), ("by_labels", LabelCheck)):
+        for name, score_class in (("final", FinalScore), ("by_labels", LabelAccuracy)):
             if values[name] is not None:
                 values[name] = score_class(**values[name] | {"change": Difference(**values[name]["change"])})
         return cls(**values)

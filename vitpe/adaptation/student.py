@@ -75,13 +75,13 @@ class LoRALinear(nn.Module):
         return self.layer(inputs) + F.linear(F.linear(inputs, self.down) * self.scale, self.up)
 
 
-def create_student(start: ViT, trainable: TrainableWeights, seed: int) -> tuple[ViT, list[dict[str, Any]]]:
-    """Create a model that shares only its frozen weights with `start`. The head never trains.
+def create_student(initial: ViT, trainable: TrainableWeights, seed: int) -> tuple[ViT, list[dict[str, Any]]]:
+    """Create a model that shares only its frozen weights with `initial`. The head never trains.
 
     Returns:
         The student, and its optimizer's parameter groups.
     """
-    student = start.shallow_copy().eval().requires_grad_(False)
+    student = initial.shallow_copy().eval().requires_grad_(False)
     linear_layers = [
         (block, name)
         for block in student.adapter.blocks[: trainable.num_blocks]
@@ -120,9 +120,9 @@ def create_student(start: ViT, trainable: TrainableWeights, seed: int) -> tuple[
 
 
 @torch.no_grad()
-def merge_lora(student: ViT, start: ViT) -> ViT:
-    """Return a plain copy of `start` with the student's weights, its LoRA updates merged in."""
-    model = copy.deepcopy(start)
+def merge_lora(student: ViT, initial: ViT) -> ViT:
+    """Return a plain copy of `initial` with the student's weights, its LoRA updates merged in."""
+    model = copy.deepcopy(initial)
     for name, parameter in model.named_parameters():
         module_name, _, attribute = name.rpartition(".")
         parameter.copy_(getattr(student.get_submodule(module_name), attribute))

@@ -143,7 +143,7 @@ def _feature_grid(teacher: ViT, dense: bool) -> Size:
 
 
 @dataclass
-class LabelCheck:
+class LabelAccuracy:
     """Top-1 in percent, on so many `images` of a `split`. `change` is what training gained over `auto`."""
 
     split: str
@@ -154,12 +154,14 @@ class LabelCheck:
     change: Difference
 
 
-def check_labels(val_set: ValidationSet, start: ViT, adapted: ViT, class_outputs: list[int]) -> tuple[LabelCheck, bool]:
+def check_labels(
+    val_set: ValidationSet, initial: ViT, adapted: ViT, class_outputs: list[int]
+) -> tuple[LabelAccuracy, bool]:
     """Compare the models by the labels. Coming closer to the teacher need not make one more accurate.
 
     Args:
         val_set: Labelled images.
-        start: The student before training.
+        initial: The student before training.
         adapted: The student after it.
         class_outputs: The index of the model's output for each class of the data.
 
@@ -167,7 +169,7 @@ def check_labels(val_set: ValidationSet, start: ViT, adapted: ViT, class_outputs
         The accuracies, and whether training lowered top-1 or, with several labels, the mean average precision.
     """
     split = val_set.split
-    start_logits = val_set.evaluate(start).outputs
+    start_logits = val_set.evaluate(initial).outputs
     adapted_logits = val_set.evaluate(adapted).outputs
     native_hits = _top1_hits(val_set.teacher_output.outputs, split, class_outputs)
     start_hits = _top1_hits(start_logits, split, class_outputs)
@@ -180,7 +182,7 @@ def check_labels(val_set: ValidationSet, start: ViT, adapted: ViT, class_outputs
         adapted_map = mean_average_precision(adapted_logits[:, class_outputs].cpu().numpy(), split.labels)
         is_worse = adapted_map < start_map
     accuracies = (_accuracy(native_hits), _accuracy(start_hits), _accuracy(adapted_hits))
-    return LabelCheck(split.name, len(split), *accuracies, change), is_worse
+    return LabelAccuracy(split.name, len(split), *accuracies, change), is_worse
 
 
 Measure = Literal["top-1", "estimated top-1", "feature cosine"]

@@ -90,6 +90,7 @@ def read_native(
     source.validated_on = metadata.get("validated_on")
     source.before = metadata.get("before")
     source.before_outcome = metadata.get("before_outcome")
+    source.start_was_selected = bool(metadata.get("start_was_selected"))
     return source
 
 

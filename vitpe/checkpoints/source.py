@@ -31,6 +31,7 @@ class Source:
         resumable: The checkpoint also holds the optimiser's state.
         before: For a fine-tune, the row of results that it started from.
         before_outcome: Which images that row had right.
+        start_was_selected: Whether those images had chosen the weights that it started from.
         resized: The tensors that were resized to fit.
         reinitialized: The tensors that were replaced by new ones.
         dropped: Stored tensors for which the model has no use.
@@ -46,6 +47,7 @@ class Source:
     resumable: bool = False
     before: dict[str, Any] | None = None
     before_outcome: dict[str, Any] | None = None
+    start_was_selected: bool = False
     resized: list[str] = field(default_factory=list)
     reinitialized: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ examples:
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import vitpe
 from vitpe.choices import ADAPT_MINUTES
@@ -21,6 +22,9 @@ from vitpe.sizes import format_size, parse_size
 from vitpe.utils.atomic import unused_folder
 from vitpe.utils.console import show
 from vitpe.utils.run_folder import short_name
+
+if TYPE_CHECKING:
+    from vitpe.models.vit import ViT
 
 
 def run(arguments: list[str]) -> None:
@@ -58,15 +62,25 @@ def run(arguments: list[str]) -> None:
     options["architecture"] = options.pop("model", None)
     options.setdefault("devices", 1)
 
+    folder = Path(options.get("resume") or options.get("out", "")).expanduser()
+
+    from vitpe.adaptation.adapt import AdaptTerminated
+
+    keep_freed_memory()
+    try:
+        model = vitpe.adapt(source, **options)
+    except AdaptTerminated as terminated:
+        _show_results(terminated.model, folder)
+        raise
+    _show_results(model, folder)
+    if not model.provenance.history["adapted"]["finished"]:
+        raise KeyboardInterrupt
+
+
+def _show_results(model: "ViT", folder: Path) -> None:
     from vitpe.adaptation.report import PAGE, format_results
     from vitpe.adaptation.state import SUBFOLDER, AdaptResults
 
-    keep_freed_memory()
-    model = vitpe.adapt(source, **options)
-    results = AdaptResults.from_dict(model.provenance.history["adapted"])
-    folder = Path(options.get("resume") or options["out"]).expanduser()
-    show(f"\n{format_results(results)}")
+    show(f"\n{format_results(AdaptResults.from_dict(model.provenance.history['adapted']))}")
     show(f"\nWrote {folder}, with its report in {folder / SUBFOLDER / PAGE}. Open it with:")
     show(f"  timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)")
-    if not results.finished:
-        raise KeyboardInterrupt

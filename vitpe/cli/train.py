@@ -119,7 +119,7 @@ def run_compare(arguments: list[str]) -> None:
         settings["variants"] = {name: variants[name] for name in only}
 
     from vitpe.training.compare import compare
-    from vitpe.training.comparison import print_comparison
+    from vitpe.training.compare_report import print_comparison
 
     keep_freed_memory()
     comparison, folder = compare(settings)

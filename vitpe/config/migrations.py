@@ -6,6 +6,9 @@ Readers pass stored values through these functions, and otherwise know only the 
   `crop_rounding`;
 - to the record of images: the hashes of their pixels;
 - to the data settings: `group_column`, and a `memory_gb` that may be None.
+
+What needs a dataset to be read stays beside its subject: format 1's holdout is redrawn at the end of `data/holdout.py`,
+and `training/resume.py` finds out whether a run ignored a split column.
 """
 
 from collections.abc import Mapping

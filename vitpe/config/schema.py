@@ -58,7 +58,7 @@ class OptimConfig:
 
 @dataclass
 class TrainerConfig:
-    """Arguments of Lightning's Trainer, and four of vitpe's own.
+    """Arguments of Lightning's Trainer, and some of vitpe's own.
 
     Args:
         accelerator: auto, cpu, gpu, cuda or mps.
@@ -80,7 +80,7 @@ class TrainerConfig:
         deterministic: Use only deterministic kernels.
         benchmark: Let cuDNN time its kernels and choose.
         detect_anomaly: Find the operation that first gives a NaN. Slow.
-        profiler: simple, advanced or pytorch.
+        profiler: simple, advanced or pytorch. Its summary goes to fit-profile.txt in the run folder.
         enable_progress_bar: Show progress.
         compile: Use torch.compile. auto does on a GPU, for a run of 5,000 steps or more.
         cuda_graphs: Replay the compiled model and Muon as CUDA graphs, which spares the host their kernels' launches.

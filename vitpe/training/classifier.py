@@ -147,7 +147,7 @@ class Classifier(LightningModule):
     def _check_arguments(self, patch_drop: float, resolution: ResolutionConfig, has_resolution: bool) -> None:
         needs_depths = self.optim_config.name == "muon" or self.optim_config.layer_decay != 1
         if needs_depths and not any(role.depth for role in self._unsharded_roles.values()):
-            raise UserError("muon and layer_decay need to know the model's levels, as they do for vitpe's and timm's.")
+            raise UserError("muon and layer_decay need to know the model's layers, as they do for vitpe's and timm's.")
         if not self._is_vit and (patch_drop or has_resolution):
             raise UserError("patch_drop and resolution need a model from vitpe.create_model or vitpe.load.")
         if self._is_vit and not self.model.spec.outputs and self.loss is None and type(self) is Classifier:

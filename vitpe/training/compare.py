@@ -18,8 +18,8 @@ from vitpe.data.readers.dataset import locate_dataset
 from vitpe.errors import UserError, check_format
 from vitpe.evaluation.results import FORMAT
 from vitpe.training.checks import check_finetune, check_new_model
-from vitpe.training.comparison import COMPARISON_FILES, JSON_FILE, Comparison, summarize_variant, write_comparison
-from vitpe.training.train import resolve_config, run_training
+from vitpe.training.compare_report import COMPARISON_FILES, JSON_FILE, Comparison, summarize_variant, write_comparison
+from vitpe.training.train import load_config_and_source, run_training
 from vitpe.utils import distributed
 from vitpe.utils.atomic import write_atomically
 from vitpe.utils.global_state import restore_global_state
@@ -106,7 +106,7 @@ def _variant_config(name: str, shared: Settings, overrides: Settings) -> RunConf
         settings = deep_merge(shared, overrides)
         if not settings.get("source"):
             settings = deep_merge({"sweep": {"methods": ["timm"]}}, settings)
-        config, source = resolve_config(settings)
+        config, source = load_config_and_source(settings)
         if source is not None:
             check_finetune(config, source)
             return config

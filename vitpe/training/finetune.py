@@ -55,7 +55,7 @@ class StartScore:
         """Return the score that a resumed run's checkpoint stores, if the run is a fine-tune."""
         if not checkpoint.before:
             return None
-        return cls(Row(**checkpoint.before), checkpoint.before_outcome)
+        return cls(Row(**checkpoint.before), checkpoint.before_outcome, checkpoint.start_was_selected)
 
     def to_metadata(self) -> Settings:
         """Return the keys under which a checkpoint stores it."""

@@ -111,12 +111,13 @@ class EvalMetrics(nn.ModuleDict):
             logits, targets = _as_class_scores(logits, _squeeze_labels(labels))
         mean = partial(MeanMetric, nan_strategy="disable")
         update("loss", mean, losses)
-        for measure, hits in topk_hits(logits, targets).items():
-            update(measure, mean, 100.0 * hits)
+        hits = topk_hits(logits, targets)
+        for measure in hits:
+            update(measure, mean, 100.0 * hits[measure])
         if multi_label:
             update("map", MeanAveragePrecision, logits, labels)
         else:
-            update("balanced_top1", partial(BalancedAccuracy, logits.shape[1]), logits, targets)
+            update("balanced_top1", partial(BalancedAccuracy, logits.shape[1]), hits["top1"], targets)
         return names
 
     def _get_or_create(self, name: str, create: Callable[[], Metric], device: torch.device) -> Any:
@@ -153,8 +154,10 @@ class BalancedAccuracy(MultilabelStatScores):
         super().__init__(num_labels=num_classes, average=None, validate_args=False)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
+        """Add a batch. `preds` says whether each image was a top-1 hit, and `target` has its class."""
         if len(target):
-            super().update(F.one_hot(preds.argmax(1), self.num_labels), F.one_hot(target, self.num_labels))
+            one_hot = F.one_hot(target, self.num_labels)
+            super().update(one_hot * preds[:, None], one_hot)
 
     def compute(self) -> Tensor:
         true_positives, _, _, false_negatives = self._final_state()

@@ -107,8 +107,11 @@ class ProgressMonitor(Callback):
         """Return how far the fit has come, out of `total`."""
         return self.step
 
+    def update_progress(self) -> None:
+        """Bring `completed` up to date, once after each step."""
+
     def should_stop(self) -> bool:
-        """Return whether this step is the last. It is asked once after each, and every rank must answer alike."""
+        """Return whether this step is the last. Every rank must answer alike."""
         return self.completed() >= self.total
 
     def is_milestone(self) -> bool:
@@ -157,6 +160,7 @@ class ProgressMonitor(Callback):
             return
         self.step = trainer.global_step
 
+        self.update_progress()
         is_last_step = self.should_stop()
         if is_last_step:
             # Lightning validates a run that ends within an epoch only if it was asked to stop.

@@ -125,7 +125,7 @@ def train(
     if resume is not None:
         folder = Path(resume).expanduser()
         return run_training(resume_config(folder, settings), resume_from=folder)
-    run_config, source = resolve_config(settings)
+    run_config, source = load_config_and_source(settings)
     return run_training(run_config, source, default_root_dir=default_root_dir)
 
 
@@ -142,11 +142,12 @@ def finetune(
     Args:
         source: A SOURCE, or a model, which is left as it was.
         overrides: Settings that win over the config's, such as `{"size": 48}`.
-        config: As for `train`, like `default_root_dir`.
+        config: As for `train`.
+        default_root_dir: As for `train`.
     """
     settings = read_settings(config, overrides)
     if isinstance(source, str | os.PathLike):
-        run_config, loaded = resolve_config(settings | {"source": os.fspath(source)})
+        run_config, loaded = load_config_and_source(settings | {"source": os.fspath(source)})
     else:
         data_settings = settings.get("data") or {}
         loaded = open_source(source, data={key: data_settings.get(key) for key in ("mean", "std")})
@@ -154,7 +155,7 @@ def finetune(
     return run_training(run_config, loaded, default_root_dir=default_root_dir)
 
 
-def resolve_config(settings: Settings) -> tuple[RunConfig, Source | None]:
+def load_config_and_source(settings: Settings) -> tuple[RunConfig, Source | None]:
     """Build a run's config. If the settings name a `source`, also read it, since it supplies the defaults."""
     config = build_config(RunConfig, settings)
     if config.source is None:
@@ -188,41 +189,42 @@ def run_training(
             folder = stack.enter_context(RunFolder.lock(resume_from, "train"))
             checkpoint = read_last_checkpoint(folder)
 
-        # Check all that needs no data. Until the data is read, `model` stands in for the one that will be trained.
+        # Check all that needs no data, on a stand-in for the model that will be trained.
         if checkpoint is not None:
             config = config_for_checkpoint(config, checkpoint, folder)
-            model = checkpoint.model
-            size = model.size
+            reference_model = checkpoint.model
+            size = reference_model.size
         elif config.source is not None:
             source = source or read_source(config.source, config.model)
             size = checks.check_finetune(config, source)
-            model = source.model
+            reference_model = source.model
             config = _with_absolute_source(config, source)
         else:
             spec = checks.check_new_model(config)
-            model = checks.meta_model(spec)
+            reference_model = checks.meta_model(spec)
             size = spec.size
         if resume_from is None:
-            checks.require_size_is_trained(config, model.patch, size)
+            checks.require_size_is_trained(config, reference_model.patch, size)
         locate_dataset(config.data.dataset)
         check_logger(config.trainer)
 
-        hardware = config.trainer.start_hardware().with_auto_precision(model)
+        hardware = config.trainer.start_hardware().with_auto_precision(reference_model)
         if resume_from is None:
             out = config.out or _default_out(default_root_dir, source.name if source else config.data.dataset, size)
             folder = stack.enter_context(RunFolder.lock(out, "train", RUN_FILES))
         if hardware.device.type == "cpu" and checkpoint is None and source is None:
-            checks.suggest_cpu_recipes(config, model)
+            checks.suggest_cpu_recipes(config, reference_model)
 
         # The data. The module drops the patches.
         data = ImageDataModule(**asdict(config.data), augment=asdict(replace(config.augment, patch_drop=0.0)))
-        data.keep_holdout_of(model)
+        data.keep_holdout_of(reference_model)
         data.setup()
         config = replace(config, data=data.config)
 
         # The model.
         start_score = None
         if checkpoint is not None:
+            model = checkpoint.model
             start_score = StartScore.from_checkpoint(checkpoint)
         elif source is not None:
             # Recorded, so that a resumed run trains the same parameters.

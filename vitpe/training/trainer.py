@@ -8,6 +8,7 @@ from typing import Any
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from torch import Tensor
 
 from vitpe.config.schema import TrainerConfig
@@ -18,6 +19,8 @@ from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware, cluster_environment
 from vitpe.utils.run_folder import LAST
 from vitpe.utils.signals import is_sigterm
+
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 
 
 @dataclass
@@ -52,7 +55,7 @@ def fit(
     Args:
         config: The `trainer` section. Its limits on epochs, batches and time are kept by the data and the callbacks.
         hardware: The device, the precision and the ranks, which are running already.
-        callbacks: They include a `ProgressMonitor`, which writes the logs.
+        callbacks: They include a `ProgressMonitor`, which writes the logs and stops the fit.
         checkpointer: Saves the checkpoints.
         max_steps: The length of the fit, or -1 if a callback ends it.
 
@@ -73,7 +76,7 @@ def fit(
         deterministic=config.deterministic,
         benchmark=config.benchmark,
         detect_anomaly=config.detect_anomaly,
-        profiler=config.profiler,
+        profiler=_create_profiler(config, checkpointer.folder),
         callbacks=[*callbacks, checkpointer],
         plugins=[checkpointer.io, environment],
         default_root_dir=checkpointer.folder,
@@ -93,6 +96,13 @@ def fit(
             raise
         raise KeyboardInterrupt from None
     return trainer
+
+
+def _create_profiler(config: TrainerConfig, folder: Path) -> Profiler | None:
+    """Create a profiler that writes to the run's folder. By default it would log its summary, which is hidden."""
+    if config.profiler is None:
+        return None
+    return _PROFILERS[config.profiler](dirpath=folder, filename="profile")
 
 
 def _device_arguments(hardware: Hardware) -> dict[str, Any]:

@@ -6,6 +6,8 @@ Users' text, such as a file or class name, is never read as markup or as a contr
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -23,10 +25,28 @@ class ConsoleHandler(logging.Handler):
         # The record goes on to the application's handlers, so it is made safe for them too.
         record.msg = printable(record.getMessage())
         record.args = ()
-        root_streams = [getattr(handler, "stream", None) for handler in logging.root.handlers]
-        if _package_logger.propagate and (sys.stderr in root_streams or sys.stdout in root_streams):
-            return
-        stderr.print(record.msg, soft_wrap=True)
+        if not _is_printed_by_root(record):
+            stderr.print(record.msg, soft_wrap=True)
+
+
+def _is_printed_by_root(record: logging.LogRecord) -> bool:
+    """Return whether a handler of the root logger will write this record to the terminal."""
+    if not _package_logger.propagate:
+        return False
+    # While a progress bar runs, rich puts a proxy in place of each stream.
+    terminal = [getattr(stream, "rich_proxied_file", stream) for stream in (sys.stderr, sys.stdout)]
+    handlers = [handler for handler in logging.root.handlers if handler.level <= record.levelno]
+    return any(getattr(handler, "stream", None) in terminal for handler in handlers)
+
+
+@contextmanager
+def quiet_loggers(*names: str, level: int = logging.WARNING) -> Iterator[None]:
+    """Raise the level of some libraries' loggers, and restore it afterwards."""
+    with ExitStack() as stack:
+        for library_logger in map(logging.getLogger, names):
+            stack.callback(library_logger.setLevel, library_logger.level)
+            library_logger.setLevel(max(level, library_logger.level))
+        yield
 
 
 def configure_logging() -> None:

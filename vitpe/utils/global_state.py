@@ -1,7 +1,7 @@
 """Leaving the process as a job found it. torch and Lightning keep many of their settings in global state."""
 
-import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from vitpe.utils import distributed
+from vitpe.utils.console import quiet_loggers
 from vitpe.utils.signals import handle_signals
 
 _CUBLAS_CONFIG = "CUBLAS_WORKSPACE_CONFIG"
@@ -54,11 +55,8 @@ def _restore_determinism() -> Iterator[None]:
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """Hide Lightning's start-up lines, which repeat ours, and its tips on loaders and loggers that are not used."""
-    with ExitStack() as stack:
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            lightning_logger = logging.getLogger(name)
-            stack.callback(lightning_logger.setLevel, lightning_logger.level)
-            lightning_logger.setLevel(max(logging.WARNING, lightning_logger.level))
-        stack.enter_context(warnings.catch_warnings())
+    # Importing Lightning sets its loggers' levels, so a job that imports it later quiets them there.
+    names = [name for name in ("lightning.pytorch", "lightning.fabric") if name in sys.modules]
+    with quiet_loggers(*names), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")
         yield

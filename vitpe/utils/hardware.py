@@ -1,7 +1,7 @@
 """Choosing the device and precision, and launching the processes of a distributed job.
 
-Every command calls `choose_hardware`, then `launch` if it can use several devices, and then `Hardware.suited_to` once
-it has its model.
+Every command calls `choose_hardware`, then `launch` if it can use several devices, and then
+`Hardware.with_auto_precision` once it has its model.
 """
 
 import os
@@ -109,7 +109,7 @@ def choose_hardware(device: str = "auto", precision: str | int = "auto") -> Hard
     Args:
         device: auto, cpu, gpu, cuda, cuda:N or mps. auto takes this process's GPU if there is one, else the CPU.
         precision: auto, or a name such as bf16-mixed, 16-mixed or 32-true. On a CPU, auto is float32 until
-            `Hardware.suited_to` has seen the model.
+            `Hardware.with_auto_precision` has seen the model.
     """
     torch_device = _choose_device(device)
     if precision == "auto":
@@ -271,7 +271,8 @@ def _init_process_group(accelerator: str, devices: int | tuple[int, ...], num_no
             num_nodes=num_nodes,
             plugins=[cluster_environment()],
         )
-        fabric.launch()
+        with console.quiet_loggers("lightning.fabric", "lightning.pytorch"):
+            fabric.launch()
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"Cannot run on {fabric_devices} devices of {num_nodes} nodes: {first_line(error)}") from error
     return fabric.device

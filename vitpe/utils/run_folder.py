@@ -1,5 +1,6 @@
 """Output folders: locking them, the files of a run, and resuming from them."""
 
+import csv
 import json
 import logging
 import os
@@ -90,14 +91,16 @@ class RunFolder:
             stored: The job's description of those when it began. None or empty if it stored none.
             current: The same description, made today.
         """
-        if stored and stored != current:
-            raise self.changed_error(f"The job began with {stored}, and now has {current}")
+        # Nodes may have copies of their own, so every rank's description is checked, and all raise together.
+        for description in distributed.all_gather(current):
+            if stored and stored != description:
+                error = self.changed_error(f"The job began with {stored}, and now has {description}")
+                error.on_every_rank = True
+                raise error
 
     def changed_error(self, change: str) -> UserError:
         """Return the error for resuming a job whose inputs have changed."""
-        error = UserError(f"{change}, so {self.path} cannot be resumed unchanged. Restore that, or start a new job.")
-        error.on_every_rank = True
-        return error
+        return UserError(f"{change}, so {self.path} cannot be resumed unchanged. Restore that, or start a new job.")
 
 
 @contextmanager
@@ -193,8 +196,10 @@ def has_lost_checkpoint(folder: Path) -> bool:
 def _has_validation_row(metrics: Path) -> bool:
     if not metrics.is_file():
         return False
-    # The third column is the learning rate, which a validation row leaves empty.
-    return any(row.split(",")[2:3] == [""] for row in metrics.read_text(errors="replace").splitlines())
+    with suppress(csv.Error):
+        # A validation's row has no learning rate.
+        return any(row.get("lr") == "" for row in csv.DictReader(metrics.read_text(errors="replace").splitlines()))
+    return False
 
 
 def default_checkpoint(folder: Path) -> Path:

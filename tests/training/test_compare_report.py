@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from vitpe.training.comparison import (
+from vitpe.training.compare_report import (
     Comparison,
     SeedScores,
     VariantSummary,
