@@ -53,7 +53,7 @@ def _blank_figures_unless_marked(request, monkeypatch):
     """Drawing takes longer than a tiny run does, so only tests marked `plots` and the shared run, `trained`, do it."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr(Figure, "savefig", lambda figure, file, **options: file.write(b"<svg/>"))
-        monkeypatch.setattr("vitpe.training.train.training_plots", lambda fit: [])
+        monkeypatch.setattr("vitpe.training.train.training_plots", lambda history, loader: [])
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.support.builders import NAME, assert_same_outputs, tiny_vit
-from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merge_lora
+from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merged_copy
 
 # The ranks that each kind of update to a tiny model's matrix can have.
 UPDATE_RANKS = {"none": [0], "LoRA": [16], "full": range(17, 33)}
@@ -31,7 +31,7 @@ def test_a_trained_student_merges_into_a_plain_model_and_leaves_its_start_unchan
 
     for parameter in parameters:
         parameter.data += 0.05 * torch.randn_like(parameter)
-    assert_same_outputs(vitpe.to_timm(merge_lora(student, start))(images), student(images))
+    assert_same_outputs(vitpe.to_timm(merged_copy(student, start))(images), student(images))
     assert not torch.allclose(student(images), start(images), atol=1e-3)
     assert_close(start.state_dict(), initial_weights, rtol=0, atol=0)
 

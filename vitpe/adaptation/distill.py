@@ -11,7 +11,7 @@ from vitpe.adaptation.budget import BudgetMonitor, default_batch_size, default_s
 from vitpe.adaptation.data import DistillationDataModule, should_crop
 from vitpe.adaptation.module import DistillationModule
 from vitpe.adaptation.state import SUBFOLDER, AdaptConfig, AdaptState, save_state
-from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merge_lora
+from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merged_copy
 from vitpe.adaptation.targets import TargetStream, TeacherTargets
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.checkpoints.weights_file import read_weights_file
@@ -184,7 +184,7 @@ def _saved_models(student: ViT, initial: ViT, folder: Path) -> Iterator[ViT]:
     for state_dict in by_step.values():
         weights = {key.removeprefix("student."): value for key, value in state_dict.items()}
         student.load_state_dict(weights, strict=False)
-        yield merge_lora(student.to(initial.device), initial)
+        yield merged_copy(student.to(initial.device), initial)
 
 
 def _choose_best(initial: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState) -> tuple[ViT, float]:

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitpe.adaptation.int8 import Int8Linear
+from vitpe.models.lora import add_lora
 from vitpe.models.param_groups import parameter_roles
 from vitpe.models.vit import ViT
 
+_LINEAR_LAYERS = (nn.Linear, Int8Linear)
 _VECTOR_LR = 1e-3
 _LORA_LR = 1e-3
 # Embeddings and matrices differ in scale by a factor of ten between models, so these multiply their root mean square.
@@ -50,31 +52,6 @@ def choose_trainable(model: ViT, num_images: int) -> TrainableWeights:
     return TrainableWeights(depth, None)
 
 
-class LoRALinear(nn.Module):
-    """A frozen linear layer with a learned low-rank update (Hu et al., LoRA), scaled by the layer's row norm."""
-
-    def __init__(self, layer: Any, rank: int, generator: torch.Generator) -> None:
-        super().__init__()
-        out_features, in_features = layer.weight.shape
-        device = layer.weight.device
-        self.layer = layer
-        self.scale = layer.weight.square().sum(1).mean().sqrt().item()
-        self.down = nn.Parameter((torch.randn(rank, in_features, generator=generator) / in_features**0.5).to(device))
-        self.up = nn.Parameter(torch.zeros(out_features, rank, device=device))
-
-    @property
-    def weight(self) -> Tensor:
-        """The merged weight."""
-        return torch.addmm(self.layer.weight, self.up, self.down, alpha=self.scale)
-
-    @property
-    def bias(self) -> Tensor | None:
-        return self.layer.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.layer(inputs) + F.linear(F.linear(inputs, self.down) * self.scale, self.up)
-
-
 def create_student(initial: ViT, trainable: TrainableWeights, seed: int) -> tuple[ViT, list[dict[str, Any]]]:
     """Create a model that shares only its frozen weights with `initial`. The head never trains.
 
@@ -82,17 +59,12 @@ def create_student(initial: ViT, trainable: TrainableWeights, seed: int) -> tupl
         The student, and its optimizer's parameter groups.
     """
     student = initial.shallow_copy().eval().requires_grad_(False)
-    linear_layers = [
-        (block, name)
-        for block in student.adapter.blocks[: trainable.num_blocks]
-        for name, module in block.named_modules()
-        if type(module) in (nn.Linear, Int8Linear)
-    ]
+    blocks = student.adapter.blocks[: trainable.num_blocks]
     full_matrices = set()
     if trainable.num_blocks:
         full_matrices.add(student.adapter.patch_layer.proj.weight)
     if trainable.lora_rank is None:
-        full_matrices |= {block.get_submodule(name).weight for block, name in linear_layers}
+        full_matrices |= {module.weight for module in blocks.modules() if type(module) in _LINEAR_LAYERS}
 
     parameters_by_lr: dict[float, list[nn.Parameter]] = {}
     for name, role in parameter_roles(student).items():
@@ -111,16 +83,13 @@ def create_student(initial: ViT, trainable: TrainableWeights, seed: int) -> tupl
         parameters_by_lr.setdefault(lr, []).append(parameter)
 
     if trainable.lora_rank is not None:
-        generator = torch.Generator().manual_seed(seed)
-        for block, name in linear_layers:
-            lora = LoRALinear(block.get_submodule(name), trainable.lora_rank, generator)
-            block.set_submodule(name, lora)
+        for lora in add_lora(blocks, trainable.lora_rank, seed, _LINEAR_LAYERS):
             parameters_by_lr.setdefault(_LORA_LR, []).extend([lora.down, lora.up])
     return student, [{"lr": lr, "params": parameters} for lr, parameters in parameters_by_lr.items()]
 
 
 @torch.no_grad()
-def merge_lora(student: ViT, initial: ViT) -> ViT:
+def merged_copy(student: ViT, initial: ViT) -> ViT:
     """Return a plain copy of `initial` with the student's weights, its LoRA updates merged in."""
     model = copy.deepcopy(initial)
     for name, parameter in model.named_parameters():

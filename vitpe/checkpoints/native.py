@@ -25,6 +25,7 @@ from vitpe.checkpoints.state_dict.weight_sets import unknown_weights_error, weig
 from vitpe.checkpoints.weights_file import damaged_file_error
 from vitpe.config import migrations
 from vitpe.errors import UserError, check_format, import_extra
+from vitpe.models.lora import merge_lora_state_dict
 from vitpe.models.spec import FORMAT, ModelSpec, Provenance, RecordedScore
 from vitpe.models.vit import ViT
 from vitpe.preprocessing import NON_TIMM_FIELDS, Preprocessing
@@ -75,6 +76,7 @@ def read_native(
 
     prefix = _WEIGHTS_PREFIXES[metadata["weights"]]
     state = {key.removeprefix(prefix): tensor for key, tensor in stored.items() if key.startswith(prefix)}
+    state = merge_lora_state_dict(state)
     if without_blocks:
         state = blocks_to_meta(state)
     spec = migrations.upgrade_class_order(ModelSpec.from_dict(metadata["model"]), metadata)
@@ -193,13 +195,13 @@ def _was_kept_for_its_score(callback_states: dict[str, Any], path: Path) -> bool
 def scores_from_results(results: Mapping[str, Any], model: ViT) -> tuple[RecordedScore, ...]:
     """Return a model's scores, from the fields of its results.json.
 
-    Rows with no labels, and rows whose method `auto` chose, give none.
+    Rows with no labels, and rows whose method `auto` chose or that have another size's probe, give none.
     """
     checksum = model.checksum()
     split = f"'{results['split']}' in {public_name(results['dataset'])}"
     scores = []
     for row in (results["native"], *results["rows"]):
-        if row["top1"] is None or row["method"] == "auto":
+        if row["top1"] is None or row["method"] in ("auto", "probe"):
             continue
         metric = "mean average precision" if row.get("map") else _METRIC_NAMES[row["scored_by"]]
         value = row.get("map") or row["top1"]

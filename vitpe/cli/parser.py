@@ -1,6 +1,8 @@
 """The argument parser that every command uses, and the help texts that they share."""
 
+import itertools
 import json
+import re
 import shutil
 import sys
 from argparse import SUPPRESS
@@ -25,6 +27,8 @@ CALIBRATION_HELP = "A dataset or a folder of images, labelled or not, on which a
 
 _MIN_HELP_WIDTH = 50
 _MAX_HELP_WIDTH = 120
+_SIZE_LIST_FLAGS = ("--sweep.sizes", "--resolution.sizes", "--resolution.val_sizes")
+_SIZE = re.compile(r"[0-9]{1,9}([xX][0-9]{1,9})?")
 _CLASSES_FLAG = "--model.classes"
 
 
@@ -127,7 +131,7 @@ class CommandParser:
 
         self._check_flags(arguments)
         try:
-            parsed = self._parser.parse_args(_quote_class_names(arguments), defaults=False)
+            parsed = self._parser.parse_args(_join_size_lists(_quote_class_names(arguments)), defaults=False)
         except ArgumentError as error:
             problem = format_parser_error(error).rstrip(".")
             raise UserError(f"{problem}. {self._parser.prog} --help shows an example.") from error
@@ -197,6 +201,20 @@ def _print_options(heading: str, help_texts: dict[str, str]) -> None:
     console = Console(width=width, markup=False, emoji=False, highlight=False)
     console.print(f"\n{heading}")
     console.print(Padding.indent(grid, 2))
+
+
+def _join_size_lists(arguments: Sequence[str]) -> list[str]:
+    """Turn `--sweep.sizes 28 32` into `--sweep.sizes [28, 32]`, so that config keys take sizes as `--sizes` does."""
+    words = []
+    remaining = list(arguments)
+    while remaining:
+        words.append(remaining.pop(0))
+        if words[-1] in _SIZE_LIST_FLAGS:
+            sizes = list(itertools.takewhile(_SIZE.fullmatch, remaining))
+            if sizes:
+                words.append(json.dumps([int(size) if size.isdigit() else size for size in sizes]))
+                del remaining[: len(sizes)]
+    return words
 
 
 def _quote_class_names(arguments: Sequence[str]) -> list[str]:

@@ -44,10 +44,14 @@ RUNTIME_KEYS = (
 MUTABLE_ON_RESUME = (*RUNTIME_KEYS, *(f"data.{key}" for key in (*LOCATION_KEYS, *LABEL_KEYS)))
 
 # For weights from elsewhere, which bring no recipe. Training's own learning rate would undo what they have learned.
-_PRETRAINED_OPTIM: Settings = {"lr": 3e-5, "layer_decay": 0.8}
+# Label smoothing would undo the calibration of their head.
+_PRETRAINED_OPTIM: Settings = {"lr": 3e-5, "layer_decay": 0.8, "label_smoothing": 0.0}
 _PRETRAINED_DEFAULTS: Settings = {"data": {"batch_size": 32}, "augment": {"crop_scale": 0.5}}
-# A few parameters that are not matrices need, and bear, a higher learning rate than the whole model.
-_PARTIAL_TUNING_OPTIM: Settings = {"name": "adamw", "lr": 1e-3, "layer_decay": 1.0}
+# Few parameters need, and bear, a higher learning rate than the whole model.
+_PARTIAL_TUNING_LRS = {"head": 1e-3, "table_norms": 1e-3, "lora": 3e-4, "last_blocks": 1e-4}
+# The settings that a probe has no use for, by their keys' beginnings. A user who gives one wants a training loop.
+_TRAINING_KEYS = ("optim.", "augment.", "resolution.", "trainer.", "model.drop_path", "tune_blocks", "lora_rank")
+_HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision")
 _FINETUNE_LR_FACTOR = 0.2
 _FINETUNE_WARMUP = 0.1
 _FINETUNE_IMAGES_SEEN = 2_000
@@ -63,6 +67,8 @@ def resolve_run(overrides: Settings, source_model: "ViT | None" = None) -> RunCo
         overrides: The keys that the user set, in config files or flags.
         source_model: For a fine-tune, the model that `source` names. Its recipe and data become the defaults.
     """
+    if overrides.get("tune", "auto") == "auto" and (source_model is None or _has_training_keys(overrides)):
+        overrides = overrides | {"tune": "all"}
     if source_model is not None:
         return build_config(RunConfig, deep_merge(_defaults_from_source(source_model, overrides), overrides))
     config = build_config(RunConfig, overrides)
@@ -71,6 +77,10 @@ def resolve_run(overrides: Settings, source_model: "ViT | None" = None) -> RunCo
     from vitpe.models.backbone import default_position_settings
 
     return build_config(RunConfig, deep_merge({"model": default_position_settings(config.model.name)}, overrides))
+
+
+def _has_training_keys(overrides: Settings) -> bool:
+    return any(key.startswith(_TRAINING_KEYS) and key not in _HARDWARE_KEYS for key, _ in flatten(overrides))
 
 
 def _defaults_from_source(model: "ViT", overrides: Settings) -> Settings:
@@ -115,8 +125,8 @@ def finetune_optim(recipe: Settings | None, tune: str = "all") -> Settings:
     else:
         optim = recipe["optim"]
     optim = optim | {"warmup": _FINETUNE_WARMUP}
-    if tune != "all":
-        optim |= _PARTIAL_TUNING_OPTIM
+    if tune in _PARTIAL_TUNING_LRS:
+        optim |= {"name": "adamw", "lr": _PARTIAL_TUNING_LRS[tune], "layer_decay": 1.0}
     return optim
 
 

@@ -11,7 +11,7 @@ from vitpe.choices import check_methods
 from vitpe.data.config import AugmentConfig, DataConfig, ResolutionConfig
 from vitpe.errors import UserError, require_range
 from vitpe.models.config import ModelConfig
-from vitpe.sizes import parse_size
+from vitpe.sizes import Size, check_pixel_limit, parse_size
 from vitpe.utils.settings import Settings, to_jsonable
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class OptimConfig:
     Args:
         name: adamw, or muon for the blocks' matrices and the patch kernel with AdamW for the rest.
         lr: The peak learning rate.
+        head_lr: The head's own peak learning rate. Unset: lr, or at least 1e-3 for a new head that starts at zero.
         weight_decay: Never applied to tables, prefix tokens, norms or biases.
         betas: AdamW's two decay rates.
         muon_momentum: Muon's. A run of a few thousand steps or fewer learns much more at 0.8.
@@ -45,9 +46,10 @@ class OptimConfig:
     layer_decay: float = 1.0
     label_smoothing: float = 0.1
     ema_decay: float = 0.0
+    head_lr: float | None = None
 
     def __post_init__(self) -> None:
-        for key in ("lr", "weight_decay"):
+        for key in ("lr", "head_lr", "weight_decay"):
             require_range(f"optim.{key}", getattr(self, key), 0, 100)
         for key in ("warmup", "layer_decay", "label_smoothing", "ema_decay"):
             require_range(f"optim.{key}", getattr(self, key), 0, 1)
@@ -69,6 +71,8 @@ class TrainerConfig:
             many as show 2,000 images, from 1 to 10.
         max_steps: Stop after this many optimiser steps, and fit the schedule to them. -1 is no limit.
         max_time: Save and stop after DD:HH:MM:SS. The schedule does not adapt to it, and a resume gets as long again.
+        early_stopping_patience: End the run after this many validations without a better score. The learning rate
+            does not decay early, and the run ends with its last weights.
         accumulate_grad_batches: Batches per optimiser step.
         gradient_clip_val: Clip the gradient's norm to this.
         check_val_every_n_epoch: Validate this often, and at the end.
@@ -113,10 +117,12 @@ class TrainerConfig:
     gradient_checkpointing: bool = False
     checkpoint_minutes: float = 5.0
     cuda_graphs: bool = False
+    early_stopping_patience: int | None = None
 
     def __post_init__(self) -> None:
         for key in ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps", "num_nodes"):
             require_range(f"trainer.{key}", getattr(self, key), 1)
+        require_range("trainer.early_stopping_patience", self.early_stopping_patience, 1)
         require_range("trainer.gradient_clip_val", self.gradient_clip_val, 0)
         require_range("trainer.checkpoint_minutes", self.checkpoint_minutes, 0)
         for key in ("limit_train_batches", "limit_val_batches"):
@@ -162,17 +168,29 @@ class SweepConfig:
     """The evaluation across sizes that ends a run.
 
     Args:
-        sizes: Unset: half to twice the run's size, or for a fine-tune, three quarters to one and a quarter.
+        sizes: One size or several. Unset: half to twice the run's size, or for a fine-tune, three quarters to one and a
+            quarter. With [], and for a probe, only the run's own size is scored. A probe fits a head at each.
         methods: Unset: the model's own convention and crop.
     """
 
-    sizes: list[int | str] | None = None
-    methods: list[str] | None = None
+    sizes: list[int | str] | int | str | None = None
+    methods: list[str] | str | None = None
 
     def __post_init__(self) -> None:
-        check_methods(self.methods or [])
-        for size in self.sizes or ():
-            parse_size(size)
+        check_methods(self.method_list)
+        for size in self.size_list:
+            check_pixel_limit(size)
+
+    @property
+    def size_list(self) -> list[Size]:
+        """The sizes, parsed."""
+        sizes = [self.sizes] if isinstance(self.sizes, int | str) else self.sizes or []
+        return [parse_size(size) for size in sizes]
+
+    @property
+    def method_list(self) -> list[str]:
+        """The methods, as a list."""
+        return [self.methods] if isinstance(self.methods, str) else self.methods or []
 
 
 @dataclass
@@ -185,7 +203,11 @@ class RunConfig:
         out: The run folder, which is never overwritten. Unset: a new folder under runs/.
         source: Start from these weights.
         method: How the source is resized before training. Unset: auto.
-        tune: What trains: everything, the head alone, or the table and norms (and a head that is new).
+        tune: What trains. probe fits a new head to cached features, with no training loop. The others train the
+            head, the table and norms (and a head that is new), LoRA layers, the last blocks, or all. auto is probe for a
+            published model that needs a new head, under 2,000 images, no smaller size and no training keys; else all.
+        tune_blocks: How many blocks last_blocks trains. Unset: a third.
+        lora_rank: The rank of lora's updates.
         new_head: Replace the source's head even if it has outputs for the data's classes.
     """
 
@@ -194,7 +216,9 @@ class RunConfig:
     out: str | None = None
     source: str | None = None
     method: str | None = None
-    tune: Literal["all", "head", "table_norms"] = "all"
+    tune: Literal["auto", "probe", "head", "table_norms", "lora", "last_blocks", "all"] = "auto"
+    tune_blocks: int | None = None
+    lora_rank: int = 16
     new_head: bool = False
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -206,6 +230,8 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require_range("seed", self.seed, 0, 2**32 - 1)
+        require_range("tune_blocks", self.tune_blocks, 1)
+        require_range("lora_rank", self.lora_rank, 1, 1024)
         if self.method:
             check_methods([self.method])
         if self.size is not None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import lightning
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -58,17 +59,29 @@ class AtomicIO(TorchCheckpointIO):
         pending = self._pending
         self._pending = {}
         for path, checkpoint in pending.items():
-            _write_checkpoint(path, checkpoint)
+            write_checkpoint(path, checkpoint)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         require_intact(Path(path))
         return super().load_checkpoint(path, *args, **kwargs)
 
 
-def _write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+    """Write a checkpoint atomically."""
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
     write_atomically(path, buffer.getbuffer())
+
+
+def weights_checkpoint(model: ViT, recipe: Settings | None) -> dict[str, Any]:
+    """Return a checkpoint of a model outside a Trainer, which opens as those of a `Classifier` do."""
+    return {
+        "pytorch-lightning_version": lightning.__version__,
+        "epoch": 0,
+        "global_step": 0,
+        "state_dict": {f"model.{key}": value.cpu() for key, value in model.state_dict().items()},
+        native.KEY: native.describe_checkpoint(model, "last", {"recipe": recipe}),
+    }
 
 
 class RunCheckpoint(Checkpoint):
@@ -215,14 +228,11 @@ def rescue_weights(model: ViT, folder: Path, recipe: Settings | None = None) -> 
     except RetryableError as error:
         if folder.is_dir() or distributed.rank() != 0:
             raise
-        checkpoint = {
-            "state_dict": {f"model.{key}": value.cpu() for key, value in model.state_dict().items()},
-            native.KEY: native.describe_checkpoint(model, "last", {"recipe": recipe or model.provenance.recipe}),
-        }
+        checkpoint = weights_checkpoint(model, recipe or model.provenance.recipe)
         for parent in (folder.parent, Path(tempfile.gettempdir())):
             path = unused_folder(str(parent / f"{folder.name}-rescued")) / "weights.ckpt"
             try:
-                _write_checkpoint(path, checkpoint)
+                write_checkpoint(path, checkpoint)
             except RetryableError:
                 continue
             raise UserError(f"{folder} is no longer a folder. The latest weights are saved in {path}.") from error

@@ -28,7 +28,7 @@ def check_new_model(config: RunConfig) -> ModelSpec:
     """Check a run from scratch, and return its model's spec, which has no classes yet."""
     if config.model.name is None or config.size is None:
         raise UserError("Training needs model.name and size. Start from a config: vitpe train --config quickstart.yaml")
-    if config.tune != "all" or config.method or config.new_head:
+    if config.tune not in ("auto", "all") or config.method or config.new_head:
         raise UserError(
             "tune, method and new_head apply to a model that is trained already. Use vitpe finetune SOURCE."
         )
@@ -42,6 +42,9 @@ def check_finetune(config: RunConfig, source: Source) -> Size:
     preprocessing = config.data.preprocessing(source.model.preprocessing)
     size = prepare_source(source, config.model, config.size, config.method, preprocessing)
     _check_sizes(config, source.model, size)
+    depth = len(source.model.adapter.blocks)
+    if config.tune_blocks is not None and (config.tune != "last_blocks" or config.tune_blocks > depth):
+        raise UserError(f"tune_blocks goes with --tune last_blocks, and this model has {depth} blocks.")
     return size
 
 
@@ -55,7 +58,7 @@ def _check_sizes(config: RunConfig, model: ViT, native_size: Size) -> None:
     """Refuse a training, validation or evaluation size that the model cannot take."""
     sizes = [size for size, _ in config.resolution.training_sizes(native_size, model.patch)]
     sizes += config.resolution.validation_sizes(native_size)
-    sizes += [parse_size(size) for size in config.sweep.sizes or ()]
+    sizes += config.sweep.size_list
     for size in sizes:
         model.grid_at(size)
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
 
 from vitpe.checkpoints import native
 from vitpe.checkpoints.weights_file import require_intact
@@ -27,11 +28,12 @@ from vitpe.data.loader import Loader, ScheduledBatch
 from vitpe.data.resize import resize_batch
 from vitpe.data.sampler import SizeSchedule
 from vitpe.errors import UserError, first_few, require_range
+from vitpe.models.lora import has_lora, merge_lora_state_dict
 from vitpe.models.param_groups import ParamRole, parameter_roles, unwrapped_name
 from vitpe.models.vit import ViT
 from vitpe.training.compile import StepCompiler
-from vitpe.training.linear_probe import fit_head_if_new
-from vitpe.training.metrics import EvalMetrics, classification_loss, per_image_loss
+from vitpe.training.linear_probe import fit_head_in_trainer, has_new_head
+from vitpe.training.metrics import EvalMetrics, is_regression_loss, classification_loss, per_image_loss
 from vitpe.training.optim import (
     can_fuse_optimizer,
     clip_gradients,
@@ -43,20 +45,29 @@ from vitpe.training.optim import (
 from vitpe.training.patch_dropout import PatchDropout
 from vitpe.utils.settings import build_config, to_jsonable
 
-Batch = tuple[Tensor, Tensor]
+Batch = Sequence[Any] | Mapping[str, Any]
+
+_IMAGE_KEYS = ("pixel_values", "image", "images", "img")
+_LABEL_KEYS = ("labels", "label", "target", "targets")
+# For a head that starts at zero on a trained backbone. At the backbone's rate it would take thousands of steps.
+_NEW_HEAD_LR = 1e-3
 
 
 class Classifier(LightningModule):
     """Trains a model on `(images, labels)` batches, where a label is a class's index or a share for each class.
 
+    A batch may also be a dictionary, as Hugging Face's are, with `pixel_values` or `image`, and `labels` or `label`.
     It logs `train_loss`, `val_loss`, `val_top1`, `val_top5` and their `test_` twins, with accuracy in percent.
     `val_balanced_top1` is the mean of the classes' accuracies.
-    The arguments from `name` to `ema_decay` are the keys of a config's `optim` section. One that is left out suits
+    The arguments from `name` to `head_lr` are the keys of a config's `optim` section. One that is left out suits
     the weights: a trained vitpe model gets fine-tuning's learning rate. `hparams` shows what was chosen.
 
     Args:
         model: From `vitpe.create_model` or `vitpe.load`, or any module that turns images into logits.
         loss: A function of logits and labels, in place of cross-entropy. It gives a mean, or one value per image.
+            With a regression loss, no accuracy is logged.
+        metrics: torchmetrics to log as well, as `val_NAME` and `test_NAME`: one, a list, a dictionary by name or a
+            `MetricCollection`. Each gets the logits and the labels.
         patch_drop: The share of each image's patches that a training step leaves out, and so does not pay for.
         resolution: Keys of a config's `resolution` section, such as `{"grow_from": 0.5}` or `{"sizes": [16, 32]}`.
             Each training batch is resized to its step's size.
@@ -79,7 +90,9 @@ class Classifier(LightningModule):
         layer_decay: float | None = None,
         label_smoothing: float | None = None,
         ema_decay: float | None = None,
+        head_lr: float | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        metrics: Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric] | None = None,
         patch_drop: float = 0.0,
         resolution: Mapping[str, Any] | None = None,
         multi_label: bool = False,
@@ -108,6 +121,7 @@ class Classifier(LightningModule):
             layer_decay=layer_decay,
             label_smoothing=label_smoothing,
             ema_decay=ema_decay,
+            head_lr=head_lr,
         )
         self.ema = None
         if self.optim_config.ema_decay:
@@ -116,9 +130,10 @@ class Classifier(LightningModule):
             self.ema.requires_grad_(False)  # DDP would wait for its gradients.
         # Found now, since a strategy that shards the parameters hides their shapes.
         self._unsharded_roles = self._parameter_roles()
+        self._has_new_head = self._is_vit and has_new_head(self.model)
 
         self.loss = loss
-        self.metrics = EvalMetrics()
+        self.metrics = EvalMetrics(metrics, is_regression=is_regression_loss(loss))
         self.class_weights: Tensor | None = None
         self.total_steps: int | None = None
         self.run_metadata = dict(run_metadata or {})
@@ -184,6 +199,9 @@ class Classifier(LightningModule):
 
     def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Return a mean loss, or one for each image. Labels are smoothed, and classes weighted, only while training."""
+        if is_regression_loss(self.loss) and labels.numel() == logits.numel():
+            # torch would broadcast [N] targets against [N, 1] outputs, and train on every pair of images.
+            labels = labels.reshape(logits.shape).to(logits.dtype)
         if self.loss is not None:
             return self.loss(logits, labels)
         if not self.training:
@@ -204,7 +222,7 @@ class Classifier(LightningModule):
         self._orthogonalize = compiler.compile_muon(orthogonalize_stacks)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images, labels = batch[:2]
+        images, labels = _unpack(batch)
         if self.size_schedule is not None:
             size = self.size_schedule.size_at(self.global_step, self.total_steps)
             if images.shape[2:] != size:
@@ -222,19 +240,23 @@ class Classifier(LightningModule):
         self.log("train_loss", loss, prog_bar=self._has_progress_bar, batch_size=len(images))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._eval_step("val", batch, dataloader_idx)
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Log the metrics, and return the logits, which callbacks get as `outputs`."""
+        return self._eval_step("val", batch, dataloader_idx)
 
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._eval_step("test", batch, dataloader_idx)
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Log the metrics, and return the logits."""
+        return self._eval_step("test", batch, dataloader_idx)
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Return the logits, for images with or without labels."""
+        if isinstance(batch, Mapping):
+            return self(_find_in_batch(batch, _IMAGE_KEYS)).float()
         images = batch if isinstance(batch, Tensor) else batch[0]
         return self(images).float()
 
-    def _eval_step(self, stage: str, batch: Batch, dataloader_idx: int) -> None:
-        images, labels = batch[:2]
+    def _eval_step(self, stage: str, batch: Batch, dataloader_idx: int) -> Tensor:
+        images, labels = _unpack(batch)
         if len(images):
             logits = self(images).float()
             losses = per_image_loss(self.compute_loss(logits, labels), images)
@@ -255,6 +277,7 @@ class Classifier(LightningModule):
                 batch_size=1,
                 metric_attribute=f"metrics.{name}",
             )
+        return logits
 
     # Optimization
 
@@ -262,6 +285,9 @@ class Classifier(LightningModule):
         """Create the optimizer and its schedule. A parameter that a subclass adds has the head's learning rate."""
         # Lightning's learning rate finder writes to the hyperparameters.
         config = replace(self.optim_config, lr=self.hparams.get("lr") or self.optim_config.lr)
+        if config.head_lr is None and config.lr < _NEW_HEAD_LR and self._head_starts_at_zero():
+            self._set_head_lr(_NEW_HEAD_LR)
+        config = replace(config, head_lr=self.optim_config.head_lr)
         roles = self._parameter_roles()
         if self._is_sharded:
             if config.name == "muon" or self.ema is not None:
@@ -305,6 +331,15 @@ class Classifier(LightningModule):
         if self.ema is not None:
             self.ema.update(self.model, self.global_step)
 
+    def _head_starts_at_zero(self) -> bool:
+        """Return whether the head is new, and has no datamodule of vitpe's to be probed on."""
+        can_probe = isinstance(getattr(self.trainer, "datamodule", None), ImageDataModule) and not self._is_sharded
+        return self._has_new_head and not can_probe and not self._is_resuming
+
+    def _set_head_lr(self, head_lr: float | None) -> None:
+        self.optim_config = replace(self.optim_config, head_lr=head_lr)
+        self.hparams["head_lr"] = head_lr
+
     def _parameter_roles(self) -> dict[str, ParamRole]:
         model_roles = parameter_roles(_uncompiled(self.model))
         return parameter_roles(self) | {f"model.{name}": role for name, role in model_roles.items()}
@@ -322,6 +357,7 @@ class Classifier(LightningModule):
         if self.ema is not None and not self._is_resuming:
             self.ema.set(self.model)
         self._is_resuming = False
+        self._has_new_head = False
 
     def _follow_datamodule(self, data: ImageDataModule) -> None:
         """Take the kind of labels and the class weights from a datamodule, and fit a new head on its images."""
@@ -336,8 +372,8 @@ class Classifier(LightningModule):
                 'balance="loss" cannot weigh a loss of your own. Give your loss the datamodule\'s class_weights, '
                 'or use balance="sample".'
             )
-        if self._is_vit and not self._is_sharded:
-            fit_head_if_new(self.model, data, self.trainer.strategy)
+        if self._is_vit and not self._is_sharded and has_new_head(self.model):
+            fit_head_in_trainer(self.model, data, self.trainer.strategy)
 
     def on_train_start(self) -> None:
         if self._lacks_custom_loss:
@@ -393,6 +429,7 @@ class Classifier(LightningModule):
         for key in ("model", "loss"):
             if callable(hparams.get(key)):
                 del hparams[key]
+        hparams.pop("metrics", None)
         checkpoint["own_loss"] = self.loss is not None
         checkpoint["averaged"] = self.ema is not None and self._is_fitting
         if self._is_vit:
@@ -404,6 +441,11 @@ class Classifier(LightningModule):
         self._is_resuming = self._is_fitting
         if self.model is _uncompiled(self.model):
             checkpoint["state_dict"] = native.strip_compile_prefix(checkpoint["state_dict"])
+        if not has_lora(self.model):
+            checkpoint["state_dict"] = merge_lora_state_dict(checkpoint["state_dict"])
+        if self._is_resuming:
+            # It decides the optimizer's groups, which have to be those of the stored state.
+            self._set_head_lr(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("head_lr"))
         state_dict = checkpoint["state_dict"]
         self._lacks_custom_loss |= bool(checkpoint.get("own_loss")) and self.loss is None
         uses_average = not self._is_fitting and checkpoint.get("averaged", True)
@@ -432,6 +474,26 @@ class Classifier(LightningModule):
         # A subclass that makes its own model, and passes its other keywords on.
         del kwargs["model"]
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+
+def _unpack(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Return a batch's images and labels."""
+    if isinstance(batch, Mapping):
+        return _find_in_batch(batch, _IMAGE_KEYS), _find_in_batch(batch, _LABEL_KEYS)
+    if isinstance(batch, Tensor) or len(batch) < 2:
+        raise UserError("The batch has no labels. A loader has to give (images, labels), or a dictionary of those.")
+    return batch[0], batch[1]
+
+
+def _find_in_batch(batch: Mapping[str, Any], keys: Sequence[str]) -> Tensor:
+    """Return the tensor that a dictionary holds under one of some keys."""
+    present = [key for key in keys if isinstance(batch.get(key), Tensor)]
+    if len(present) != 1:
+        raise UserError(
+            f"A batch needs a tensor under exactly one of the keys {', '.join(keys)}, and its keys are "
+            f"{first_few(list(map(str, batch)), 8)}. Rename or drop one in the loader's collate_fn."
+        )
+    return batch[present[0]]
 
 
 def _uncompiled(model: nn.Module) -> Any:

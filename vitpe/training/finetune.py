@@ -1,6 +1,7 @@
 """What a fine-tune adds to a run: its starting model and score, and a guard against ending with worse weights."""
 
 import logging
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,8 @@ from vitpe.evaluation.evaluate import score_models
 from vitpe.evaluation.intervals import Outcome, compare_outcomes
 from vitpe.evaluation.report.results import Results
 from vitpe.evaluation.results import Row
+from vitpe.models.lora import add_lora
+from vitpe.models.resize import ResizeSpec
 from vitpe.models.param_groups import parameters_with_roles
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
@@ -33,6 +36,7 @@ from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_MAX_IMAGES_FOR_AUTO_PROBE = 2_000
 _SELECTED_START_NOTE = "The score before fine-tuning is too high, since these images chose those weights."
 
 
@@ -62,20 +66,26 @@ class StartScore:
         return {"before": asdict(self.row), "before_outcome": self.outcome, "start_was_selected": self.was_selected}
 
 
-def needs_new_head(config: RunConfig, source_model: ViT, data: ImageDataModule) -> bool:
-    """Return whether the source's head has to be replaced for this data."""
+def choose_tuning(config: RunConfig, source: Source, size: Size, data: ImageDataModule) -> RunConfig:
+    """Settle `new_head` and `tune` for this data. The config records them, so that a resume trains the same weights."""
+    spec = source.model.spec
     # A run ends in timm, which has no place for a head that reads the mean patch too.
-    return (
-        config.new_head
-        or source_model.spec.concat_mean_patch
-        or not head_matches_classes(data.splits, source_model.spec)
-    )
+    new_head = config.new_head or spec.concat_mean_patch or not head_matches_classes(data.splits, spec)
+    tune = config.tune
+    if tune == "auto":
+        # A backbone has to train if it is a small one of vitpe's, has a new first layer, or sees fewer pixels.
+        is_backbone_ready = source.recipe is None and not source.resized and math.prod(size) >= math.prod(spec.size)
+        is_small_job = len(data.splits.train or ()) < _MAX_IMAGES_FOR_AUTO_PROBE
+        tune = "probe" if new_head and source.model.provenance.trained and is_backbone_ready and is_small_job else "all"
+        if tune == "probe":
+            logger.info("A new head on so few images is fitted as a probe. To train the backbone too, add --tune all.")
+    return replace(config, tune=tune, new_head=new_head or tune == "probe")
 
 
-def start_finetune(
+def create_finetune_model(
     config: RunConfig, source: Source, size: Size, data: ImageDataModule, hardware: Hardware
-) -> tuple[ViT, StartScore]:
-    """Resize the source, give it a probed head if `config.new_head`, and score it before any training."""
+) -> tuple[ViT, ResizeSpec]:
+    """Resize the source, and give it a head of zeros if `config.new_head`. Also return how it was resized."""
     source_model = source.model
     train = data.splits.train
     assert train is not None
@@ -90,15 +100,27 @@ def start_finetune(
 
     torch.default_generator.manual_seed(config.seed)
     new_classes = splits.classes if config.new_head else None
-    model, resize = model_from_source(source, config.model, size, config.method, new_classes, hardware, train)
+    # A probe reads each image once, so its auto chooses without any.
+    calibration = None if config.tune == "probe" else train
+    model, resize = model_from_source(source, config.model, size, config.method, new_classes, hardware, calibration)
     if config.new_head:
         source.reinitialized.append(f"the head ({len(splits.classes)} classes, from a linear probe)")
     logger.info(source.report())
-    if config.new_head:
-        fit_head(model, train, hardware, config.data.workers)
-
     # The validation images may have chosen the source. They did not choose the weights that this run ends with.
     model.provenance = replace(model.provenance, selected=False)
+    return model, resize
+
+
+def start_finetune(
+    config: RunConfig, source: Source, model: ViT, resize: ResizeSpec, data: ImageDataModule, hardware: Hardware
+) -> StartScore:
+    """Fit the model's head if it is new, and score the model before any training."""
+    splits = data.scorable_splits()
+    train = splits.train
+    assert train is not None
+    if config.new_head:
+        fit_head(model, train, hardware, config.data.workers)
+    size = model.size
     name = shareable_name(source.name)
     results = score_models(
         {name: model}, splits, config.data, hardware, [size], [model.spec.method], train, error_analysis=False
@@ -106,12 +128,12 @@ def start_finetune(
     if results.partial:
         raise KeyboardInterrupt
     row = replace(results.native, method=config.method or "auto", settings=resize.settings(model))
-    start = StartScore(row, results.native_outcome, _was_selected_on_val(source_model, data))
+    start = StartScore(row, results.native_outcome, _was_selected_on_val(source.model, data))
     message = f"Before fine-tuning: {row.score:.1f}% {row.measure} at {format_size(size)}."
     if start.was_selected:
         message += f" {_SELECTED_START_NOTE}"
     logger.info(message)
-    return model, start
+    return start
 
 
 def _was_selected_on_val(model: ViT, data: ImageDataModule) -> bool:
@@ -121,16 +143,23 @@ def _was_selected_on_val(model: ViT, data: ImageDataModule) -> bool:
     return bool(is_among(val.content_hashes, model.provenance.images.scored).any())
 
 
-def freeze(model: ViT, config: RunConfig) -> None:
-    """Leave trainable only the parameters that `config.tune` names."""
+def select_trainable(model: ViT, config: RunConfig) -> None:
+    """Leave trainable only the parameters that `config.tune` names, and add its LoRA layers."""
+    num_blocks = config.tune_blocks or math.ceil(len(model.adapter.blocks) / 3)
     for parameter, role in parameters_with_roles(model):
         if config.tune == "head":
             is_trainable = role.in_head
         elif config.tune == "table_norms":
             is_trainable = role.kind in ("position", "norm") or (role.in_head and config.new_head)
+        elif config.tune == "lora":
+            is_trainable = role.in_head or role.kind == "position"
+        elif config.tune == "last_blocks":
+            is_trainable = role.depth <= num_blocks
         else:
             is_trainable = True
         parameter.requires_grad_(is_trainable)
+    if config.tune == "lora":
+        add_lora(model.adapter.blocks, config.lora_rank, config.seed)
 
 
 def compare_with_start(results: Results, start: StartScore, best_step: int | None, folder: RunFolder) -> bool:

@@ -1,18 +1,23 @@
 """The loss of a `Classifier`, and the torchmetrics that it logs for each validation or test loader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.classification import MultilabelStatScores
 from torchmetrics.utilities import dim_zero_cat
 
+from vitpe.errors import UserError
 from vitpe.evaluation.metrics import expand_binary_logits, mean_average_precision, topk_hits
 from vitpe.sizes import format_size
+
+_BUILT_IN_METRICS = ("loss", "top1", "top5", "balanced_top1", "map")
+_REGRESSION_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_REGRESSION_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 
 
 def classification_loss(
@@ -52,6 +57,11 @@ def classification_loss(
     return losses * class_weights[labels.clamp_min(0)]
 
 
+def is_regression_loss(loss: object) -> bool:
+    """Return whether a loss is one of torch's for regression."""
+    return isinstance(loss, _REGRESSION_LOSSES) or any(loss is function for function in _REGRESSION_FUNCTIONS)
+
+
 def per_image_loss(loss: Tensor, images: Tensor) -> Tensor:
     """Return one loss for each image, from a loss function that may have taken their mean."""
     if loss.ndim == 1:
@@ -70,11 +80,25 @@ class EvalMetrics(nn.ModuleDict):
     """Metrics, by the name under which they are logged. Lightning reduces them over the ranks, and resets them.
 
     Each is created when it is first updated, since the loaders and the number of classes are not known before.
+
+    Args:
+        user_metrics: As `Classifier`'s `metrics`.
+        is_regression: The labels are not classes, so there is no accuracy.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, user_metrics: Any = None, is_regression: bool = False) -> None:
         super().__init__()
         self._image_sizes: dict[int, torch.Size] = {}
+        self._scores_classes = not is_regression
+        # Copied for each stage and loader, and so not registered themselves.
+        self._user_metrics: dict[str, Metric] = {}
+        if user_metrics is not None:
+            if isinstance(user_metrics, Mapping):
+                user_metrics = dict(user_metrics.items())
+            self._user_metrics = {str(name): metric for name, metric in MetricCollection(user_metrics).items()}
+        for name in self._user_metrics:
+            if name in _BUILT_IN_METRICS:
+                raise UserError(f"Classifier logs val_{name} itself. Give your metric another name.")
 
     def loader_suffix(self, dataloader_idx: int, images: Tensor) -> str:
         """Return the end of a loader's metric names: none for the first, and else its image size, if unique."""
@@ -105,33 +129,73 @@ class EvalMetrics(nn.ModuleDict):
             names.append(f"{stage}_{measure}{suffix}")
             self._get_or_create(names[-1], create, logits.device).update(*values)
 
+        mean = partial(_in_high_precision, partial(MeanMetric, nan_strategy="disable"), logits.device)
+        update("loss", mean, losses)
+        for measure, metric in self._user_metrics.items():
+            if len(logits):
+                update(measure, metric.clone, *_user_metric_inputs(logits, labels, multi_label))
+            else:
+                names.append(f"{stage}_{measure}{suffix}")
+                self._get_or_create(names[-1], metric.clone, logits.device)
+
+        if self._scores_classes and not multi_label and not _are_classes(logits, labels):
+            if f"{stage}_top1{suffix}" in self:
+                raise UserError(
+                    f"Some labels are not classes of the model's {logits.shape[1]} outputs. For regression, pass one of "
+                    "torch's regression losses, such as loss=torch.nn.MSELoss()."
+                )
+            self._scores_classes = False
+        if not self._scores_classes:
+            return names
+
         if multi_label:
             targets = labels > 0.5
         else:
             logits, targets = _as_class_scores(logits, _squeeze_labels(labels))
-        mean = partial(MeanMetric, nan_strategy="disable")
-        update("loss", mean, losses)
         hits = topk_hits(logits, targets)
         for measure in hits:
             update(measure, mean, 100.0 * hits[measure])
         if multi_label:
-            update("map", MeanAveragePrecision, logits, labels)
+            update("map", partial(_in_high_precision, MeanAveragePrecision, logits.device), logits, labels)
         else:
-            update("balanced_top1", partial(BalancedAccuracy, logits.shape[1]), hits["top1"], targets)
+            balanced = partial(_in_high_precision, partial(BalancedAccuracy, logits.shape[1]), logits.device)
+            update("balanced_top1", balanced, hits["top1"], targets)
         return names
 
     def _get_or_create(self, name: str, create: Callable[[], Metric], device: torch.device) -> Any:
         if name not in self:
-            # In float32, a sum would depend on how the images fall to the ranks.
-            dtype = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
-                self[name] = create().set_dtype(dtype).to(device)
+                self[name] = create().to(device)
         metric: Any = self[name]
         if not metric.update_called:
             # `Trainer.validate` resets it in inference mode, and a later fit could not add to those tensors in place.
             with torch.inference_mode(False):
                 metric.reset()
         return metric
+
+
+def _in_high_precision(create: Callable[[], Metric], device: torch.device) -> Metric:
+    """Create a metric in float64 where the device has it. In float32, a sum depends on the number of ranks."""
+    return create().set_dtype(torch.float32 if device.type == "mps" else torch.float64)
+
+
+def _user_metric_inputs(logits: Tensor, labels: Tensor, multi_label: bool) -> tuple[Tensor, Tensor]:
+    """Return the logits and the labels in the shapes and types that torchmetrics takes."""
+    if multi_label:
+        return logits, labels.round().long() if labels.is_floating_point() else labels
+    if logits.shape[1] == 1:
+        return logits[:, 0], _squeeze_labels(labels)
+    return logits, _squeeze_labels(labels)
+
+
+def _are_classes(logits: Tensor, labels: Tensor) -> bool:
+    """Return whether labels could be classes or soft labels for these logits. A regression's targets seldom could."""
+    labels = _squeeze_labels(labels)
+    if not labels.is_floating_point():
+        return True
+    if labels.ndim == 1 and logits.shape[1] > 1:
+        return bool((labels == labels.round()).all() and (labels < logits.shape[1]).all())
+    return bool(((labels >= 0) & (labels <= 1)).all())
 
 
 def _as_class_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

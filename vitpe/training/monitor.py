@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
@@ -320,6 +321,21 @@ class TrainingMonitor(ProgressMonitor):
         seconds_for_all_epochs = seconds * self.schedule.steps_for_all_epochs / self.total
         if self.total == self.config.max_steps and seconds_for_all_epochs > max(2 * seconds, 120):
             logger.info(f"Without trainer.max_steps, it would take about {format_duration(seconds_for_all_epochs)}.")
+
+
+class EarlyStopping(callbacks.EarlyStopping):
+    """Lightning's early stopping on a score that should rise. A run that it ended stays ended when it is resumed."""
+
+    def __init__(self, monitor: str, patience: int) -> None:
+        super().__init__(monitor, patience=patience, mode="max", check_on_train_epoch_end=False)
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the patience has run out."""
+        return 0 < self.patience <= self.wait_count
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        trainer.should_stop |= self.has_stopped
 
 
 def table_statistics(model: ViT) -> dict[str, float]:

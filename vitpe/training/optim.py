@@ -27,6 +27,7 @@ class _GroupKey(NamedTuple):
     lr_scale: float
     has_weight_decay: bool
     num_muon_matrices: int
+    has_head_lr: bool
 
 
 def create_optimizer(
@@ -35,7 +36,7 @@ def create_optimizer(
     fused: bool = False,
     orthogonalize: Orthogonalize | None = None,
 ) -> torch.optim.Optimizer:
-    """Create AdamW or Muon, with layer-wise learning rate decay. The first group has the highest learning rate.
+    """Create AdamW or Muon, with layer-wise learning rate decay. The first group is nearest the head.
 
     Args:
         parameters: Each parameter with its role, which decides its depth and its weight decay.
@@ -46,15 +47,17 @@ def create_optimizer(
     grouped = defaultdict(list)
     for parameter, role in parameters:
         num_muon_matrices = role.num_hidden_matrices if config.name == "muon" else 0
-        grouped[_GroupKey(config.layer_decay**role.depth, role.kind == "matrix", num_muon_matrices)].append(parameter)
+        has_head_lr = role.in_head and config.head_lr is not None
+        key = _GroupKey(config.layer_decay**role.depth, role.kind == "matrix", num_muon_matrices, has_head_lr)
+        grouped[key].append(parameter)
     if not any(parameter.requires_grad for members in grouped.values() for parameter in members):
         raise UserError("No parameter requires a gradient, so there is nothing to train.")
 
     groups = []
     for key in sorted(grouped, reverse=True):
-        group = {
+        group: dict[str, Any] = {
             "params": grouped[key],
-            "lr": config.lr * key.lr_scale,
+            "lr": config.head_lr if key.has_head_lr else config.lr * key.lr_scale,
             "weight_decay": config.weight_decay if key.has_weight_decay else 0.0,
             "muon": key.num_muon_matrices,
         }

@@ -35,14 +35,10 @@ from vitpe.training.checkpointing import RunCheckpoint, rescue_weights
 from vitpe.training.classifier import Classifier
 from vitpe.training.compile import create_compiler
 from vitpe.training.create_model import new_model
-from vitpe.training.finetune import (
-    StartScore,
-    compare_with_start,
-    freeze,
-    needs_new_head,
-    restore_fallback,
-    start_finetune,
-)
+from vitpe.training.finetune import StartScore, choose_tuning, compare_with_start, create_finetune_model, restore_fallback, select_trainable, start_finetune
+from vitpe.training.probe import run_probe
+from vitpe.models.lora import merge_lora
+from vitpe.training.monitor import EarlyStopping
 from vitpe.training.metrics_file import CLASSIFIER_COLUMNS, MetricsFile
 from vitpe.training.monitor import TABLE_COLUMNS, DivergenceError, TrainingMonitor
 from vitpe.training.plots import training_plots
@@ -126,7 +122,7 @@ def train(
         folder = Path(resume).expanduser()
         return run_training(resume_config(folder, settings), resume_from=folder)
     run_config, source = load_config_and_source(settings)
-    return run_training(run_config, source, default_root_dir=default_root_dir)
+    return run_training(run_config, source, overrides=settings, default_root_dir=default_root_dir)
 
 
 @restore_global_state()
@@ -152,7 +148,7 @@ def finetune(
         data_settings = settings.get("data") or {}
         loaded = open_source(source, data={key: data_settings.get(key) for key in ("mean", "std")})
         run_config = resolve_run(settings | {"source": f"{loaded.name} (in memory)"}, loaded.model)
-    return run_training(run_config, loaded, default_root_dir=default_root_dir)
+    return run_training(run_config, loaded, overrides=settings, default_root_dir=default_root_dir)
 
 
 def load_config_and_source(settings: Settings) -> tuple[RunConfig, Source | None]:
@@ -170,6 +166,7 @@ def run_training(
     config: RunConfig,
     source: Source | None = None,
     *,
+    overrides: Settings | None = None,
     resume_from: Path | None = None,
     default_root_dir: str | os.PathLike[str] | None = None,
 ) -> Run:
@@ -178,6 +175,7 @@ def run_training(
     Args:
         config: The run's config.
         source: The weights that `config.source` names, if they have been read already.
+        overrides: The settings that the user gave, for the command that a probe suggests.
         resume_from: The folder of a run that has begun. It continues from last.ckpt, or starts again if it has none.
         default_root_dir: As for `train`.
     """
@@ -187,7 +185,8 @@ def run_training(
             # The ranks have to meet before the first of them takes the lock.
             replace(config.trainer, precision="auto").start_hardware()
             folder = stack.enter_context(RunFolder.lock(resume_from, "train"))
-            checkpoint = read_last_checkpoint(folder)
+            # A probe has no steps to continue from, and is fitted again.
+            checkpoint = None if config.tune == "probe" else read_last_checkpoint(folder)
 
         # Check all that needs no data, on a stand-in for the model that will be trained.
         if checkpoint is not None:
@@ -227,14 +226,14 @@ def run_training(
             model = checkpoint.model
             start_score = StartScore.from_checkpoint(checkpoint)
         elif source is not None:
-            # Recorded, so that a resumed run trains the same parameters.
-            config = replace(config, new_head=needs_new_head(config, source.model, data))
-            model, start_score = start_finetune(config, source, size, data, hardware)
+            config = choose_tuning(config, source, size, data)
+            model, resize = create_finetune_model(config, source, size, data, hardware)
+            if config.tune != "probe":
+                start_score = start_finetune(config, source, model, resize, data, hardware)
         else:
             preprocessing = with_value_range(data.train_split, spec.preprocessing)
             torch.default_generator.manual_seed(config.seed)
             model = new_model(replace(spec, classes=data.splits.classes, preprocessing=preprocessing), config.model)
-        freeze(model, config)
 
         config = resolved_config(config, model.spec, data.splits, hardware)
         config = replace(config, out=str(folder.path) if folder.is_kept else None)
@@ -248,12 +247,15 @@ def run_training(
             folder.resume_hint_on_failure(),
             _tidy_after_failure(config, folder, is_new=resume_from is None),
         ):
-            history = fit_classifier(config, model, data, hardware, folder, checkpoint, start_score)
-            results = _evaluate(config, model, data, hardware, folder, history)
-            is_regression = start_score is not None and compare_with_start(
-                results, start_score, history.best_step, folder
-            )
-            _record_results(results, model, history, folder, replace_files=resume_from is not None)
+            is_regression = False
+            if source is not None and config.tune == "probe":
+                results = run_probe(config, source, model, data, hardware, folder, overrides or {})
+            else:
+                history = fit_classifier(config, model, data, hardware, folder, checkpoint, start_score)
+                results = _evaluate(config, model, data, hardware, folder, history)
+                if start_score is not None:
+                    is_regression = compare_with_start(results, start_score, history.best_step, folder)
+            _record_results(results, model, folder, replace_files=resume_from is not None)
             if is_regression:
                 restore_fallback(model, folder.path)
 
@@ -277,6 +279,7 @@ def fit_classifier(
         start_score: The score of a fine-tune's starting weights.
     """
     trainer_config = config.trainer
+    select_trainable(model, config)
     if checkpoint is not None:
         restore_images(data, checkpoint, folder)
     loader = data.plan_training(
@@ -326,17 +329,23 @@ def fit_classifier(
         keep_start=trainer_config.limit_val_batches is not None,
     )
     callbacks = [ResumeAtStep(schedule.epoch_of), SeedEachBatch(), monitor]
+    early_stopping = EarlyStopping(f"val_{metric}", trainer_config.early_stopping_patience or 0)
+    if trainer_config.early_stopping_patience:
+        callbacks.append(early_stopping)
     trainer = fit(module, data, trainer_config, hardware, callbacks, checkpointer, schedule.num_steps)
     # Lightning calls no hook for a run that had finished already.
     module.on_train_end()
+    merge_lora(model)
 
     return TrainingHistory(
         steps=trainer.global_step,
-        finished=trainer.global_step == schedule.num_steps,
+        finished=trainer.global_step == schedule.num_steps or early_stopping.has_stopped,
         seconds=checkpointer.elapsed_seconds,
         curves=distributed.run_on_rank_zero(metrics_file.curves),
         table_maps=monitor.table_maps,
         best_step=checkpointer.best_step,
+        start_score=None if start_score is None else start_score.row,
+        stopped_early=early_stopping.has_stopped,
     )
 
 
@@ -387,9 +396,10 @@ def _evaluate(
     """Score the trained model across the sizes and methods of the `sweep` section."""
     model.provenance = replace(model.provenance, name=config.out or "run")
     name = shareable_name(model.provenance.name)
-    methods = config.sweep.methods
+    methods = config.sweep.method_list
     if not methods:
-        methods = [model.spec.method] if model.position is None else [model.spec.method, "crop"]
+        has_choice = model.position is not None and config.sweep.sizes != []
+        methods = [model.spec.method, "crop"] if has_choice else [model.spec.method]
     context = CommandContext(in_memory=[] if folder.is_kept else [name], sources={name: model.provenance.name})
     try:
         splits = data.scorable_splits()
@@ -400,33 +410,35 @@ def _evaluate(
     except TooFewImagesToScore as error:
         raise TooFewImagesToScore(f"The run has ended, and its weights are in {folder.path / LAST}. {error}") from error
     if distributed.rank() == 0:
-        results.training_plots = training_plots(history)
+        results.training_plots = training_plots(history, data.train_dataloader())
+
+    num_parameters = sum(parameter.numel() for parameter in model.parameters())
+    results.training = TrainingSummary(history.steps, history.finished, history.seconds, num_parameters)
+    if history.stopped_early:
+        results.notes.append(f"Early stopping ended the run at step {history.steps:,}. These are its last weights.")
+    elif not history.finished:
+        results.notes.append(f"trainer.max_time ended the run at step {history.steps:,}. {folder.resume_hint()}")
     return results
 
 
 def _eval_sizes(config: RunConfig, model: ViT) -> list[Size]:
-    sizes = [parse_size(size) for size in config.sweep.sizes or ()]
-    if not sizes:
+    sizes = config.sweep.size_list
+    if config.sweep.sizes is None:
         factors = _FINETUNE_SIZE_FACTORS if config.source else DEFAULT_SWEEP_SCALES
         sizes = [size for size in scaled_sizes(model.size, model.patch, factors) if model.supports_size(size)]
     return list(dict.fromkeys([*sizes, model.size]))
 
 
-def _record_results(
-    results: Results, model: ViT, history: TrainingHistory, folder: RunFolder, replace_files: bool
-) -> None:
-    """Add the training figures to the results, give the model its scores, and write the report."""
-    num_parameters = sum(parameter.numel() for parameter in model.parameters())
-    results.training = TrainingSummary(history.steps, history.finished, history.seconds, num_parameters)
-    model.provenance = replace(
-        model.provenance, scores=() if results.partial else scores_from_results(asdict(results), model)
-    )
-    if not history.finished:
-        results.notes.append(f"trainer.max_time ended the run at step {history.steps:,}. {folder.resume_hint()}")
+def _record_results(results: Results, model: ViT, folder: RunFolder, replace_files: bool) -> None:
+    """Give the model its scores, and write the results and the report."""
+    assert results.training is not None
+    steps = results.training.steps
+    scores = () if results.partial else scores_from_results(asdict(results), model)
+    model.provenance = replace(model.provenance, scores=scores)
 
     def write() -> None:
         # A finished run that is resumed and then interrupted keeps its whole results.
-        if not (results.partial and read_run_scores(folder.path, history.steps, model)):
+        if not (results.partial and read_run_scores(folder.path, steps, model)):
             results.write_into(folder.path, replace=replace_files)
 
     if folder.is_kept:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vitpe.config.schema import TrainerConfig
 from vitpe.errors import UserError
+from vitpe.evaluation.results import Row
 from vitpe.training.checkpointing import RunCheckpoint
 from vitpe.training.metrics_file import Curves
 from vitpe.utils import distributed
@@ -31,6 +32,7 @@ class TrainingHistory:
         finished: False if `trainer.max_time` ended it.
         table_maps: By step, the similarity of the table's central row to every row.
         best_step: The step whose weights best.ckpt holds. Format 1 did not record it.
+        start_score: The score of a fine-tune's starting weights.
     """
 
     steps: int
@@ -39,6 +41,8 @@ class TrainingHistory:
     curves: Curves
     table_maps: dict[int, Tensor]
     best_step: int | None
+    start_score: Row | None = None
+    stopped_early: bool = False
 
 
 def fit(
