@@ -11,14 +11,16 @@ import vitpe
 
 
 def main(photos: str, source: str = "facebook/dinov2-small", size: str = "112", minutes: str = "2") -> None:
-    half = int(size) // 2
+    """Fine-tune at `size`, adapt to half of it for `minutes`, and export the small model."""
+    half_size = int(size) // 2
     run = vitpe.finetune(source, {"data.dataset": photos, "size": int(size)})
-    small = vitpe.adapt(run.model, size=half, minutes=float(minutes))
-    print(vitpe.evaluate([run.model, small], sizes=[half], methods=["timm"]))
+    small_model = vitpe.adapt(run.model, size=half_size, minutes=float(minutes))
+    # The first row is the fine-tuned model with its table interpolated, and the second is the adapted one.
+    print(vitpe.evaluate([run.model, small_model], sizes=[half_size], methods=["timm"]))
 
-    folder = vitpe.export(small, f"small{half}")
-    stock = timm.create_model(f"local-dir:{folder}", pretrained=True)
-    print(timm.data.resolve_model_data_config(stock))
+    export_dir = vitpe.export(small_model, f"small{half_size}")
+    timm_model = timm.create_model(f"local-dir:{export_dir}", pretrained=True)
+    print(timm.data.resolve_model_data_config(timm_model))
 
 
 if __name__ == "__main__":

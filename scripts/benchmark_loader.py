@@ -1,4 +1,4 @@
-"""The host's CPU time for each training image: vitpe's loader beside timm's `create_loader`, on the same JPEG files.
+"""Compare the host's CPU time for each training image in vitpe's loader and timm's, on the same JPEG files.
 
     python scripts/benchmark_loader.py --data flowers --images 3000
 
@@ -9,11 +9,11 @@ which is all that the host does when a GPU trains. The time is that of the worke
 import argparse
 import itertools
 import random
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -27,69 +27,13 @@ CROP_SCALE = 0.08
 CROP_RATIO = 4 / 3
 BATCH_SIZE = 64
 BATCHES_PER_TURN = 8
+
 # A function that returns the next epoch's batches, each of which begins with its images.
-Epoch = Callable[[], Iterable[Any]]
-
-
-def timm_epochs(data: Path, size: int) -> Epoch:
-    loader = create_loader(
-        create_dataset("", root=str(data / "train")),
-        (3, size, size),
-        BATCH_SIZE,
-        is_training=True,
-        scale=(CROP_SCALE, 1.0),
-        ratio=(1 / CROP_RATIO, CROP_RATIO),
-        color_jitter=None,
-        interpolation="bicubic",
-        num_workers=1,
-        device=torch.device("cpu"),
-    )
-    # Without the prefetcher around it, which normalises on the device.
-    return lambda: loader.loader
-
-
-def vitpe_epochs(data: Path, size: int, **keys: Any) -> Epoch:
-    augment = {"crop_scale": CROP_SCALE, "crop_ratio": CROP_RATIO}
-    loader = vitpe.ImageDataModule(data, size, BATCH_SIZE, augment=augment, workers=1, **keys).train_dataloader()
-
-    def next_epoch() -> Iterable[Any]:
-        # Without the flips and the normalisation, which are done on the device.
-        yield from loader.raw_batches()
-        loader.set_epoch(loader.epoch + 1)
-
-    return next_epoch
-
-
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and of its running workers."""
-    workers = psutil.Process().children()
-    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
-
-
-def idle_cpu_seconds() -> float:
-    """Return `cpu_seconds` once the workers have read ahead as far as they will."""
-    while any(worker.status() != psutil.STATUS_SLEEPING for worker in psutil.Process().children()):
-        time.sleep(0.05)
-    return cpu_seconds()
-
-
-def milliseconds_per_image(loaders: dict[str, Epoch]) -> dict[str, float]:
-    """Time one epoch of each loader. They take turns, so that a machine that slows down weighs on all alike."""
-    epochs = {name: iter(epoch()) for name, epoch in loaders.items()}
-    seconds = dict.fromkeys(loaders, 0.0)
-    images = dict.fromkeys(loaders, 0)
-    while epochs:
-        for name in list(epochs):
-            started = cpu_seconds()
-            counts = [len(batch[0]) for batch in itertools.islice(epochs[name], BATCHES_PER_TURN)]
-            seconds[name] += idle_cpu_seconds() - started
-            images[name] += sum(counts)
-            if len(counts) < BATCHES_PER_TURN:
-                del epochs[name]
-    return {name: 1000 * seconds[name] / images[name] for name in loaders}
+EpochLoader = Callable[[], Iterable[Any]]
 
 
 def main() -> None:
+    """Time the loaders on a sample of the files, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--size", type=int, default=224)
@@ -99,35 +43,106 @@ def main() -> None:
     torch.set_num_threads(1)
     # vitpe's commands do this. Here timm's loader gains by it too.
     keep_freed_memory()
-    with tempfile.TemporaryDirectory() as folder:
-        link_sample(options.data, Path(folder), options.images)
-        report(Path(folder), options.size, options.rounds)
+    with tempfile.TemporaryDirectory() as sample_dir:
+        link_sample(options.data, Path(sample_dir), options.images)
+        report(Path(sample_dir), options.size, options.rounds)
 
 
-def link_sample(data: Path, folder: Path, count: int) -> None:
-    """Link a seeded sample of the training files into `folder`, with one more as its validation split."""
-    first, *files = random.Random(0).sample(sorted(data.glob("train/*/*")), count + 1)
-    for split, own in (("val", [first]), ("train", files)):
-        for file in own:
-            link = folder / split / file.parent.name / file.name
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file.resolve())
+def link_sample(data_dir: Path, sample_dir: Path, num_images: int) -> None:
+    """Link a seeded sample of the training files into `sample_dir`, with one more as its validation split."""
+    files = random.Random(0).sample(sorted(data_dir.glob("train/*/*")), num_images + 1)
+    for index, file in enumerate(files):
+        split = "val" if index == 0 else "train"
+        link = sample_dir / split / file.parent.name / file.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file.resolve())
 
 
-def report(data: Path, size: int, rounds: int) -> None:
+def report(data_dir: Path, size: int, rounds: int) -> None:
+    """Print each loader's time in its first epoch, and its median over `rounds` later epochs."""
     loaders = {
-        "timm": timm_epochs(data, size),
-        "vitpe, with `data.memory_gb: 0`": vitpe_epochs(data, size, memory_gb=0),
-        "vitpe, by default": vitpe_epochs(data, size),
+        "timm": timm_loader(data_dir, size),
+        "vitpe, with `data.memory_gb: 0`": vitpe_loader(data_dir, size, memory_gb=0),
+        "vitpe, by default": vitpe_loader(data_dir, size),
     }
-    first, *later = (milliseconds_per_image(loaders) for _ in range(1 + rounds))
-    print("| Loader | First epoch, ms | Later epochs, ms | Against timm | Range |\n|---|---|---|---|---|")
+    first_epoch = time_epoch(loaders)
+    later_epochs = [time_epoch(loaders) for _ in range(rounds)]
+
+    print("| Loader | First epoch, ms | Later epochs, ms | Against timm | Range |")
+    print("|---|---|---|---|---|")
     for name in loaders:
-        ratios = [epoch[name] / epoch["timm"] for epoch in later]
+        milliseconds = [epoch[name] for epoch in later_epochs]
+        ratios = [epoch[name] / epoch["timm"] for epoch in later_epochs]
         print(
-            f"| {name} | {first[name]:.2f} | {statistics.median(epoch[name] for epoch in later):.2f} "
-            f"| {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
+            f"| {name} | {first_epoch[name]:.2f} | {median(milliseconds):.2f} "
+            f"| {median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
         )
+
+
+def timm_loader(data_dir: Path, size: int) -> EpochLoader:
+    """Create timm's training loader, without the prefetcher around it, which normalises on the device."""
+    prefetcher = create_loader(
+        create_dataset("", root=str(data_dir / "train")),
+        input_size=(3, size, size),
+        batch_size=BATCH_SIZE,
+        is_training=True,
+        scale=(CROP_SCALE, 1.0),
+        ratio=(1 / CROP_RATIO, CROP_RATIO),
+        color_jitter=None,
+        interpolation="bicubic",
+        num_workers=1,
+        device=torch.device("cpu"),
+    )
+    return lambda: prefetcher.loader
+
+
+def vitpe_loader(data_dir: Path, size: int, **data_settings: Any) -> EpochLoader:
+    """Create vitpe's training loader, without the flips and the normalisation, which are done on the device."""
+    augment = {"crop_scale": CROP_SCALE, "crop_ratio": CROP_RATIO}
+    data = vitpe.ImageDataModule(data_dir, size, BATCH_SIZE, augment=augment, workers=1, **data_settings)
+    loader = data.train_dataloader()
+
+    def next_epoch() -> Iterable[Any]:
+        yield from loader.raw_batches()
+        loader.set_epoch(loader.epoch + 1)
+
+    return next_epoch
+
+
+def time_epoch(loaders: dict[str, EpochLoader]) -> dict[str, float]:
+    """Run one epoch of each loader, and return its CPU milliseconds per image.
+
+    The loaders take turns, so that a machine that slows down weighs on all alike.
+    """
+    unfinished = {name: iter(next_epoch()) for name, next_epoch in loaders.items()}
+    seconds = dict.fromkeys(loaders, 0.0)
+    num_images = dict.fromkeys(loaders, 0)
+    while unfinished:
+        for name in list(unfinished):
+            start_seconds = cpu_seconds()
+            batch_sizes = [len(batch[0]) for batch in itertools.islice(unfinished[name], BATCHES_PER_TURN)]
+            wait_for_idle_workers()
+            seconds[name] += cpu_seconds() - start_seconds
+            num_images[name] += sum(batch_sizes)
+            if len(batch_sizes) < BATCHES_PER_TURN:
+                del unfinished[name]
+    return {name: 1000 * seconds[name] / num_images[name] for name in loaders}
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its running workers."""
+    workers = psutil.Process().children()
+    seconds = time.process_time()
+    for worker in workers:
+        times = worker.cpu_times()
+        seconds += times.user + times.system
+    return seconds
+
+
+def wait_for_idle_workers() -> None:
+    """Wait until the workers have read ahead as far as they will."""
+    while any(worker.status() != psutil.STATUS_SLEEPING for worker in psutil.Process().children()):
+        time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The stages of scripts/gpu_check, one to a process. Figures go to standard output, all else to standard error."""
+"""The stages of scripts/gpu_check, one to a process. Figures go to standard output, all else to standard error.
+
+Every stage has a time limit, so timm and the benchmarks, which are slow to import, are imported where they are used.
+"""
 
 import argparse
 import csv
@@ -149,12 +152,12 @@ class Stages:
 
     def jpeg_files(self) -> None:
         """Time training at 224 px from JPEG files, with no images cached in memory."""
-        from benchmark_loops import ours
+        from benchmark_loops import time_vitpe
 
         data = {"dataset": str(self._jpeg_folder()), "classes": None, "memory_gb": 0, "limit_val": 10}
         overrides: Settings = {"data": data, "resolution": {"grow_from": 1}}
         config = self._timing_config("imagenet_subset.yaml", overrides, compiled=True)
-        speed = ours(config).sustained
+        speed = time_vitpe(config).sustained_speed
         self._report(
             f"{speed:,.0f} images/s from JPEG files of noise, at 224 px, compiled, with the recipe's patch dropout."
         )
@@ -203,14 +206,14 @@ class Stages:
 
     def _jpeg_folder(self) -> Path:
         """Return a dataset of JPEG files of noise, which is written at the first call."""
-        from benchmark import make_jpegs
+        from benchmark import write_noise_jpegs
 
         folder = self.work / "jpegs"
         if folder.exists():
             return folder
         unfinished = self._fresh_folder("jpegs-unfinished")
         num_files = 320 if self.is_rehearsal else 1280
-        make_jpegs(unfinished, 224, num_files)
+        write_noise_jpegs(unfinished, size=224, count=num_files)
         for path in list(unfinished.glob("train/*/*")):
             for number in range(NUM_LINKS_PER_JPEG):
                 path.with_stem(f"{path.stem}-{number}").hardlink_to(path)
@@ -260,30 +263,27 @@ class Stages:
 
     def _timing_config(self, config_name: str, overrides: Settings, compiled: bool) -> RunConfig:
         """Return a shipped config, cut to a fixed number of steps and with the smallest closing sweep."""
-        from benchmark import QUIET
+        from benchmark import TIMED_TRAINER_SETTINGS, with_smallest_sweep
 
         steps = 20 if self.is_rehearsal or self.is_warm_up else 190
         trainer = {"compile": compiled, "max_epochs": -1, "max_steps": steps, "precision": choose_hardware().precision}
         settings = deep_merge(
-            read_config(config_name), self.rehearsal_settings, {"trainer": QUIET | trainer}, overrides
+            read_config(config_name), self.rehearsal_settings, {"trainer": TIMED_TRAINER_SETTINGS | trainer}, overrides
         )
-        config = build_config(RunConfig, settings)
-        config.sweep.sizes = [str(config.size)]
-        config.sweep.methods = ["timm"]
-        return config
+        return with_smallest_sweep(build_config(RunConfig, settings))
 
     def _time_loop(self, library: str, compiled: bool) -> None:
         """Report the images per second of the "timm" or the "vitpe" training loop, which do the same work."""
-        from benchmark import SAME_WORK, TIMM_WORKERS
-        from benchmark_loops import ours, stock_timm
+        from benchmark import NUM_TIMM_WORKERS, SAME_WORK_SETTINGS
+        from benchmark_loops import time_timm, time_vitpe
 
-        overrides = deep_merge(SAME_WORK, {"data": {"dataset": str(self._dataset)}})
+        overrides = deep_merge(SAME_WORK_SETTINGS, {"data": {"dataset": str(self._dataset)}})
         config = self._timing_config("vit_small.yaml", overrides, compiled)
         if library == "vitpe":
-            timing = ours(config)
+            result = time_vitpe(config)
         else:
-            timing = stock_timm(config, "adamw", 1e-3, config.trainer.max_steps, TIMM_WORKERS, score=False)
-        self._report(f"{timing.sustained:,.0f} images/s, at 32 px on all patches, with AdamW, crops and flips.")
+            result = time_timm(config, "adamw", lr=1e-3, steps=config.trainer.max_steps, num_workers=NUM_TIMM_WORKERS)
+        self._report(f"{result.sustained_speed:,.0f} images/s, at 32 px on all patches, with AdamW, crops and flips.")
 
     def _report(self, line: str) -> None:
         print(line, file=self.figures)

@@ -8,6 +8,7 @@ Further arguments go to vitpe train. It exits with status 1 if any weights or me
 import argparse
 import csv
 import random
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,83 +19,131 @@ from typing import Any
 import torch
 
 # Everything that has a state or draws random numbers is on. Saving at each step makes many kills land in a save.
-RECIPE = [
-    *("--config", "quickstart.yaml", "--data.limit_train", "200", "--data.limit_val", "50", "--data.batch_size", "12"),
-    *("--model.args.depth", "2", "--model.drop_path", "0.2", "--optim.ema_decay", "0.99"),
-    *("--augment.policy", "rand", "--augment.mixup", "0.8", "--augment.cutmix", "1", "--augment.erase", "0.3"),
-    *("--resolution.sizes", "[12,20,28]", "--resolution.order", "progressive", "--resolution.batch_follows", "true"),
-    *("--trainer.max_epochs", "6", "--trainer.accumulate_grad_batches", "2", "--trainer.log_every_n_steps", "3"),
-    *("--trainer.accelerator", "cpu", "--trainer.checkpoint_minutes", "0", "--sweep.sizes", "[28]"),
-]
-TRAIN = [sys.executable, "-m", "vitpe", "train"]
-
-
-def start(arguments: list[str], folder: Path) -> subprocess.Popen[bytes]:
-    """Returns once training has begun, so that no kill is spent on Python's start."""
-    metrics = folder / "metrics.csv"
-    written = metrics.stat().st_mtime_ns if metrics.exists() else None
-    process = subprocess.Popen([*TRAIN, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    while process.poll() is None and (not metrics.exists() or metrics.stat().st_mtime_ns == written):
-        time.sleep(0.005)
-    return process
-
-
-def finish(process: subprocess.Popen[bytes], allowed: tuple[int, ...] = (0,)) -> int:
-    errors = process.communicate()[1]
-    if process.returncode not in allowed:
-        sys.exit(f"vitpe ended with status {process.returncode}:\n{errors.decode()}")
-    return process.returncode
-
-
-def checkpoint(folder: Path, name: str = "last.ckpt") -> dict[str, Any]:
-    return torch.load(folder / name, weights_only=True) if (folder / name).exists() else {"global_step": 0}
-
-
-def metrics(folder: Path) -> list[dict[str, str]]:
-    with (folder / "metrics.csv").open(newline="") as file:
-        return [row | {"images_per_second": ""} for row in csv.DictReader(file)]
-
-
-def same_weights(folder: Path, other: Path, name: str) -> bool:
-    ours, theirs = checkpoint(folder, name)["state_dict"], checkpoint(other, name)["state_dict"]
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+RECIPE_FLAGS = shlex.split(
+    """
+    --config quickstart.yaml --data.limit_train 200 --data.limit_val 50 --data.batch_size 12
+    --model.args.depth 2 --model.drop_path 0.2 --optim.ema_decay 0.99
+    --augment.policy rand --augment.mixup 0.8 --augment.cutmix 1 --augment.erase 0.3
+    --resolution.sizes [12,20,28] --resolution.order progressive --resolution.batch_follows true
+    --trainer.max_epochs 6 --trainer.accumulate_grad_batches 2 --trainer.log_every_n_steps 3
+    --trainer.accelerator cpu --trainer.checkpoint_minutes 0 --sweep.sizes [28]
+    """
+)
+POLL_SECONDS = 0.005
 
 
 def main() -> int:
+    """Run the comparison, and return its exit status."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--kills_per_run", type=int, default=4)
     parser.add_argument("--moments_seed", type=int, default=0)
-    options, more = parser.parse_known_args()
-    rng, whole = random.Random(options.moments_seed), options.out / "whole"
+    options, extra_flags = parser.parse_known_args()
+    flags = [*RECIPE_FLAGS, *extra_flags]
 
-    process = start([*RECIPE, *more, "--out", str(whole)], whole)
-    started = time.time()
-    finish(process)
-    seconds = (whole / "last.ckpt").stat().st_mtime - started
-    steps = checkpoint(whole)["global_step"]
-    print(f"Left alone, the run takes {steps} steps in {seconds:.1f} s.", flush=True)
+    reference_dir = options.out / "whole"
+    seconds = train_uninterrupted(flags, reference_dir)
+    print(f"Left alone, the run takes {saved_step(reference_dir)} steps in {seconds:.1f} s.", flush=True)
 
-    kills = runs = failures = 0
-    while kills < options.kills:
-        runs += 1
-        folder, killed_at = options.out / f"killed{runs}", []
-        process = start([*RECIPE, *more, "--out", str(folder)], folder)
-        for _ in range(min(options.kills_per_run, options.kills - kills)):
-            time.sleep(rng.uniform(0, 2 * seconds / (options.kills_per_run + 1)))
-            process.kill()
-            if finish(process, (0, -signal.SIGKILL)):
-                killed_at.append(checkpoint(folder)["global_step"])
-            process = start(["--resume", str(folder)], folder)
-        finish(process)
-        kills += len(killed_at)
-        weights = all(same_weights(folder, whole, name) for name in ("last.ckpt", "best.ckpt"))
-        rows = metrics(folder) == metrics(whole)
-        failures += not (weights and rows)
-        print(f"Resumed from steps {killed_at}: same weights {weights}, same metrics {rows}.", flush=True)
-    print(f"{kills} kills in {runs} runs. {failures} runs differ.")
-    return int(failures > 0)
+    rng = random.Random(options.moments_seed)
+    # On average, the kills then cut a run into equal parts.
+    max_delay = 2 * seconds / (options.kills_per_run + 1)
+    num_kills = 0
+    num_runs = 0
+    num_failures = 0
+    while num_kills < options.kills:
+        num_runs += 1
+        run_dir = options.out / f"killed{num_runs}"
+        num_attempts = min(options.kills_per_run, options.kills - num_kills)
+        delays = [rng.uniform(0, max_delay) for _ in range(num_attempts)]
+        resumed_steps = train_with_kills(flags, run_dir, delays)
+        num_kills += len(resumed_steps)
+
+        same_weights = all(weights_equal(run_dir / name, reference_dir / name) for name in ("last.ckpt", "best.ckpt"))
+        same_metrics = read_metrics(run_dir) == read_metrics(reference_dir)
+        if not (same_weights and same_metrics):
+            num_failures += 1
+        verdict = f"same weights {same_weights}, same metrics {same_metrics}"
+        print(f"Resumed from steps {resumed_steps}: {verdict}.", flush=True)
+    print(f"{num_kills} kills in {num_runs} runs. {num_failures} runs differ.")
+    return 1 if num_failures else 0
+
+
+def train_uninterrupted(flags: list[str], run_dir: Path) -> float:
+    """Train a run to its end, and return the seconds from the start of training to its last checkpoint."""
+    process = start_training([*flags, "--out", str(run_dir)], run_dir)
+    start_time = time.time()
+    wait_for_exit(process)
+    return (run_dir / "last.ckpt").stat().st_mtime - start_time
+
+
+def train_with_kills(flags: list[str], run_dir: Path, delays: list[float]) -> list[int]:
+    """Train a run to its end, killing and resuming it on the way.
+
+    Args:
+        flags: The flags of `vitpe train`, without --out.
+        run_dir: The run's folder.
+        delays: For each kill, the seconds of training before it.
+
+    Returns:
+        The step that was resumed from after each kill. A kill that came after the run's end is left out.
+    """
+    resumed_steps = []
+    process = start_training([*flags, "--out", str(run_dir)], run_dir)
+    for delay in delays:
+        time.sleep(delay)
+        process.kill()
+        wait_for_exit(process, allowed_statuses=(0, -signal.SIGKILL))
+        if process.returncode == -signal.SIGKILL:
+            resumed_steps.append(saved_step(run_dir))
+        process = start_training(["--resume", str(run_dir)], run_dir)
+    wait_for_exit(process)
+    return resumed_steps
+
+
+def start_training(flags: list[str], run_dir: Path) -> subprocess.Popen[bytes]:
+    """Start `vitpe train`, and wait until it writes metrics.csv, so that no kill is spent on Python's start."""
+    metrics_path = run_dir / "metrics.csv"
+    last_write = modification_time(metrics_path)
+    command = [sys.executable, "-m", "vitpe", "train", *flags]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    while process.poll() is None and modification_time(metrics_path) in (None, last_write):
+        time.sleep(POLL_SECONDS)
+    return process
+
+
+def modification_time(path: Path) -> int | None:
+    """Return when a file was last written, or None if it does not exist."""
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def wait_for_exit(process: subprocess.Popen[bytes], allowed_statuses: tuple[int, ...] = (0,)) -> None:
+    """Wait for a process, and exit with its error output if it ends with any other status."""
+    _, stderr = process.communicate()
+    if process.returncode not in allowed_statuses:
+        sys.exit(f"vitpe ended with status {process.returncode}:\n{stderr.decode()}")
+
+
+def saved_step(run_dir: Path) -> int:
+    """Return the step of a run's last checkpoint, or 0 if it has none."""
+    path = run_dir / "last.ckpt"
+    if not path.exists():
+        return 0
+    return torch.load(path, weights_only=True)["global_step"]
+
+
+def weights_equal(path: Path, reference_path: Path) -> bool:
+    """Return whether two checkpoints hold exactly the same weights."""
+    weights = torch.load(path, weights_only=True)["state_dict"]
+    reference = torch.load(reference_path, weights_only=True)["state_dict"]
+    return weights.keys() == reference.keys() and all(torch.equal(weights[key], reference[key]) for key in weights)
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """Read the rows of metrics.csv, with the speed left blank, since no two runs share it."""
+    with (run_dir / "metrics.csv").open(newline="") as file:
+        return [row | {"images_per_second": ""} for row in csv.DictReader(file)]
 
 
 if __name__ == "__main__":

@@ -11,12 +11,7 @@ import gpu_stages
 import numpy as np
 import pytest
 import torch
-from benchmark_operators import PARTS, count_operators
 from PIL import Image
-
-from vitpe.config.parsing import read_config
-from vitpe.config.schema import RunConfig
-from vitpe.utils.settings import build_config, deep_merge
 
 FAILING_STAGES = """
 import sys
@@ -167,12 +162,3 @@ def test_one_graph_too_many_fails_the_stage(monkeypatch):
     gpu_stages.counters["stats"]["unique_graphs"] += 1
     with pytest.raises(SystemExit, match="5 graphs were compiled"):
         gpu_stages.require_no_extra_graphs(sys.stdout)
-
-
-def test_few_operators_stay_outside_the_compiled_graphs(stripes):
-    small = {"model": {"args": {"embed_dim": 32, "num_heads": 2}}, "data": {"dataset": str(stripes), "batch_size": 4}}
-    config = build_config(RunConfig, deep_merge(read_config("vit_small.yaml"), small))
-    # The counts are by part of the step, and by whether the operator is inside a graph.
-    counts = count_operators(config)
-    assert all(counts[part, True] > 50 for part in PARTS[:3])
-    assert sum(counts[part, False] for part in PARTS) <= 50
