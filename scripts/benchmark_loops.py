@@ -310,5 +310,7 @@ def _cosine_scheduler(optimizer: Any, lr: float, steps: int) -> Any:
 
 def _endless(loader: Any) -> Iterator[Any]:
     """Yield epoch after epoch. `itertools.cycle` would replay the first epoch's batches."""
+    if len(loader) == 0:
+        raise ValueError("There are fewer training images than one batch, and timm's loader drops a short batch.")
     while True:
         yield from loader

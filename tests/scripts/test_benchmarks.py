@@ -41,6 +41,12 @@ def test_a_budget_of_images_repeats_the_loader_until_it_is_spent():
     assert train_within(Budget(images=10), model, loader, lr=1e-3, hardware=choose_hardware("cpu")) == 12
 
 
+def test_a_loader_with_no_whole_batch_is_refused():
+    loader = torch.utils.data.DataLoader(range(3), batch_size=4, drop_last=True)
+    with pytest.raises(ValueError, match="fewer training images than one batch"):
+        train_within(Budget(images=10), torch.nn.Linear(3, 2), loader, lr=1e-3, hardware=choose_hardware("cpu"))
+
+
 def test_an_optimization_takes_turns_with_its_baseline_and_is_compared_by_medians(capsys):
     # Both timers draw from one sequence, so the baseline gets 2, 90 and 4 only if they alternate.
     next_seconds = iter([2, 1, 90, 3, 4, 0.5]).__next__
