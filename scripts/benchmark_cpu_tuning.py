@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import mean, median
 
 import torch
 import torch.nn.functional as F
@@ -38,13 +38,14 @@ from vitpe.utils.settings import build_config
 TRAIN_BATCH_SIZES = {"cifar10_cpu.yaml": 128, "vit_small.yaml": 8}
 NUM_CLASSES = 10
 NUM_WARMUP_STEPS = 2
-NUM_TIMED_STEPS = 5
+# Steps are timed until they add up to this.
+MIN_TIMED_SECONDS = 3
 
 VIT_BASE = "vit_base_patch16_224"
 TEACHER_SIZE = 224
-TEACHER_BATCH_SIZE = 8
 STUDENT_SIZE = 96
-# The batch size that adapt defaults to for this student on a CPU.
+# The batch sizes that adapt uses for these two on a CPU.
+TEACHER_BATCH_SIZE = 6
 STUDENT_BATCH_SIZE = 14
 
 # A function that runs something, and returns the seconds that it took.
@@ -103,8 +104,9 @@ def time_step_in_new_process(config_name: str, batch_size: int, tune_allocator: 
 
 
 def time_training_step(config_name: str, batch_size: int, tune_allocator: bool) -> float:
-    """Return the median seconds of a step of a config's model, in float32, at its size and on all patches.
+    """Return the mean seconds of a step of a config's model, in float32, at its size and on all patches.
 
+    Page faults come in bursts on a few of the steps, which a median would hide.
     The optimiser is AdamW. Muon's cost does not shrink with the batch, so it would be most of a small batch's step.
     """
     if tune_allocator:
@@ -117,15 +119,20 @@ def time_training_step(config_name: str, batch_size: int, tune_allocator: bool) 
     images = torch.randn(batch_size, 3, *model.size)
     labels = torch.randint(NUM_CLASSES, (batch_size,))
 
-    seconds = []
-    for _ in range(NUM_WARMUP_STEPS + NUM_TIMED_STEPS):
+    def time_step() -> float:
         start_time = time.perf_counter()
         loss = F.cross_entropy(model(images, prune_last_block=True), labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        seconds.append(time.perf_counter() - start_time)
-    return median(seconds[NUM_WARMUP_STEPS:])
+        return time.perf_counter() - start_time
+
+    for _ in range(NUM_WARMUP_STEPS):
+        time_step()
+    seconds: list[float] = []
+    while sum(seconds) < MIN_TIMED_SECONDS:
+        seconds.append(time_step())
+    return mean(seconds)
 
 
 # int8.
