@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import vitpe
-from tests.support.builders import NAME, TINY, assert_same_outputs, create_tiny, tiny_timm
+from tests.support.builders import NAME, TINY, assert_same_outputs, create_tiny, tiny_timm, tiny_vit
 from tests.support.checkpoint_files import IMAGES, train_with_timm
 from vitpe.checkpoints.load import open_source, read_source
 from vitpe.errors import UserError
@@ -38,6 +38,22 @@ def test_model_weights_chooses_in_python_and_in_commands(cli):
         vitpe.create_model(NAME, weights=path)
 
 
-def test_a_wrapper_around_a_model_is_refused_and_not_unwrapped():
-    with pytest.raises(UserError, match="not a DataParallel"):
-        open_source(nn.DataParallel(create_tiny()))
+def test_a_module_of_the_users_around_a_model_is_refused_and_not_unwrapped():
+    with pytest.raises(UserError, match="ModuleDict is not a timm VisionTransformer"):
+        open_source(nn.ModuleDict({"module": create_tiny()}))
+    with pytest.raises(UserError, match="a state dict, not a Tensor"):
+        open_source(torch.zeros(3))
+
+
+def test_a_state_dict_is_a_source():
+    stock = tiny_timm(num_classes=3)
+    loaded = open_source(stock.state_dict(), {"name": NAME, "args": TINY})
+    assert loaded.in_memory
+    assert_same_outputs(loaded.model(IMAGES), stock(IMAGES))
+    with pytest.raises(UserError, match=r"state_dict.*model\.name"):
+        open_source(stock.state_dict())
+
+    model = tiny_vit()
+    copied = open_source(model.state_dict()).model
+    assert copied.classes == model.classes
+    assert_same_outputs(copied(IMAGES), model(IMAGES))

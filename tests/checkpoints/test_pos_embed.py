@@ -113,3 +113,68 @@ def test_a_model_that_cannot_take_it_is_refused_by_name(name, message):
 def test_methods_that_change_more_are_refused(method):
     with pytest.raises(UserError, match="more than the table"):
         vitpe.load_table(tiny_timm(), tiny_vit(), method=method)
+
+
+@pytest.mark.parametrize(
+    "as_source",
+    [
+        lambda model: model.pos_embed,
+        lambda model: model.pos_embed[0].detach(),
+        lambda model: model.state_dict(),
+        lambda model: {"state_dict": {f"module.{key}": value for key, value in model.state_dict().items()}},
+        lambda model: {"pos_embed": model.pos_embed},
+    ],
+)
+@pytest.mark.parametrize(("args", "prefix"), [({}, 1), ({"reg_tokens": 2}, 3), ({"no_embed_class": True}, 0)])
+def test_a_tensor_or_a_state_dict_is_a_source(as_source, args, prefix):
+    source = tiny_timm(img_size=(16, 28), **args)
+    before = source.pos_embed.detach().clone()
+    target = tiny_timm(img_size=32, **args)
+    with pytest.raises(UserError, match="grid="):
+        vitpe.load_table(target, as_source(source))
+    vitpe.load_table(target, as_source(source), grid=(4, 7))
+    assert_close(target.pos_embed, resample_abs_pos_embed(before, [8, 8], [4, 7], prefix))
+    assert torch.equal(source.pos_embed, before)
+
+
+def test_a_tensor_on_a_grid_and_a_vitpe_state_dict_bring_their_grids():
+    source = tiny_vit((8, 32))
+    for table_source in (source.state_dict(), source.position()[:, 1:].unflatten(1, (2, 8))):
+        target = tiny_timm()
+        vitpe.load_table(target, table_source)
+        assert_close(target.pos_embed[:, 1:], resampled_by_timm(source, (4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (torch.zeros(32), r"shape \[32\]"),
+        (torch.zeros(2, 8, 32), r"shape \[2, 8, 32\]"),
+        (torch.full((17, 32), torch.nan), "not finite"),
+        (torch.zeros(9, 32), "with or without some prefix rows"),
+        ({"weight": torch.zeros(17, 32)}, "holds no position table"),
+        ([1, 2], "not a list"),
+    ],
+)
+def test_what_is_no_table_is_refused(source, message):
+    with pytest.raises(UserError, match=message):
+        vitpe.load_table(tiny_timm(reg_tokens=4), source)
+
+
+@pytest.mark.parametrize("name", [NAME, "eva02_tiny_patch14_224"])
+def test_a_features_only_model_takes_and_gives_a_table(name):
+    source = tiny_vit()
+    target = tiny_timm(name, img_size=32, features_only=True, out_indices=2)
+    vitpe.load_table(torch.nn.DataParallel(target), source)
+    assert_close(target.model.pos_embed[:, 1:], resampled_by_timm(source, (8, 8)))
+
+    plain = tiny_timm(img_size=32)
+    vitpe.load_table(plain, target)
+    assert torch.equal(plain.pos_embed, target.model.pos_embed)
+
+
+def test_swapped_arguments_are_refused():
+    with pytest.raises(UserError, match="source comes second"):
+        vitpe.load_table(torch.zeros(17, 32), tiny_timm())
+    with pytest.raises(UserError, match="this one is vitpe's"):
+        vitpe.load_table(tiny_vit(), tiny_timm())

@@ -4,6 +4,7 @@ Start with `read_source` in `load.py`. It finds out what a SOURCE is, and calls 
 
 - `native.py`: vitpe's checkpoints and ONNX exports.
 - `timm.py`: timm's names and folders, and Google's `.npz` files.
+- `timm_model.py`: a timm model in memory.
 - `transformers.py`: transformers' folders.
 - `lora.py`: PEFT adapters.
 - `state_dict/`: files that other training code saved.

@@ -72,15 +72,6 @@ def fit_spec_to_head(spec: ModelSpec, state: Mapping[str, Tensor]) -> ModelSpec:
     return spec.with_new_head(placeholder_names(num_outputs))
 
 
-def infer_mlp_ratio(hidden_dim: int, embed_dim: int) -> float:
-    """Return the `mlp_ratio` from which timm gets that hidden width."""
-    ratio = hidden_dim / embed_dim
-    if int(embed_dim * ratio) == hidden_dim:
-        return ratio
-    # timm truncates the product, which can fall one short.
-    return (hidden_dim + 0.5) / embed_dim
-
-
 def infer_grid(
     num_patches: int, grid: SizeLike | None, origin: object, option: str = "--model.grid"
 ) -> tuple[Size, list[str]]:

@@ -1,39 +1,78 @@
 """Find out what a SOURCE is, and pass it to the reader for its format. A SOURCE means the same in every command."""
 
 import copy
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import timm
+import torch
 from timm.models import split_model_name_tag
 from torch import nn
 
 from vitpe.checkpoints import lora, native
 from vitpe.checkpoints.class_names import apply_head_overrides
+from vitpe.checkpoints.convert import to_vitpe_keys
 from vitpe.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILES, MODEL_CONFIG, WEIGHTS_FILES, Folder, open_folder
 from vitpe.checkpoints.source import Source
 from vitpe.checkpoints.state_dict.reader import read_state_dict
 from vitpe.checkpoints.timm import read_npz, read_timm_folder, read_timm_name
+from vitpe.checkpoints.timm_model import read_timm_model, unwrap_model
 from vitpe.checkpoints.transformers import read_transformers_folder
 from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.data.config import PREPROCESSING_KEYS, PreprocessingConfig
 from vitpe.errors import UserError, did_you_mean
 from vitpe.models.config import Architecture
+from vitpe.models.param_groups import unwrapped_name
 from vitpe.models.vit import ViT
 from vitpe.sizes import SizeLike, parse_size
 from vitpe.utils.run_folder import BEST, LAST, START, default_checkpoint
 from vitpe.utils.settings import Settings, build_config
 
-ModelLike = nn.Module | str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+
+ModelLike = nn.Module | dict[str, Any] | str | os.PathLike[str]
 # What a SOURCE resolves to: a weights file, a model folder, or a timm name.
 Location = Path | Folder | str
 
+# What messages and results call a state dict that is in memory.
+STATE_DICT_NAME = "state_dict"
+
 _WEIGHTS_SUFFIXES = (".ckpt", ".pth", ".pt", ".bin", ".safetensors", ".tar", ".npz", ".onnx")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.@-]+")
+
+
+def from_timm(timm_model: nn.Module) -> ViT:
+    """Copy a timm ViT into a vitpe model, which is in eval mode and has its device, dtype and frozen weights.
+
+    The copy's outputs are checked against the model's, which is left as it was. The preprocessing and the class
+    names are those of its `pretrained_cfg`.
+
+    Args:
+        timm_model: A VisionTransformer, Eva or NaFlexVit, which may be compiled or inside DDP.
+    """
+    original = unwrap_model(timm_model)
+    if not isinstance(original, nn.Module):
+        raise UserError(f"from_timm takes a timm model, not a {type(original).__name__}. vitpe.load opens a SOURCE.")
+    source = read_source(original)
+    source.require_same_outputs()
+    logger.info(source.report())
+
+    model = source.model
+    frozen: dict[str, Any] = {
+        unwrapped_name(name): weight for name, weight in original.named_parameters() if not weight.requires_grad
+    }
+    if not isinstance(original, ViT):
+        frozen = to_vitpe_keys(frozen, type(model.adapter))
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name not in frozen)
+    first_weight = next(original.parameters())
+    return model.to(first_weight.device, first_weight.dtype)
 
 
 def open_source(
@@ -41,31 +80,36 @@ def open_source(
     architecture: Settings | None = None,
     data: Settings | None = None,
     native_size: SizeLike | None = None,
+    *,
+    for_training: bool = False,
+    allow_unpooled: bool = False,
 ) -> Source:
     """Load a SOURCE or copy a live model, and refuse it unless vitpe can reproduce its outputs.
 
     Args:
-        source: A SOURCE, or a model in memory. That is copied, so that the job leaves its device, mode and weights
-            alone.
+        source: As for `read_source`.
         architecture: The fields of an `Architecture`, which say what a bare weights file does not.
         data: Data settings. Their preprocessing keys replace the source's.
         native_size: The size that the model was trained at, in place of the one that it states.
+        for_training: Also take a source whose outputs vitpe cannot reproduce, such as one with an MLP for a head.
+        allow_unpooled: Also take a model that gives an output for each token, and not one for each image.
     """
-    model_config = build_config(Architecture, architecture or {})
-    if isinstance(source, str | os.PathLike):
-        loaded = read_source(source, model_config)
-    else:
-        model = copy.deepcopy(_unwrap_vit(source)).float().eval().requires_grad_()
-        loaded = Source(model, in_memory=True)
-        apply_head_overrides(loaded, model_config)
-    loaded.require_same_outputs()
+    loaded = read_source(source, build_config(Architecture, architecture or {}))
+    if not for_training:
+        loaded.require_same_outputs()
 
     model = loaded.model
+    if not model.global_pool and not allow_unpooled:
+        raise UserError(
+            f"{loaded.name} has global_pool='', so it gives an output for each token, and this needs one for each "
+            "image. Give it a pool, as with model.reset_classifier(0, 'avg')."
+        )
     overrides = {key: value for key, value in (data or {}).items() if key in PREPROCESSING_KEYS}
     if model.provenance.knows_preprocessing is False and not (overrides.get("mean") and overrides.get("std")):
         raise UserError(
             "The model was trained on a loader of your own, so how its images are normalised is not known. Set "
-            "model.preprocessing = vitpe.Preprocessing(mean, std), or add --data.mean and --data.std."
+            "model.preprocessing = vitpe.Preprocessing(mean, std), after vitpe.from_timm if it is timm's, or add "
+            "--data.mean and --data.std."
         )
     size = model.size if native_size is None else parse_size(native_size)
     model.grid_at(size)  # Refuses a size that is no multiple of the patch.
@@ -75,18 +119,30 @@ def open_source(
     return loaded
 
 
-def read_source(
-    source: str | os.PathLike[str], architecture: Architecture | None = None, *, without_blocks: bool = False
-) -> Source:
-    """Load the model that a SOURCE names.
+def read_source(source: ModelLike, architecture: Architecture | None = None, *, without_blocks: bool = False) -> Source:
+    """Load the model that a SOURCE names, or copy one that is in memory.
 
     Args:
-        source: A run folder, a weights file, a model folder, a timm name or a Hugging Face id.
+        source: A run folder, a weights file, a model folder, a timm name or a Hugging Face id. Or a vitpe model, a
+            timm model or a state dict, which is copied, so that a job leaves its device, mode and weights alone.
         architecture: What the files do not say of the model, and which of their weights to take.
         without_blocks: Leave the blocks' weights unread, where the format allows. Such a model cannot run.
     """
-    name = os.fspath(source)
     architecture = architecture or Architecture()
+    if isinstance(source, str | os.PathLike):
+        loaded = _read_named(os.fspath(source), architecture, without_blocks)
+        apply_head_overrides(loaded, architecture)
+        return loaded
+
+    # A model draws random weights when it is built, and a copy must not change the user's seeded run.
+    with torch.random.fork_rng(devices=[]):
+        loaded = _read_in_memory(unwrap_model(source), architecture)
+        apply_head_overrides(loaded, architecture)
+    loaded.in_memory = True
+    return loaded
+
+
+def _read_named(name: str, architecture: Architecture, without_blocks: bool) -> Source:
     with refuse_malformed(name):
         location = locate_source(name, architecture)
         loaded = _read_location(location, architecture, without_blocks)
@@ -95,7 +151,34 @@ def read_source(
             f"Its score fell in fine-tuning, so these are the weights of {location.name}, and not of {LAST}."
         )
     loaded.model.provenance = replace(loaded.model.provenance, name=name, trained=True)
-    apply_head_overrides(loaded, architecture)
+    return loaded
+
+
+def _read_in_memory(source: Any, architecture: Architecture) -> Source:
+    if isinstance(source, dict):
+        return _read_state_dict_in_memory(source, architecture)
+    if not isinstance(source, nn.Module):
+        raise UserError(
+            f"This takes a SOURCE, a vitpe model, a timm model or a state dict, not a {type(source).__name__}."
+        )
+
+    _refuse_weights_choice("a model in memory", architecture)
+    _refuse_base("This", architecture)
+    if isinstance(source, ViT):
+        model = copy.deepcopy(source).float().eval().requires_grad_()
+        model.set_distilled_training(False)
+        return Source(model)
+    with refuse_malformed(f"This {type(source).__name__}"):
+        return read_timm_model(source)
+
+
+def _read_state_dict_in_memory(content: dict[str, Any], architecture: Architecture) -> Source:
+    if native.is_native_checkpoint(content):
+        raise UserError("This is the content of a vitpe checkpoint. Give its path, so that its run is read too.")
+    base = _locate_transformers_base(architecture)
+    with refuse_malformed(STATE_DICT_NAME):
+        loaded = read_state_dict(content, Path(STATE_DICT_NAME), architecture, base=base, without_blocks=False)
+    loaded.model.provenance = replace(loaded.model.provenance, name=STATE_DICT_NAME, trained=True)
     return loaded
 
 
@@ -252,20 +335,3 @@ def _refuse_weights_choice(origin: object, architecture: Architecture) -> None:
 def _refuse_base(origin: object, architecture: Architecture) -> None:
     if architecture.base is not None:
         raise UserError(f"{origin} is a whole model that describes itself, so leave out model.base.")
-
-
-def _unwrap_vit(module: nn.Module) -> ViT:
-    """Return the ViT itself, or the one inside a `Classifier` or the result of `torch.compile`.
-
-    timm's `unwrap_model` would also open any module that has an attribute `module`, and so lose what that adds.
-    """
-    model = getattr(module, "_orig_mod", module)
-    # `Classifier` is in a higher layer, so it is recognised by an attribute.
-    if hasattr(model, "averaged"):
-        model = model.model
-    if not isinstance(model, ViT):
-        raise UserError(
-            f"This takes a SOURCE or a model from vitpe.create_model or vitpe.load, not a {type(model).__name__}. "
-            "For a timm model, save its state_dict and open that with vitpe.load(file, name=...)."
-        )
-    return model

@@ -18,6 +18,7 @@ from vitpe.sizes import format_grid, format_size
 # Parts of pretraining or of another task. The model's output does not depend on them.
 _DROPPABLE_PREFIXES = ("decoder", "mask_token", "head.", "head_dist.", "pooler.", "classifier.")
 _MAX_DROPPED_NAMES = 24
+_FILE_HINT = "If the file is whole, give the architecture that made it, with --model.name and --model.args."
 
 
 @dataclass
@@ -85,10 +86,10 @@ class Source:
             f"{verb} {self.name}: {spec.name} at {format_size(spec.size)}, "
             f"{_describe_position(self.model)}, {_describe_head(spec)}."
         )
-        if self.in_memory and not (self.resized or self.reinitialized):
-            return heading
-
-        lines = [heading, self._describe_changes(), *self.notes, *self.unsupported]
+        lines = [heading]
+        if not self.in_memory or self.resized or self.reinitialized or self.dropped:
+            lines.append(self._describe_changes())
+        lines += [*self.notes, *self.unsupported]
         if self.head_problem and spec.classes:
             lines.append(self.head_problem)
         elif self.head_problem:
@@ -110,13 +111,14 @@ class Source:
         return "; ".join(changes) + "."
 
 
-def build_source(spec: ModelSpec, state: Mapping[str, Tensor], origin: object) -> Source:
+def build_source(spec: ModelSpec, state: Mapping[str, Tensor], origin: object, hint: str = _FILE_HINT) -> Source:
     """Build a model and load its weights, refusing whatever would leave it partly random.
 
     Args:
         spec: The model to build.
         state: Its tensors, under vitpe's keys. If any is on the meta device, the model cannot run.
         origin: What messages call the file.
+        hint: What the error suggests if the tensors do not fit.
     """
     # The model takes no memory until the shapes are known to fit, so that a small file cannot ask for a huge one.
     with torch.device("meta"):
@@ -124,10 +126,7 @@ def build_source(spec: ModelSpec, state: Mapping[str, Tensor], origin: object) -
     expected = model.state_dict()
     mismatch = _describe_mismatch(state, expected)
     if mismatch:
-        raise UserError(
-            f"{origin} does not fit {spec.name}: it {mismatch}. "
-            "If the file is whole, give the architecture that made it, with --model.name and --model.args."
-        )
+        raise UserError(f"{origin} does not fit {spec.name}: it {mismatch}. {hint}")
     require_finite_weights({to_timm_key(key): state[key] for key in expected}, origin)
 
     has_meta_tensors = any(tensor.is_meta for tensor in state.values())

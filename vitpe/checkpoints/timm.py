@@ -16,7 +16,7 @@ from timm.models import get_pretrained_cfg
 
 from vitpe.checkpoints import native
 from vitpe.checkpoints.class_names import drop_regression_head
-from vitpe.checkpoints.convert import PROBE_SIZE, StateDict, infer_grid, infer_mlp_ratio, to_vitpe_keys
+from vitpe.checkpoints.convert import PROBE_SIZE, StateDict, infer_grid, to_vitpe_keys
 from vitpe.checkpoints.folder import Folder, explain_hub_refusal, read_folder_tensors
 from vitpe.checkpoints.source import Source, blocks_to_meta, build_source
 from vitpe.checkpoints.weights_file import require_intact, unreadable_file_error
@@ -26,6 +26,7 @@ from vitpe.models.adapters import VisionTransformerAdapter
 from vitpe.models.backbone import adapter_for, check_architecture, check_timm_class, create_backbone, reserved_args
 from vitpe.models.config import Architecture, PlainValue
 from vitpe.models.spec import FORMAT, ModelSpec
+from vitpe.models.timm_args import infer_mlp_ratio
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size, as_timm_arg, format_size, parse_size
 
@@ -94,7 +95,13 @@ def _read_timm_model(
 
     timm_model = _create_timm_model(model_id, pretrained=not state)
     check_timm_class(name, timm_model)
-    spec = _spec_from_timm_model(timm_model, config, args)
+    pretrained_cfg = timm_model.pretrained_cfg
+    input_size = parse_size(pretrained_cfg["input_size"][1:])
+    channels = (config.get("model_args") or {}).get("in_chans") or pretrained_cfg["input_size"][0]
+    preprocessing = preprocessing_from_cfg(pretrained_cfg).with_channels(channels)
+    spec = spec_from_timm_model(timm_model, name, args, input_size, preprocessing)
+    spec = with_timm_head(spec, timm_model.num_classes, pretrained_cfg, keep_unnamed=bool(metadata))
+    spec = replace(spec, multi_label=config.get("problem_type") == "multi_label_classification")
     if metadata:
         spec = native.restore_extra_spec_fields(spec, metadata)
     tensors = state or timm_model.state_dict()
@@ -110,11 +117,7 @@ def _read_timm_model(
             f"'{timm_model.global_pool}'. State the right one under model_args there."
         )
     drop_regression_head(source, config)
-    input_size = _input_size(timm_model)
-    if spec.size != input_size:
-        source.notes.append(
-            f"Its size, {format_size(input_size)}, is no multiple of its patch, so its grid's size is used."
-        )
+    source.notes += rounded_size_notes(spec, input_size)
     if metadata:
         scores = () if state else native.scores_from_text(source.model, metadata.get("score"))
         source.model.provenance = replace(native.read_provenance(metadata), scores=scores)
@@ -131,35 +134,23 @@ def _create_timm_model(model_id: str, pretrained: bool) -> Any:
         raise UserError(explain_hub_refusal(model_id, error) or f"timm could not load {model_id}: {detail}") from error
 
 
-def _spec_from_timm_model(timm_model: Any, config: Mapping[str, Any], args: dict[str, PlainValue]) -> ModelSpec:
-    name = config["architecture"]
-    pretrained_cfg = timm_model.pretrained_cfg
+def spec_from_timm_model(
+    timm_model: Any, name: str, args: dict[str, PlainValue], size: Size, preprocessing: Preprocessing
+) -> ModelSpec:
+    """Return the spec of a stock timm model, without its head.
+
+    Args:
+        timm_model: The model, from which the patch and the position table are read.
+        name: Its architecture.
+        args: timm's arguments for it.
+        size: Its input size, which is rounded down to a multiple of the patch.
+        preprocessing: Its preprocessing.
+    """
     layout = adapter_for(name).read_layout(timm_model)
-
-    num_outputs = timm_model.num_classes
-    labels = pretrained_cfg.get("label_names") or ()
-    if isinstance(labels, dict):
-        labels = [labels.get(str(index), f"LABEL_{index}") for index in range(num_outputs)]
-    is_contrastive = "clip" in name or "_pe_core_" in name
-    is_projection = is_contrastive and not labels and not infer_imagenet_subset({"num_classes": num_outputs})
-    descriptions: dict[str, str] = {}
-    if is_projection:
-        classes: tuple[str, ...] = ()
-    elif config.get(native.KEY) and tuple(labels) == placeholder_names(num_outputs):
-        classes = tuple(labels)  # An export's unnamed head stays so, even with ImageNet's number of outputs.
-    else:
-        classes, descriptions = resolve_class_names(num_outputs, labels)
-
-    size = _input_size(timm_model)
     patch = layout.patch
     if size[0] % patch[0] or size[1] % patch[1]:  # Such as SigLIP's 384 with a patch of 14.
         rows, columns = layout.grid or (size[0] // patch[0], size[1] // patch[1])
         size = (rows * patch[0], columns * patch[1])
-
-    channels = (config.get("model_args") or {}).get("in_chans") or pretrained_cfg["input_size"][0]
-    preprocessing = preprocessing_from_cfg(pretrained_cfg).with_channels(channels)
-    if classes:  # timm's datasets and transformers' pipeline both drop an alpha channel.
-        preprocessing = replace(preprocessing, transparency="ignored")
     return ModelSpec(
         name=name.partition(".")[0],
         args=args,
@@ -169,15 +160,51 @@ def _spec_from_timm_model(timm_model: Any, config: Mapping[str, Any], args: dict
         combine=layout.combine,
         method=layout.method,
         preprocessing=preprocessing,
-        multi_label=config.get("problem_type") == "multi_label_classification",
+    )
+
+
+def with_timm_head(
+    spec: ModelSpec, num_outputs: int, pretrained_cfg: Mapping[str, Any], *, keep_unnamed: bool
+) -> ModelSpec:
+    """Return the spec with the classes, or the projection, that a `pretrained_cfg` describes.
+
+    Args:
+        spec: A spec with no head.
+        num_outputs: The head's number of outputs.
+        pretrained_cfg: timm's description of the weights.
+        keep_unnamed: Leave placeholder names as they are, even if there are as many as ImageNet has classes.
+    """
+    labels = pretrained_cfg.get("label_names") or ()
+    if isinstance(labels, dict):
+        names_by_index = {str(index): name for index, name in labels.items()}
+        labels = [names_by_index.get(str(index), f"LABEL_{index}") for index in range(num_outputs)]
+    is_contrastive = "clip" in spec.name or "_pe_core_" in spec.name
+    is_projection = is_contrastive and not labels and not infer_imagenet_subset({"num_classes": num_outputs})
+    descriptions: dict[str, str] = {}
+    if is_projection:
+        classes: tuple[str, ...] = ()
+    elif keep_unnamed and tuple(labels) == placeholder_names(num_outputs):
+        classes = tuple(labels)
+    else:
+        classes, descriptions = resolve_class_names(num_outputs, labels)
+
+    preprocessing = spec.preprocessing
+    if classes:  # timm's datasets and transformers' pipeline both drop an alpha channel.
+        preprocessing = replace(preprocessing, transparency="ignored")
+    return replace(
+        spec,
+        preprocessing=preprocessing,
         classes=classes,
         projection=num_outputs if is_projection else 0,
         descriptions=descriptions | (pretrained_cfg.get("label_descriptions") or {}),
     )
 
 
-def _input_size(timm_model: Any) -> Size:
-    return parse_size(timm_model.pretrained_cfg["input_size"][1:])
+def rounded_size_notes(spec: ModelSpec, input_size: Size) -> list[str]:
+    """Return a note if `spec_from_timm_model` had to round the input size."""
+    if spec.size == input_size:
+        return []
+    return [f"Its size, {format_size(input_size)}, is no multiple of its patch, so its grid's size is used."]
 
 
 # Google's JAX checkpoints

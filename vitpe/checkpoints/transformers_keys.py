@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from vitpe.checkpoints import native
-from vitpe.checkpoints.convert import StateDict, infer_mlp_ratio, rename_keys
+from vitpe.checkpoints.convert import StateDict, rename_keys
 from vitpe.checkpoints.source import blocks_to_meta
 from vitpe.errors import UserError
 from vitpe.models.config import PlainValue
+from vitpe.models.timm_args import infer_mlp_ratio
 from vitpe.sizes import Size, as_timm_arg, parse_size
 
 # The `model_type`s that have an image tower, each with the word for it in timm's names.

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from vitpe.checkpoints.load import ModelLike, open_source
+from vitpe.checkpoints.load import ModelLike, from_timm, open_source, read_source
 from vitpe.checkpoints.native import scores_from_results, scores_from_text
 from vitpe.checkpoints.pos_embed import TABLE_FILE, write_table
+from vitpe.checkpoints.timm_model import unwrap_model
 from vitpe.choices import check_methods
 from vitpe.errors import UserError
 from vitpe.evaluation.auto import ResizePlanner, calibration_sample, read_calibration_images
@@ -105,7 +106,7 @@ def export(
         # Load the model, and the images on which auto calibrates.
         hardware = choose_hardware(device, precision)
         images = read_calibration_images(None if calibration is None else os.fspath(calibration))
-        source = open_source(model, architecture, preprocessing, native_size)
+        source = open_source(model, architecture, preprocessing, native_size, allow_unpooled=not images)
         logger.info(source.report())
         original = source.model
         if images:
@@ -147,20 +148,20 @@ def export(
         return Export(out_path, difference, classifies=bool(resized.classes), takes_rgb=takes_rgb)
 
 
-def to_timm(model: ViT, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
+def to_timm(model: ModelLike, size: SizeLike | None = None, method: str | None = None) -> torch.nn.Module:
     """Return a plain timm model with the table baked in. It shares no weights with `model`.
 
     Args:
-        model: A model from `vitpe.load`.
+        model: A vitpe model or a timm model, whose device and dtype the result has, or a SOURCE.
         size: 48, "32x48" or (32, 48). By default, the model's native size.
         method: A resampling convention, "auto" or "patch". By default, "auto".
     """
-    if not isinstance(model, ViT):
-        raise UserError(f"to_timm takes a model from vitpe.load(source), not a {type(model).__name__}.")
-    planner = ResizePlanner(model, Hardware(model.device, torch.float32))
-    resized = resize_model(model, planner.plan_new_size(size, method))
-    check_timm_support(resized)
-    return build_timm_model(resized)
+    with torch.random.fork_rng(devices=[]):
+        original = _as_vit(unwrap_model(model))
+        planner = ResizePlanner(original, Hardware(original.device, torch.float32))
+        resized = resize_model(original, planner.plan_new_size(size, method))
+        check_timm_support(resized)
+        return build_timm_model(resized)
 
 
 def write_export(
@@ -189,6 +190,16 @@ def write_export(
         difference = verify_export(model, export_format, staging_dir, source)
         write_card(model, export_format, folder, staging_dir, source=source, origin_notes=origin_notes)
     return difference
+
+
+def _as_vit(model: ModelLike) -> ViT:
+    if isinstance(model, ViT):
+        return model
+    if isinstance(model, torch.nn.Module):
+        return from_timm(model)
+    source = read_source(model)
+    source.require_same_outputs()
+    return source.model
 
 
 def _check_resize_options(

@@ -71,6 +71,7 @@ class Adapter:
     Attributes:
         timm_class: The class that this adapter is for.
         timm_modules: The modules of `timm.models` that register that class's architectures.
+        plain_architecture: The architecture that stands in for a model of that class that has no name.
         reserved_args: The class's arguments that vitpe sets itself, each with a hint on what to do instead.
         backbone_args: Arguments that a backbone needs and a stock model does not.
         can_skip_init: Whether the class takes `weight_init="skip"`, for weights that are about to be loaded.
@@ -81,6 +82,7 @@ class Adapter:
 
     timm_class: ClassVar[type[nn.Module]]
     timm_modules: ClassVar[tuple[str, ...]]
+    plain_architecture: ClassVar[str]
     reserved_args: ClassVar[Mapping[str, str]] = {}
     backbone_args: ClassVar[Mapping[str, Any]] = {}
     can_skip_init: ClassVar[bool] = False
@@ -196,6 +198,28 @@ class Adapter:
     def grad_checkpointing(self, enable: bool) -> None:
         self.backbone.grad_checkpointing = enable
 
+    @property
+    def global_pool(self) -> str:
+        """timm's name for how the head pools the tokens. With "" it does not."""
+        return self.backbone.global_pool
+
+    @property
+    def head_input_dim(self) -> int:
+        """The width of the pooled features."""
+        return 2 * self.embed_dim if self._has_concat_head else self.embed_dim
+
+    def get_classifier(self) -> Any:
+        """Return the classifier, or a distilled DeiT's two."""
+        return self.backbone.get_classifier()
+
+    def no_weight_decay(self) -> set[str]:
+        """Return timm's names of the parameters that it does not decay."""
+        return self.backbone.no_weight_decay()
+
+    def stock_group_matcher(self, coarse: bool) -> dict[str, Any]:
+        """Return timm's own `group_matcher`."""
+        return self.backbone.group_matcher(coarse)
+
     def group_matcher(self) -> dict[str, Any]:
         """Return timm's `group_matcher`, but with the last norm in the head's group, as in MAE's and BEiT's code."""
         matcher = self.backbone.group_matcher()
@@ -273,6 +297,30 @@ class Adapter:
         self._has_concat_head = True
         self.backbone.head = nn.Linear(2 * self.embed_dim, num_outputs)
 
+    def reset_classifier(self, num_classes: int, global_pool: str | None) -> None:
+        """Replace the head by a new linear layer, or by none, and change the pool unless `global_pool` is None."""
+        old_num_classes = self.backbone.num_classes
+        try:
+            self.backbone.reset_classifier(num_classes, global_pool)
+        except AssertionError as error:
+            self.backbone.num_classes = old_num_classes
+            raise UserError(f"This model cannot take global_pool='{global_pool}'. {error}") from error
+        self._has_concat_head = False
+
+    def prune(self, depth: int, prune_norm: bool, prune_head: bool) -> None:
+        """Remove the blocks after the first `depth` and, if asked, the last norm, and the pool with the head."""
+        self.backbone.prune_intermediate_layers([depth - 1], prune_norm=prune_norm, prune_head=prune_head)
+        trim_rope(self.backbone)
+        if prune_head:
+            self._has_concat_head = False
+
+    def set_distilled_training(self, enable: bool) -> None:
+        """Choose whether a distilled DeiT returns the outputs of both heads in training, or their mean."""
+        if hasattr(self.backbone, "set_distilled_training"):
+            self.backbone.set_distilled_training(enable)
+        elif enable:
+            raise UserError("This model has no distillation token. Use one such as deit_tiny_distilled_patch16_224.")
+
     def load_head(self, state_dict: Mapping[str, Tensor]) -> None:
         """Load a linear layer's weights into each of the backbone's classifiers."""
         for head in get_classifiers(self.backbone):
@@ -322,6 +370,7 @@ class VisionTransformerAdapter(Adapter):
 
     timm_class = VisionTransformer
     timm_modules = ("vision_transformer", "vision_transformer_hybrid", "deit", "vitamin")
+    plain_architecture = "vit_base_patch16_224"
     can_skip_init = True
 
     def stock_args(self, table: PositionTable | None, grid: Size) -> dict[str, Any]:
@@ -343,6 +392,7 @@ class EvaAdapter(Adapter):
 
     timm_class = Eva
     timm_modules = ("eva",)
+    plain_architecture = "eva_giant_patch14_224"
     reserved_args: ClassVar = {"use_abs_pos_emb": "Set model.position instead."}
     # Otherwise timm caches the rotary embeddings of one grid, and returns them for every other.
     backbone_args: ClassVar = {"dynamic_img_size": True}
@@ -356,6 +406,15 @@ def get_classifiers(timm_model: Any) -> tuple[nn.Module, ...]:
     """Return a timm model's classifier layers. A distilled DeiT has two."""
     classifier = timm_model.get_classifier()
     return classifier if isinstance(classifier, tuple) else (classifier,)
+
+
+def trim_rope(timm_model: Any) -> None:
+    """Remove the learned rotary frequencies of blocks that were pruned, which timm keeps but cannot load again."""
+    rope: Any = getattr(timm_model, "rope", None)
+    depth = len(timm_model.blocks)
+    if getattr(rope, "depth", depth) > depth:
+        rope.freqs = nn.Parameter(rope.freqs.detach()[:, :depth].clone(), rope.freqs.requires_grad)
+        rope.depth = depth
 
 
 def count_attention_heads(timm_model: Any) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
+from timm.layers import Attention, resolve_self_attn_mask
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
@@ -29,6 +29,8 @@ def run_explicit_attention(
     grid: Size,
     keep_indices: Tensor | None,
     prefix_only: bool,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
 ) -> Tensor:
     """Run a block from its submodules, applying a relative scheme inside its attention.
 
@@ -40,6 +42,7 @@ def run_explicit_attention(
         grid: The images' grid of patches.
         keep_indices: With patch dropout, `[N, K]` indices of the patches that remain.
         prefix_only: With a scheme, compute and return only the prefix tokens.
+        attn_mask: As for timm's blocks, like `is_causal`. Neither can be joined with `prefix_only`.
     """
     if not is_standard_block(block):
         raise UserError("A relative scheme works inside each block, so none can be wrapped. Shard the model whole.")
@@ -60,6 +63,9 @@ def run_explicit_attention(
         else:
             queries = scheme.rotate(queries, grid, layer, keep_indices)
             bias = _attention_bias(scheme, grid, layer, keep_indices, values)
+    mask = resolve_self_attn_mask(tokens.shape[1], values, attn_mask, is_causal)
+    if mask is not None:
+        bias = mask if bias is None else bias + mask
     queries = queries.to(values.dtype)
     keys = keys.to(values.dtype)
 

@@ -68,8 +68,23 @@ def adapter_for(name: str) -> type[Adapter]:
             f"timm has no model '{name}'.{did_you_mean(architecture, supported)} timm.list_models('vit_*') lists them."
         )
     refuse_windowed(architecture)
+    raise _unsupported_model_error(name)
+
+
+def adapter_for_model(timm_model: nn.Module) -> type[Adapter]:
+    """Return the adapter class for a timm model, or refuse a module that has none."""
+    for adapter in ADAPTERS:
+        if isinstance(timm_model, adapter.timm_class):
+            return adapter
+    name = timm_model_name(timm_model)
+    refuse_windowed(name)
+    class_name = type(timm_model).__name__
+    raise _unsupported_model_error(name if name == class_name else f"This {class_name} ({name})")
+
+
+def _unsupported_model_error(name: str) -> UserError:
     class_names = [adapter.timm_class.__name__ for adapter in ADAPTERS]
-    raise UserError(
+    return UserError(
         f"{name} is not a timm {', '.join(class_names[:-1])} or {class_names[-1]}. "
         "Choose one, such as vit_small_patch16_224."
     )

@@ -37,6 +37,7 @@ class NaFlexAdapter(Adapter):
 
     timm_class = NaFlexVit
     timm_modules = ("naflexvit",)
+    plain_architecture = "naflexvit_base_patch16_gap"
     reserved_args: ClassVar = {
         "pos_embed_grid_size": "A new table is made for the model's size.",
         **dict.fromkeys(_INTERPOLATION_ARGS, "A command's method says how the table is resampled."),

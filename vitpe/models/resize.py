@@ -3,7 +3,6 @@
 `plan_resize` turns a size and a method into a `ResizeSpec`, and `resize_model` applies it.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +13,7 @@ from vitpe.errors import UserError, require_range
 from vitpe.models.vit import ViT
 from vitpe.position.resample import can_crop
 from vitpe.preprocessing import Preprocessing
-from vitpe.sizes import Size, as_timm_arg, check_pixel_limit, format_grid, format_size
-
-# The limit on a resized patch projection and the matrix that resamples it, together: 2 GB of float32.
-_MAX_PATCH_RESIZE_VALUES = 2**29
+from vitpe.sizes import Size, check_pixel_limit, format_grid, format_size
 
 
 class MethodNotApplicable(UserError):
@@ -170,20 +166,11 @@ def with_patch_size(resize: ResizeSpec, model: ViT, patch: Size) -> ResizeSpec:
 
 def set_patch_size(model: ViT, patch: Size) -> None:
     """Resample the model's patch projection, in place. The grid stays, so the native size follows the patch size."""
-    if not model.adapter.has_plain_patches:
-        raise UserError(f"{model.spec.name} has a convolutional stem, so its patch size cannot change.")
     rows, columns = model.grid_at(model.size)
     size = (rows * patch[0], columns * patch[1])
     check_pixel_limit(size)
-    values_per_pixel = math.prod(model.patch) + model.channels * model.embed_dim
-    max_pixels = _MAX_PATCH_RESIZE_VALUES // values_per_pixel
-    if math.prod(patch) > max_pixels:
-        raise UserError(
-            f"A patch of {format_size(patch)} is past this model's limit of {max_pixels:,} pixels. Use a smaller one."
-        )
-    model.adapter.resize_patch_embed(patch)
-    args = model.spec.args | {"patch_size": as_timm_arg(patch)}
-    model.spec = replace(model.spec, size=size, args=args)
+    model.resize_patch_embed(patch)
+    model.spec = replace(model.spec, size=size)
 
 
 def with_preprocessing(model: ViT, preprocessing: Preprocessing) -> ViT:
