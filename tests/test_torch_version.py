@@ -11,28 +11,40 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[1]
 
 
-def private_names():
-    """Yield each dotted name in the source that has a private part and begins with torch."""
-    for path in (ROOT / "vitpe").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = []
-            if isinstance(node, ast.Attribute):
-                names = [ast.unparse(node)]
-            elif isinstance(node, ast.ImportFrom):
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-            yield from (name for name in names if name.startswith("torch.") and "._" in name and "(" not in name)
+def dotted_names(path):
+    """Yield each dotted name that a file uses or imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def is_private_torch_name(name):
+    is_attribute_of_a_call = "(" in name
+    return name.startswith("torch.") and "._" in name and not is_attribute_of_a_call
+
+
+def allowed_torch_versions():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    specifiers = {requirement.name: requirement.specifier for requirement in map(Requirement, dependencies)}
+    return specifiers["torch"]
 
 
 def test_every_private_name_exists_in_this_torch():
-    names = set(private_names())
+    names = set()
+    for path in (ROOT / "vitpe").rglob("*.py"):
+        names.update(filter(is_private_torch_name, dotted_names(path)))
     assert "torch._dynamo.maybe_mark_dynamic" in names
     for name in names:
         pkgutil.resolve_name(name)
 
 
+def test_this_torch_is_allowed():
+    assert allowed_torch_versions().contains(torch.__version__, prereleases=True)
+
+
 def test_the_allowed_versions_end_at_the_newest_that_the_docs_call_tested():
-    requirements = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    (allowed,) = (requirement.specifier for requirement in requirements if requirement.name == "torch")
-    newest = max(minor for minor in range(100) if f"2.{minor}" in allowed)
-    assert f"torch 2.9 to 2.{newest}." in (ROOT / "docs/limits.md").read_text()
-    assert allowed.contains(torch.__version__, prereleases=True)
+    allowed = allowed_torch_versions()
+    newest_minor = max(minor for minor in range(100) if f"2.{minor}" in allowed)
+    assert f"torch 2.9 to 2.{newest_minor}." in (ROOT / "docs/limits.md").read_text()

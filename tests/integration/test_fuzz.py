@@ -1,4 +1,7 @@
-"""Whatever is in a file that vitpe parses itself, the outcome is a usable value or a UserError."""
+"""Whatever is in a file that vitpe parses itself, the outcome is a usable value or a UserError.
+
+`FUZZ_EXAMPLES=2000 scripts/check tests/integration/test_fuzz.py` is the long form.
+"""
 
 import copy
 import io
@@ -113,8 +116,7 @@ def assert_labels_are_valid(splits):
 def test_a_config(trained, tmp_path):
     def read(folder, content):
         (folder / "config.yaml").write_bytes(content)
-        config, _ = resolve_run(read_settings(folder / "config.yaml"), will_run=False)
-        return config
+        return resolve_run(read_settings(folder / "config.yaml"))
 
     def assert_reads_back(config):
         text = config.to_yaml()
@@ -200,22 +202,22 @@ def test_a_tar_shard(stripes, suffix, label_template):
 def test_a_metrics_file(trained):
     last_step = 12
 
-    def rewind(folder, content):
+    def truncate(folder, content):
         (folder / "metrics.csv").write_bytes(content)
-        MetricsFile(folder).rewind(last_step)
+        MetricsFile(folder).truncate(last_step)
         return folder
 
-    def assert_rewound(folder):
+    def assert_truncated(folder):
         for steps, _ in MetricsFile(folder).curves().values():
             assert max(steps) <= last_step
 
     intact = (trained / "metrics.csv").read_bytes()
-    fuzz(rewind, assert_rewound, intact, damaged_bytes(intact))
+    fuzz(truncate, assert_truncated, intact, damaged_bytes(intact))
 
 
 def test_the_state_of_an_interrupted_adaptation(cli, trained):
     with pytest.MonkeyPatch.context() as patch:
-        interrupt_at(patch, 1)
+        interrupt_at(patch, step=1)
         cli.attempt("adapt", trained, "--size", 8, "--steps", 4, "--out", "adapted")
     intact = json.loads(Path("adapted/adaptation/plan.json").read_text())
 
@@ -224,9 +226,9 @@ def test_the_state_of_an_interrupted_adaptation(cli, trained):
         (folder / "adaptation/plan.json").write_text(json.dumps(content))
         return load_state(folder)
 
-    def assert_well_typed(job):
-        request, plan = job
-        assert isinstance(request.data, dict)
-        assert len(plan.move.size) == 2
+    def assert_well_typed(config_and_state):
+        config, state = config_and_state
+        assert isinstance(config.data, dict)
+        assert len(state.resize.size) == 2
 
     fuzz(read, assert_well_typed, intact, damaged_dict(intact))

@@ -1,146 +1,203 @@
-"""A GPU's faults on a CPU: the meta device stands in for it, under a watch on every operator.
+"""Finding on a CPU what would slow or break a step on a GPU. torch's meta device stands in for the GPU.
 
-Like a GPU, the meta device is not the host. So whatever would mix the two, or wait for one, shows in the operators.
+Like a GPU, the meta device is not the host. So whatever would mix the two, or make the host wait, shows in the
+operators that run.
 """
 
 import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import pytest
 import torch
-from lightning import Callback
+from lightning import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vitpe.training import trainer
+import vitpe
 from vitpe.training.monitor import TrainingMonitor
 from vitpe.utils.hardware import Hardware
 
 META = torch.device("meta")
+
+# The kinds of fault.
+WAITS = "waits"
+MIXES_DEVICES = "mixes devices"
+
 aten = torch.ops.aten
-# The host has to learn the values, or the shape of the result.
-READ_BY_THE_HOST = {
-    *(aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select),
-    *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.bincount),
+# After these, the host has to learn the values, or the shape of the result.
+_SYNCHRONIZING_OPERATORS = {
+    aten._local_scalar_dense,
+    aten._unique2,
+    aten.bincount,
+    aten.equal,
+    aten.masked_select,
+    aten.nonzero,
+    aten.unique_consecutive,
+    aten.unique_dim,
 }
-INDEXING = {aten.index, aten.index_put, aten.index_put_}
+_INDEXING_OPERATORS = {aten.index, aten.index_put, aten.index_put_}
+_PACKAGE = Path(vitpe.__file__).parent
 
 
-class _MetaHardware(Hardware):
+class MetaHardware(Hardware):
+    """Hardware for the meta device, which has no autocast."""
+
     def autocast(self):
         return nullcontext()
 
 
-HARDWARE = _MetaHardware(META, torch.float32)
+class Fault(NamedTuple):
+    """An operation that a GPU would be slowed or stopped by. `location` is the innermost line of vitpe that ran it."""
+
+    step: int
+    kind: str
+    location: str
 
 
 class Watch(TorchDispatchMode):
-    """`faults` holds (step, what, where). Whatever the host reads from the device comes back as ones."""
+    """Records the faults of the code that runs within it. Whatever the host reads from the device comes back as ones.
+
+    Attributes:
+        step: The training step that faults are put down to.
+        faults: A `Fault` for each.
+        operators: How many operators ran on the device.
+    """
 
     def __init__(self):
         super().__init__()
-        self.step, self.faults, self.operators, self._constructors = 0, [], 0, _Constructors(self)
+        self.step = 0
+        self.faults = []
+        self.operators = 0
+        self._constructor_watch = _ConstructorWatch(self)
 
     def __enter__(self):
-        self._constructors.__enter__()
+        self._constructor_watch.__enter__()
         return super().__enter__()
 
-    def __exit__(self, *details):
-        super().__exit__(*details)
-        self._constructors.__exit__(*details)
+    def __exit__(self, *exception):
+        super().__exit__(*exception)
+        self._constructor_watch.__exit__(*exception)
 
-    def record(self, what):
-        frames = [frame for frame in traceback.extract_stack() if Path(frame.filename).parts[-3:].count("vitpe")]
-        self.faults.append((self.step, what, f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""))
+    def record(self, kind):
+        """Record a fault at the line that is running."""
+        location = ""
+        for frame in traceback.extract_stack():
+            if Path(frame.filename).is_relative_to(_PACKAGE):
+                location = f"{frame.filename}:{frame.lineno}"
+        self.faults.append(Fault(self.step, kind, location))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs, kind = kwargs or {}, operator.overloadpacket
+        kwargs = kwargs or {}
+        packet = operator.overloadpacket
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        on_device = any(tensor.is_meta for tensor in tensors)
-        self.operators += on_device
-        if kind is aten._to_copy and kwargs.get("device", args[0].device) != args[0].device:
-            if on_device or not kwargs.get("non_blocking"):
-                self.record("waits")
-            if on_device:
+        is_on_device = any(tensor.is_meta for tensor in tensors)
+        if is_on_device:
+            self.operators += 1
+
+        if packet is aten._to_copy and kwargs.get("device", args[0].device) != args[0].device:
+            if is_on_device:
+                self.record(WAITS)
                 return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
-        elif kind is aten.copy_:
-            if args[0].device != args[1].device and args[1].ndim and args[2:] != (True,):
-                self.record("waits")
-        elif on_device and kind in READ_BY_THE_HOST:
-            self.record("waits")
-            return operator(torch.ones(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
-        elif on_device and kind in INDEXING and any(tensor.dtype == torch.bool for tensor in tensors[1:]):
-            self.record("waits")
-        elif on_device and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
-            self.record("mixes devices")
+            if not kwargs.get("non_blocking"):
+                self.record(WAITS)
+        elif packet is aten.copy_:
+            target, source = args[:2]
+            is_non_blocking = args[2:] == (True,)
+            if target.device != source.device and source.ndim > 0 and not is_non_blocking:
+                self.record(WAITS)
+        elif is_on_device:
+            if packet in _SYNCHRONIZING_OPERATORS:
+                self.record(WAITS)
+                return operator(torch.ones(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
+            if packet in _INDEXING_OPERATORS and any(tensor.dtype == torch.bool for tensor in tensors[1:]):
+                self.record(WAITS)
+            elif any(tensor.is_cpu and tensor.ndim > 0 for tensor in tensors):
+                self.record(MIXES_DEVICES)
         return operator(*args, **kwargs)
 
 
-class _Constructors(TorchFunctionMode):
-    """`torch.tensor(numbers, device=gpu)` is a blocking copy that no operator shows."""
+class _ConstructorWatch(TorchFunctionMode):
+    """Records `torch.tensor(numbers, device=gpu)`, a blocking copy that no operator shows."""
 
     def __init__(self, watch):
         super().__init__()
         self.watch = watch
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        copies = function is torch.Tensor.new_tensor or (
-            function in (torch.tensor, torch.as_tensor) and result is not args[0]
-        )
-        if copies and result.is_meta:
-            self.watch.record("waits")
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.tensor, torch.as_tensor):
+            is_copy = result is not args[0]
+        else:
+            is_copy = function is torch.Tensor.new_tensor
+        if is_copy and result.is_meta:
+            self.watch.record(WAITS)
         return result
 
 
-class _Enough(Exception):
-    pass
+def watch_training(run, num_steps):
+    """Watch the first steps of a training run on the meta device.
+
+    Steps count from 1. What comes before the first counts as step 0, and so does what follows the last.
+
+    Args:
+        run: Starts the run.
+        num_steps: The step after which to end it.
+
+    Returns:
+        The `Watch`, and the set of steps that logged.
+    """
+    watch = Watch()
+    logging_steps = set()
+    fit = Trainer.fit
+
+    def watched_fit(trainer, *args, **kwargs):
+        trainer.callbacks.append(_StepCounter(watch, num_steps))
+        with watch:
+            fit(trainer, *args, **kwargs)
+
+    def skip_logging(*args):
+        logging_steps.add(watch.step)
+
+    strategy = SingleDeviceStrategy(META, _MetaAccelerator())
+    device_arguments = {"strategy": strategy, "accelerator": "auto", "precision": "32-true"}
+    with pytest.MonkeyPatch.context() as patch, suppress(_LastStepDone):
+        patch.setattr(Trainer, "fit", watched_fit)
+        patch.setattr("vitpe.training.trainer._device_arguments", lambda hardware: device_arguments)
+        # Neither can be computed without values.
+        patch.setattr("vitpe.training.monitor.table_map", skip_logging)
+        patch.setattr(TrainingMonitor, "_log_training", skip_logging)
+        run()
+    return watch, logging_steps
 
 
 class _MetaAccelerator(CPUAccelerator):
+    """Lets Lightning take the meta device."""
+
     def setup_device(self, device):
         pass
 
 
-def watch_training(run, steps, monkeypatch):
-    """Call `run`, which starts a training run, for that many steps. Gives the watch, and the steps that logged.
+class _LastStepDone(Exception):
+    """Ends a watched run before its validation, which needs values."""
 
-    What comes before the first step counts as step 0, and so does what follows the last.
-    """
-    watch, logged, fit = Watch(), set(), trainer.Trainer.fit
-    strategy = SingleDeviceStrategy(META, _MetaAccelerator())
 
-    def fit_on_the_device(module, data, config, hardware, out, start):
-        return trainer.fit(module, data, config, HARDWARE, out)
+class _StepCounter(Callback):
+    """Keeps a `Watch` at the step that is running, including the making of its batch."""
 
-    monkeypatch.setattr("vitpe.training.run.fit", fit_on_the_device)
-    monkeypatch.setattr(
-        trainer, "_placement", lambda _: {"strategy": strategy, "accelerator": "auto", "precision": "32-true"}
-    )
-    # Neither can be computed without values, and each is part of logging.
-    monkeypatch.setattr("vitpe.training.monitor.table_statistics", lambda model: {})
-    monkeypatch.setattr("vitpe.training.monitor.table_map", lambda model: logged.add(watch.step))
-    monkeypatch.setattr(TrainingMonitor, "_log", lambda *_: logged.add(watch.step))
+    def __init__(self, watch, num_steps):
+        self.watch = watch
+        self.num_steps = num_steps
 
-    class Counter(Callback):
-        def on_train_epoch_start(self, *_):
-            watch.step = 1
+    def on_train_epoch_start(self, trainer, pl_module):
+        self.watch.step = trainer.global_step + 1
 
-        def on_train_batch_end(self, lightning, *_):
-            if lightning.global_step == steps:
-                watch.step = 0
-                raise _Enough
-            watch.step = lightning.global_step + 1
-
-    def watched_fit(lightning, *args, **kwargs):
-        lightning.callbacks.append(Counter())
-        with watch:
-            fit(lightning, *args, **kwargs)
-
-    monkeypatch.setattr(trainer.Trainer, "fit", watched_fit)
-    with suppress(_Enough):
-        run()
-    return watch, logged
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step == self.num_steps:
+            self.watch.step = 0
+            raise _LastStepDone
+        self.watch.step = trainer.global_step + 1
