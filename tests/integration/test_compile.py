@@ -11,14 +11,12 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from tests.support.builders import column, tiny_vit, weights
-from tests.support.recipes import GPU_RECIPES
+from tests.support.recipes import RECIPE_CASES
 from vitpe.config.schema import OptimConfig
 from vitpe.models.param_groups import parameters_with_roles
 from vitpe.training.compile import CompiledFunction, StepCompiler
 from vitpe.training.optim import create_optimizer, orthogonalize_stacks
 
-QUICK_RECIPE = "vit_small.yaml"
-RECIPES = [name if name == QUICK_RECIPE else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES]
 # The trial of the compiler, the augmentation and the model.
 GRAPHS_PER_RUN = 3
 
@@ -34,7 +32,7 @@ def use_backend(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", RECIPE_CASES)
 def test_all_the_sizes_of_a_run_share_one_unbroken_graph_for_each_function(name, run_recipe, use_backend):
     # Tracing the backward pass too takes twice as long, so it is kept for the recipe whose sizes differ most.
     use_backend("aot_eager" if name == "vit_small_any_size.yaml" else "eager")

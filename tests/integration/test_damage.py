@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vitpe
-from tests.support.builders import read_checkpoint, save_timm, tiny_timm
+from tests.support.builders import read_checkpoint, save_timm, slow, tiny_timm
 from tests.support.mishaps import contents, suggested, zero
 from vitpe.errors import UserError
 
@@ -98,10 +98,10 @@ def test_outputs_that_overflow_stop_every_command_that_runs_the_model(cli, strip
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("split", ["train", slow("val")])
 def test_the_share_of_unreadable_images_is_the_users_to_set(train, stripes, split):
     shutil.copytree(stripes, "set")
     for path in Path("set", split, "down").iterdir():
         path.write_bytes(b"broken")
     assert "data.max_unreadable allows 20%" in train("--data.dataset", "set", status=2).err
-    train("--data.dataset", "set", "--data.max_unreadable", 0.4, out="allowed")
+    train("--data.dataset", "set", "--data.max_unreadable", 0.4, "--trainer.max_steps", 1, out="allowed")

@@ -1,6 +1,6 @@
 """Whatever is in a file that vitpe parses itself, the outcome is a usable value or a UserError.
 
-`FUZZ_EXAMPLES=2000 scripts/check tests/integration/test_fuzz.py` is the long form.
+`FUZZ_EXAMPLES=2000 scripts/check -m slow tests/integration/test_fuzz.py` is the long form.
 """
 
 import copy
@@ -10,6 +10,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import vitpe
-from tests.support.builders import read_checkpoint, write_tree
+from tests.support.builders import read_checkpoint, slow, write_tree
 from tests.support.mishaps import interrupt_at
 from vitpe.adaptation.state import load_state
 from vitpe.config.parsing import read_settings
@@ -29,6 +30,7 @@ from vitpe.data.readers.dataset import read_training_dataset
 from vitpe.errors import UserError
 from vitpe.training.metrics_file import MetricsFile
 
+NUM_QUICK_EXAMPLES = 10
 NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 40))
 SCALARS = st.sampled_from([None, True, 0, -1, 3, 10**30, 0.5, float("nan"), float("inf"), "", "a", "16x", "~x/y", "\0"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.sampled_from(["a", "data"]), SCALARS, max_size=1)
@@ -45,7 +47,13 @@ LABEL_FILES = {
 }
 
 
-def fuzz(read, check, intact, damaged):
+@pytest.fixture(params=[pytest.param(NUM_QUICK_EXAMPLES, id="quick"), slow(NUM_EXAMPLES, id="long")])
+def fuzz(request):
+    """Return `assert_read_or_refused`, with its number of examples."""
+    return partial(assert_read_or_refused, num_examples=request.param)
+
+
+def assert_read_or_refused(read, check, intact, damaged, num_examples):
     """Require that intact content is read, and that damaged content is either read or refused with a UserError.
 
     Args:
@@ -53,11 +61,12 @@ def fuzz(read, check, intact, damaged):
         check: Asserts that such a value is usable. No error is allowed here, not even a UserError.
         intact: Undamaged content, so that a reader that refuses everything fails.
         damaged: A strategy for damaged content.
+        num_examples: How many times to draw from that.
     """
     with tempfile.TemporaryDirectory() as folder:
         check(read(Path(folder), intact))
 
-    @settings(max_examples=NUM_EXAMPLES, phases=[Phase.generate])
+    @settings(max_examples=num_examples, phases=[Phase.generate])
     @given(damaged)
     def read_or_refuse(content):
         with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +122,7 @@ def assert_labels_are_valid(splits):
             assert split.labels.max() < len(splits.classes)
 
 
-def test_a_config(trained, tmp_path):
+def test_a_config(fuzz, trained, tmp_path):
     def read(folder, content):
         (folder / "config.yaml").write_bytes(content)
         return resolve_run(read_settings(folder / "config.yaml"))
@@ -127,7 +136,7 @@ def test_a_config(trained, tmp_path):
     fuzz(read, assert_reads_back, intact, damaged_bytes(intact) | damaged_settings)
 
 
-def test_the_metadata_of_a_checkpoint(trained):
+def test_the_metadata_of_a_checkpoint(fuzz, trained):
     checkpoint = read_checkpoint(trained / "best.ckpt")
     intact = checkpoint["vitpe"]
 
@@ -147,7 +156,7 @@ def test_the_metadata_of_a_checkpoint(trained):
     ("export_format", "file_name"),
     [("timm", "config.json"), ("transformers", "config.json"), ("transformers", "preprocessor_config.json")],
 )
-def test_the_config_of_an_export(trained, export_format, file_name):
+def test_the_config_of_an_export(fuzz, trained, export_format, file_name):
     exported = vitpe.export(trained, "exported", export_format).path
     intact = json.loads((exported / file_name).read_text())
     if "vitpe" in intact:
@@ -162,7 +171,7 @@ def test_the_config_of_an_export(trained, export_format, file_name):
 
 
 @pytest.mark.parametrize("file_name", LABEL_FILES)
-def test_a_label_file(file_name):
+def test_a_label_file(fuzz, file_name):
     def read(folder, content):
         write_tree(folder / "images", *LABELS)
         (folder / file_name).write_bytes(content)
@@ -183,7 +192,7 @@ def tar_bytes(members):
 
 
 @pytest.mark.parametrize(("suffix", "label_template"), [("cls", b"%d"), ("json", b'{"label": %d}')])
-def test_a_tar_shard(stripes, suffix, label_template):
+def test_a_tar_shard(fuzz, stripes, suffix, label_template):
     members = {}
     for index in range(NUM_IMAGES):
         members[f"{index}.png"] = (stripes / "val/down/0.png").read_bytes()
@@ -199,7 +208,7 @@ def test_a_tar_shard(stripes, suffix, label_template):
     fuzz(read, assert_labels_are_valid, intact, damaged_label | damaged_bytes(intact))
 
 
-def test_a_metrics_file(trained):
+def test_a_metrics_file(fuzz, trained):
     last_step = 12
 
     def truncate(folder, content):
@@ -215,7 +224,7 @@ def test_a_metrics_file(trained):
     fuzz(truncate, assert_truncated, intact, damaged_bytes(intact))
 
 
-def test_the_state_of_an_interrupted_adaptation(cli, trained):
+def test_the_state_of_an_interrupted_adaptation(fuzz, cli, trained):
     with pytest.MonkeyPatch.context() as patch:
         interrupt_at(patch, step=1)
         cli.attempt("adapt", trained, "--size", 8, "--steps", 4, "--out", "adapted")

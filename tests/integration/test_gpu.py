@@ -165,7 +165,7 @@ def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
 # Position tables
 
 
-@pytest.mark.parametrize("method", vitpe.position.METHODS[:-1])
+@pytest.mark.parametrize("method", [method for method in vitpe.position.METHODS if method != "crop"])
 @pytest.mark.parametrize("grid", [(14, 20), (5, 9)])
 def test_resampling_matches_the_cpus(method, grid):
     table = torch.randn(1 + 14 * 14, 8)

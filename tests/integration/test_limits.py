@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.builders import read_checkpoint, read_results, write_image
+from tests.support.builders import read_checkpoint, read_results, slow, write_image
 from vitpe.data.eval_batches import EvalTransform, read_all_images
 from vitpe.data.split import Split
 from vitpe.preprocessing import Preprocessing
@@ -144,7 +144,7 @@ def test_an_image_of_any_shape_reaches_the_model(crop_mode, channels):
         assert (brightest_pixels == 255).all()
 
 
-@pytest.mark.parametrize("flags", [["--data.crop_mode", "border"], ["--data.memory_gb", 0]])
+@pytest.mark.parametrize("flags", [["--data.crop_mode", "border"], slow(["--data.memory_gb", 0])])
 def test_thin_images_are_trained_on_and_scored(train, stripes, flags):
     shutil.copytree(stripes, "set")
     # A copy of a training image would not be scored.

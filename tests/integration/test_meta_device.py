@@ -8,7 +8,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from tests.support.builders import tiny_vit
 from tests.support.pretend_gpu import META, MIXES_DEVICES, WAITS, MetaHardware, Watch, watch_training
-from tests.support.recipes import GPU_RECIPES
+from tests.support.recipes import GPU_RECIPES, QUICK_RECIPE, RECIPE_CASES
 from vitpe.adaptation.budget import DistillationSchedule
 from vitpe.adaptation.data import DistillationDataModule
 from vitpe.adaptation.module import DistillationModule
@@ -20,12 +20,9 @@ from vitpe.data.split import Split
 from vitpe.evaluation.auto import initial_resize
 from vitpe.models.resize import resize_model
 
-QUICK_RECIPES = ("vit_small.yaml", "finetune_48.yaml")
-RECIPES = [name if name in QUICK_RECIPES else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES]
-
 
 def test_the_recipes_are_found():
-    assert {*QUICK_RECIPES, "vit_small_any_size.yaml", "imagenet_subset.yaml", "finetune_384.yaml"} <= set(GPU_RECIPES)
+    assert {QUICK_RECIPE, "vit_small_any_size.yaml", "imagenet_subset.yaml", "finetune_384.yaml"} <= set(GPU_RECIPES)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +43,7 @@ def test_the_watch_sees_each_kind_of_fault(kind, operation):
     assert kind in [fault.kind for fault in watch.faults]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", RECIPE_CASES)
 def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, run_recipe):
     num_watched_steps = 9
     accumulation = min(read_config(name)["trainer"].get("accumulate_grad_batches", 1), 2)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.builders import TINY_FLAGS
+from tests.support.builders import TINY_FLAGS, slow
 from tests.support.mishaps import contents, during_the_first, killed_at
 from vitpe.models.vit import ViT
 
@@ -52,7 +52,7 @@ def test_of_two_commands_with_one_output_the_second_is_refused(cli, commands, na
     assert list(Path().rglob(".*lock")) == []
 
 
-@pytest.mark.parametrize("name", ["train", "eval", "export", "adapt", "compare", "predict"])
+@pytest.mark.parametrize("name", ["train", "eval", "export", "adapt", slow("compare"), "predict"])
 def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_work(cli, commands, name):
     path = FINAL_FILES[name]
     with while_the_model_first_runs(lambda: path.write_text("mine")):

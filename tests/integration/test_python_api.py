@@ -115,6 +115,7 @@ def test_jobs_write_nothing_unasked_and_leave_the_process_and_the_model_as_they_
     assert not model.position.weight.requires_grad
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_its_job(config, stripes):
     children_before = set(multiprocessing.active_children())
     vitpe.train(config, {"data.workers": 1, "data.memory_gb": 0, "trainer.max_steps": 2})

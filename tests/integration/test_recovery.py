@@ -8,7 +8,7 @@ import pytest
 from torch.testing import assert_close
 
 import vitpe
-from tests.support.builders import column, read_adaptation, read_checkpoint, read_results, weights
+from tests.support.builders import column, read_adaptation, read_checkpoint, read_results, slow, weights
 from tests.support.mishaps import (
     at_batch,
     contents,
@@ -32,7 +32,7 @@ WRITING_RESULTS = 17
 # Failures after which the job resumes
 
 
-@pytest.mark.parametrize("moment", [BEFORE_THE_FIRST_STEP, WITHIN_THE_EPOCH, WRITING_LAST])
+@pytest.mark.parametrize("moment", [slow(BEFORE_THE_FIRST_STEP), slow(WITHIN_THE_EPOCH), WRITING_LAST])
 def test_a_run_that_is_killed_before_its_first_save_resumes_as_every_message_says(cli, train, moment):
     folder = Path("my run")
     with killed_at(moment):
@@ -48,7 +48,8 @@ def test_a_run_that_is_killed_before_its_first_save_resumes_as_every_message_say
 
 
 @pytest.mark.parametrize(
-    ("moment", "path"), [(WRITING_BEST, "run/best.ckpt"), (WRITING_LAST, "run/last.ckpt"), (WRITING_RESULTS, "run")]
+    ("moment", "path"),
+    [slow(WRITING_BEST, "run/best.ckpt"), (WRITING_LAST, "run/last.ckpt"), slow(WRITING_RESULTS, "run")],
 )
 def test_a_run_resumes_after_a_full_disk(cli, train, moment, path):
     with disk_full_at(moment):
@@ -71,18 +72,19 @@ def test_after_a_full_disk_the_same_command_works(cli, trained, name, flags):
 
 def test_scores_that_cannot_be_written_are_printed(cli, trained):
     with disk_full_at(3):
-        message = cli.refusal("eval", trained, "--sizes", 16, "--out", "out")
-    assert "top-1" in message.lower()
+        outcome = cli.attempt("eval", trained, "--sizes", 16, "--out", "out")
+    assert outcome.status == 2
+    assert "top-1" in outcome.err.lower()
 
 
-@pytest.mark.parametrize("lost_images", ["train/down/*", pytest.param("train/*/*", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lost_images", ["train/down/*", slow("train/*/*")])
 def test_images_that_vanish_stop_a_run_which_resumes_once_they_are_back(cli, train, stripes, monkeypatch, lost_images):
     def delete_images():
         for path in Path("set").glob(lost_images):
             path.unlink()
 
     shutil.copytree(stripes, "set")
-    flags = ["--data.dataset", "set", "--data.memory_gb", 0, "--trainer.max_epochs", 3]
+    flags = ["--data.dataset", "set", "--data.memory_gb", 0, "--trainer.max_epochs", 2]
     train(*flags, out="uninterrupted")
     steps_per_epoch = 6
     with monkeypatch.context() as patch:
@@ -98,7 +100,7 @@ def test_images_that_vanish_stop_a_run_which_resumes_once_they_are_back(cli, tra
 
 
 def test_an_interrupted_second_evaluation_leaves_the_first(cli, train, monkeypatch):
-    train()
+    train("--trainer.max_steps", 1)
     files_before = contents("run")
     score_batch = Sweep._score_batch
 
@@ -168,7 +170,7 @@ def test_no_message_suggests_resuming_a_run_that_diverged(cli, train):
         assert suggested(message) is None
 
 
-@pytest.mark.parametrize("stage", ["training", "evaluation"])
+@pytest.mark.parametrize("stage", ["training", slow("evaluation")])
 def test_weights_are_saved_elsewhere_when_the_folder_becomes_a_file(train, monkeypatch, stage):
     def replace_folder():
         shutil.rmtree("run")

@@ -20,11 +20,19 @@ from tests.support.builders import (
     read_csv,
     read_results,
     save_timm,
+    slow,
     tiny_timm,
     weights,
 )
 from tests.support.stand_in_device import DEVICE, StandInDevice
 from vitpe.adaptation.module import DistillationModule
+
+STREAM = ["--data.memory_gb", 0]
+TRAINING_FLAGS = {
+    "preloaded": [*EVERYTHING, "--optim.name", "muon", "--resolution.grow_from", 0.5, "--data.balance", "loss"],
+    "streamed": [*STREAM, "--data.workers", 1, "--model.relative", "rope", "--model.position", "learned_2d"],
+    "cached": [*STREAM, "--data.cache", "cache", "--model.relative", "bias", "--augment.policy", "trivial"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -64,23 +72,16 @@ def test_the_device_takes_scalars_and_indices_from_the_host():
     assert values[torch.tensor([0])].cpu().double().numpy() == [2]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        [*EVERYTHING, "--optim.name", "muon", "--resolution.grow_from", 0.5, "--data.balance", "loss"],
-        ["--data.memory_gb", 0, "--data.workers", 1, "--model.relative", "rope", "--model.position", "learned_2d"],
-        ["--data.memory_gb", 0, "--data.cache", "cache", "--model.relative", "bias", "--augment.policy", "trivial"],
-    ],
-    ids=["preloaded", "streamed", "cached"],
-)
-def test_train_and_resume(flags, train, cli):
-    flags = [*flags, "--data.limit_train", 38]
+@pytest.mark.parametrize("case", ["preloaded", slow("streamed"), slow("cached")])
+def test_train_and_resume(case, train, cli):
+    flags = [*TRAINING_FLAGS[case], "--data.limit_train", 38]
     assert "on MPS" in train(*flags, "--trainer.max_time", "00:00:00:00", out="mps").err
     cli("train", "--resume", "mps", "--trainer.max_time", "null")
     train(*flags, "--trainer.accelerator", "cpu", out="cpu")
     assert_close(weights("mps"), weights("cpu"), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_multi_label_training(train, cli, stripes):
     shutil.copytree(stripes / "val", "set")
     lines = ["file,down,striped"]
@@ -103,7 +104,7 @@ def test_finetune(cli, trained):
     assert_close(weights("mps"), weights("cpu"), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("flags", [["--methods", "all"], ["--methods", "auto", "--knn"]], ids=["all", "knn"])
+@pytest.mark.parametrize("flags", [["--methods", "auto", "--knn"], slow(["--methods", "all"])], ids=["knn", "all"])
 def test_eval(flags, cli, trained):
     command = ["eval", trained, "--sizes", 8, 24, "--data.limit_val", 12, *flags]
     cli(*command, "--out", "mps")
@@ -143,7 +144,7 @@ def test_compare(cli, stripes):
     assert read_results("study/alibi/seed0")["hardware"].startswith("MPS")
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--size", 8), ("--within", 20), ("--compute", 0.3)])
+@pytest.mark.parametrize(("flag", "value"), [("--size", 8), slow("--within", 20), slow("--compute", 0.3)])
 def test_adapt(flag, value, cli, trained):
     command = ["adapt", trained, flag, value, "--steps", 3]
     cli(*command, "--out", "mps")
@@ -152,7 +153,7 @@ def test_adapt(flag, value, cli, trained):
     assert read_adaptation("mps")["agreement"] == pytest.approx(read_adaptation("cpu")["agreement"])
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--size", 24), ("--compute", 0.3)])
+@pytest.mark.parametrize(("flag", "value"), [("--size", 24), slow("--compute", 0.3)])
 def test_adapt_a_model_without_a_head(flag, value, cli, stripes):
     source = save_timm(tiny_timm(num_classes=0), "features", model_args=TINY | {"img_size": 16, "num_classes": 0})
     cli("adapt", source, flag, value, "--steps", 2, "--data.dataset", stripes, "--out", "adapted")

@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import torch
 from hypothesis import strategies as st
@@ -41,6 +42,11 @@ RAW = Preprocessing(mean=(0, 0, 0), std=(1, 1, 1))
 RELATIVE = [{"relative": "rope"}, {"relative": "rope", "rope": "mixed"}, {"relative": "alibi"}, {"relative": "bias"}]
 # A hypothesis strategy for the rows and columns of a grid of patches.
 grids = st.tuples(st.integers(1, 6), st.integers(1, 6))
+
+
+def slow(*values, **options):
+    """Return a case for `pytest.mark.parametrize` that is left out of the default run."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 # Models

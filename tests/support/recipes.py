@@ -1,9 +1,12 @@
 """The shipped configs that are written for a GPU, scaled down for a CPU."""
 
-from tests.support.builders import write_stripes
+from tests.support.builders import slow, write_stripes
 from vitpe.config.parsing import SHIPPED_CONFIG_DIR, read_config
 
 GPU_RECIPES = sorted(path.name for path in SHIPPED_CONFIG_DIR.glob("*.yaml") if "for one GPU" in path.read_text())
+QUICK_RECIPE = "vit_small.yaml"
+# For `pytest.mark.parametrize`.
+RECIPE_CASES = [name if name == QUICK_RECIPE else slow(name) for name in GPU_RECIPES]
 
 _SMALL_MODEL = ["--model.args.embed_dim", 32, "--model.args.depth", 1, "--model.args.num_heads", 2]
 # The tests' patch is a quarter of the one that the fine-tuning recipes were written for.
