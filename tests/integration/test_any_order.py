@@ -44,7 +44,7 @@ FAULTS = st.none() | st.builds(Fault, st.sampled_from([killed_at, disk_full_at])
 INDICES = st.integers(0, 999)
 SHORT_JOBS = st.sampled_from(["export", "adapt", "eval"])
 
-NUM_EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", 4))
+NUM_EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", 8))
 OUT = Path("out")
 IMPOSSIBLE_NUMBER = re.compile(r"\b(nan|inf)\b|loss 0\.000", re.IGNORECASE)
 
