@@ -30,6 +30,8 @@ UNLISTED_METHODS = ("bilinear",)
 # These change more than the table, so commands accept them and `vitpe.position` does not.
 MODEL_METHODS = ("auto", "patch", "rescale")
 ALL_METHODS = (*METHODS, *MODEL_METHODS)
+# The method of a row that was scored by a linear probe of its own. It resizes nothing, so no flag accepts it.
+PROBE_METHOD = "probe"
 
 # What each method does, as the reports explain it.
 _STRETCHES = "Stretches the position table to the new grid of patches"
@@ -48,6 +50,7 @@ METHOD_DESCRIPTIONS = {
     "patch": "Resizes the patches and keeps their number, so it costs the native compute at every size.",
     "rescale": "Resizes each image back to the native size, so it costs the native compute at every size. It shows "
     "what the pixels still hold.",
+    PROBE_METHOD: "Fits a new linear head at each size, on the features of the frozen model.",
 }
 
 

@@ -5,7 +5,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ import torch
 
 from vitpe.checkpoints.load import ModelLike, open_source
 from vitpe.checkpoints.source import Source
-from vitpe.choices import ALL_METHODS, check_methods
+from vitpe.choices import ALL_METHODS, PROBE_METHOD, check_methods
 from vitpe.config.resolve import resolve_data
 from vitpe.data.classes import are_output_indices, match_classes_to_outputs
 from vitpe.data.config import DataConfig
@@ -33,7 +33,7 @@ from vitpe.evaluation.report.results import RESULT_FILES, Results
 from vitpe.evaluation.results import NATIVE_COST_METHODS
 from vitpe.evaluation.seen_images import find_leaks, read_eval_splits
 from vitpe.evaluation.sweep import EvalModel, Sweep
-from vitpe.models.resize import MethodNotApplicable, ResizeSpec
+from vitpe.models.resize import MethodNotApplicable, ResizeSpec, plan_resize
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, SizeLike, format_size, parse_size, scaled_sizes
 from vitpe.utils import distributed
@@ -139,6 +139,7 @@ def score_models(
     mask_logits: bool = False,
     error_analysis: bool = True,
     context: CommandContext = CommandContext(),  # noqa: B008 - it is frozen
+    probes: Mapping[Size, ViT] | None = None,
 ) -> Results:
     """Score models on the validation split at every size by every method, and add the notes and the advice.
 
@@ -155,8 +156,13 @@ def score_models(
         mask_logits: Rule out the outputs for classes that the data lacks.
         error_analysis: Add the error analysis: each image's predictions, the surest mistakes, and maps of a few images.
         context: What the suggested next command has to repeat.
+        probes: For each size but the native one, a model of that native size whose own head was fitted to the same
+            images and classes as that of the one model in `models`. They score the sizes, and `methods` is ignored.
     """
     assert splits.val is not None
+    if probes is not None:
+        assert len(models) == 1
+        methods = [PROBE_METHOD]
     is_val_limited = config.limit_val == len(splits.val)
     if "auto" not in methods:
         calibration = None
@@ -181,9 +187,14 @@ def score_models(
     eval_models = []
     for name, model in models.items():
         model.to(hardware.device).eval()
-        resizes = _plan_resizes(ResizePlanner(model, hardware, calibration), sizes, methods)
+        if probes is None:
+            probe_by_size = {}
+            resizes = _plan_resizes(ResizePlanner(model, hardware, calibration), sizes, methods)
+        else:
+            probe_by_size = _prepare_probes(model, probes, sizes, hardware)
+            resizes = {(size, PROBE_METHOD): _no_resize(probe) for size, probe in probe_by_size.items()}
         uses_head = bool(model.spec.classes) and not knn
-        eval_models.append(EvalModel(name, model, resizes, output_indices.get(name), uses_head))
+        eval_models.append(EvalModel(name, model, resizes, output_indices.get(name), uses_head, probe_by_size))
     reference = eval_models[0]
 
     sweep = Sweep(eval_models, config, hardware, mask_logits)
@@ -362,6 +373,22 @@ def _plan_resizes(
     return resizes
 
 
+def _prepare_probes(
+    model: ViT, probes: Mapping[Size, ViT], sizes: Sequence[Size], hardware: Hardware
+) -> dict[Size, ViT]:
+    """Return the model that scores each size, on the device and in eval mode."""
+    probe_by_size = {}
+    for size in sizes:
+        probe = model if size == model.size else probes[size]
+        assert probe.size == size and probe.classes == model.classes
+        probe_by_size[size] = probe.to(hardware.device).eval()
+    return probe_by_size
+
+
+def _no_resize(model: ViT) -> ResizeSpec:
+    return plan_resize(model, model.size, model.spec.method)
+
+
 def _require_better_than_chance(results: Results, splits: DatasetSplits, reference: EvalModel) -> None:
     """Stop if labels that were taken as the indices of a trained model's outputs seem to be in another order."""
     model = reference.model
@@ -385,5 +412,5 @@ def _private_paths(
     image_folders = [split.images.location for split in (splits.train, splits.val) if split]
     data_folder = common_folder([splits.location, *image_folders])
     config_paths = [value for value in vars(config).values() if isinstance(value, str) and value != config.dataset]
-    model_paths = [*context.sources.values(), *(model.provenance.name for model in models)]
+    model_paths = [*context.sources.values(), context.probe_source or "", *(model.provenance.name for model in models)]
     return PathRedactor([*data_folder, *config_paths, *model_paths])

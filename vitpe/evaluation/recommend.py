@@ -9,12 +9,12 @@ import math
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from vitpe.choices import ADAPT_MIN_IMAGES
+from vitpe.choices import ADAPT_MIN_IMAGES, PROBE_METHOD
 from vitpe.data.config import PREPROCESSING_KEYS
 from vitpe.evaluation.intervals import critical_z, z_score
-from vitpe.evaluation.results import Difference, Row, SweepResults, has_native_cost, list_sources
+from vitpe.evaluation.results import Difference, Row, SweepResults, has_native_cost, is_probe_sweep, list_sources
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_grid, format_size
 from vitpe.utils.atomic import unused_folder
@@ -72,13 +72,19 @@ def recommend(results: SweepResults) -> Advice:
     native_score = f"{native.score:.1f}% {native.measure}"
     if holding:
         row = min(holding, key=lambda row: row.gflops)
+        if is_probe_sweep(results):
+            claim = f"Images can be as small as {format_size(row.size)}"
+        else:
+            claim = f"Run at {format_size(row.size)} with {_row_name(row, name_source)}"
         headline = (
-            f"Run at {format_size(row.size)} with {_row_name(row, name_source)}: within {TOLERANCE:g} points of the "
-            f"native {native_score} at {format_size(native.size)}, for {row.gflops / native.gflops:.0%} of the compute."
+            f"{claim}: within {TOLERANCE:g} points of the native {native_score} at {format_size(native.size)}, "
+            f"for {row.gflops / native.gflops:.0%} of the compute."
         )
         return Advice([headline, *lines], "holds", row)
 
     headline = f"The native size, {format_size(native.size)}, scores {native_score}."
+    if is_probe_sweep(results):
+        headline = f"At {format_size(native.size)}, the probe scores {native_score}."
     if unclear:
         row = max(unclear, key=lambda row: row.score)
         headline += (
@@ -87,7 +93,8 @@ def recommend(results: SweepResults) -> Advice:
         )
         return Advice([headline, *lines], "unclear", row, test.images_needed(row))
     if cheaper:
-        headline += f" Every cheaper row loses more than {TOLERANCE:g} points."
+        cheaper_rows = "smaller size" if is_probe_sweep(results) else "cheaper row"
+        headline += f" Every {cheaper_rows} loses more than {TOLERANCE:g} points."
         return Advice([headline, *lines], "loses", max(cheaper, key=lambda row: row.score))
     return Advice([headline, *lines], "holds", native)
 
@@ -170,7 +177,8 @@ def _row_name(row: Row, name_source: bool) -> str:
 
 def _describe_best_row(best: Row, baseline: Row, test: SignificanceTest, name_source: bool) -> str:
     """Say which method to use at one size, and whether that size needs training."""
-    line = f"At {format_size(best.size)}, use {_row_name(best, name_source)}: {best.score:.1f}% {test.native.measure}"
+    choice = "a probe scores" if best.method == PROBE_METHOD else f"use {_row_name(best, name_source)}:"
+    line = f"At {format_size(best.size)}, {choice} {best.score:.1f}% {test.native.measure}"
     if best.versus_baseline and test.sign(best.versus_baseline) > 0:
         line += f", {best.versus_baseline.points:.1f} points above {_row_name(baseline, name_source)}"
     if best.method == "auto" and best.settings:
@@ -180,10 +188,12 @@ def _describe_best_row(best: Row, baseline: Row, test: SignificanceTest, name_so
 
 def _describe_verdict(row: Row, test: SignificanceTest) -> str:
     verdict = test.verdict(row)
-    if verdict == "holds":
-        return "No training is needed."
     difference = row.versus_reference
     line = f"Against the native size, that is {difference} points"
+    if row.method == PROBE_METHOD and verdict != "unclear":
+        return f"{line}."
+    if verdict == "holds":
+        return "No training is needed."
     if verdict == "loses":
         return f"{line}; adapt or finetune can narrow the gap."
 
@@ -228,11 +238,15 @@ class CommandContext:
         in_memory: The names of the models that no command can open. For those, a Python call is suggested.
         overrides: The user's `model` and `data` settings, and `native_size`.
         sources: The SOURCE behind each model's name, where the name leaves out its path.
+        probe_source: The SOURCE that the probes of a sweep were fitted on. None for a model in memory.
+        probe_overrides: The settings that the user gave to that fine-tune, nested by section.
     """
 
     in_memory: Collection[str] = ()
     overrides: Settings = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
+    probe_source: str | None = None
+    probe_overrides: Settings = field(default_factory=dict)
 
     def format_command(self, command: str, name: str, flags: Sequence[str], omit: Collection[str]) -> str:
         """Return a shell command on one of the models, with the user's settings as flags.
@@ -243,12 +257,22 @@ class CommandContext:
             flags: The command's own flags.
             omit: Settings to leave out. Those of `data` are named without that prefix.
         """
-        words = ["vitpe", command, self.sources.get(name, name), *flags]
-        for key, value in flatten(self.overrides):
-            if value in (None, {}) or key.removeprefix("data.") in omit:
-                continue
-            words += [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
-        return shlex.join(words)
+        settings = {key: value for key, value in flatten(self.overrides) if key.removeprefix("data.") not in omit}
+        return shlex.join(["vitpe", command, self.sources.get(name, name), *flags, *_as_flags(settings)])
+
+
+def _as_flags(settings: Settings) -> list[str]:
+    """Return the flags that give these dotted settings."""
+    flags = []
+    for key, value in settings.items():
+        if value is not None:
+            flags += [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether a setting can be typed as a flag, which a user's `Dataset` cannot."""
+    return isinstance(value, str | int | float | list | tuple | None)
 
 
 def suggest_next_step(
@@ -272,17 +296,39 @@ def suggest_next_step(
     """
     row = advice.row
     as_python = row.source in context.in_memory or results.native.source in context.in_memory
-    if advice.verdict == "holds":
+    as_python = as_python or not all(_is_plain(value) for _, value in flatten(context.overrides))
+    num_images = advice.images_needed or _DEFAULT_IMAGES_MULTIPLE * results.images
+    if is_probe_sweep(results):
+        if advice.verdict == "holds" and row.size != model.size:
+            step = _probe_step({"size": format_size(row.size)}, context, as_python)
+        elif advice.verdict == "unclear" and is_val_limited:
+            settings = {"size": format_size(model.size), "sweep.sizes": [format_size(row.size)]}
+            step = _probe_step(settings | {"data.limit_val": num_images}, context, as_python)
+        else:
+            step = _export_step(results.native, model, context, as_python)
+    elif advice.verdict == "holds":
         step = _export_step(row, model, context, as_python)
     elif advice.verdict == "loses":
         step = _training_step(row, model, num_train_images, context, as_python)
     elif is_val_limited:
-        num_images = advice.images_needed or _DEFAULT_IMAGES_MULTIPLE * results.images
         step = _evaluation_step(row, num_images, context, as_python)
     else:
         # Training is advised only after a clear loss. The native size is the one that is known to hold.
         step = _export_step(results.native, model, context, as_python)
     return f"Next: {step}"
+
+
+def _probe_step(changes: Settings, context: CommandContext, as_python: bool) -> str:
+    """Return the user's fine-tune again, with some dotted settings changed and without its folder and its sweep."""
+    settings = {"tune": "probe"} | changes
+    for key, value in flatten(context.probe_overrides):
+        if value is not None and key.partition(".")[0] not in ("source", "out", "sweep"):
+            settings.setdefault(key, value)
+    if context.probe_source and not as_python and all(map(_is_plain, settings.values())):
+        return shlex.join(["vitpe", "finetune", context.probe_source, *_as_flags(settings)])
+    source = repr(context.probe_source) if context.probe_source else "model"
+    entries = [f"{key!r}: {repr(value) if _is_plain(value) else '...'}" for key, value in settings.items()]
+    return f"vitpe.finetune({source}, {{{', '.join(entries)}}})"
 
 
 def _evaluation_step(row: Row, num_images: int, context: CommandContext, as_python: bool) -> str:

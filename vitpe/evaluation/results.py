@@ -6,6 +6,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vitpe.choices import PROBE_METHOD
 from vitpe.sizes import Size, sort_by_area
 
 # The version of results.json. Format 2 adds `orientation`, `transparency` and `crop_rounding` to a row's preprocessing.
@@ -149,6 +150,11 @@ class SweepResults:
 def has_native_cost(row: Row) -> bool:
     """Return whether the row's method costs the native size's compute at every size."""
     return row.method in NATIVE_COST_METHODS
+
+
+def is_probe_sweep(results: SweepResults) -> bool:
+    """Return whether each size was scored by a linear probe of its own, and not by resizing one model."""
+    return any(row.method == PROBE_METHOD for row in results.rows)
 
 
 def list_sizes(results: SweepResults) -> list[Size]:

@@ -1,7 +1,7 @@
 """Scoring many models, sizes and methods together, so that each image is read and decoded once."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -51,6 +51,8 @@ class EvalModel:
         output_indices: For each class of the data, the index of the model's output. None if the head is not scored
             against labels.
         uses_head: Whether its outputs are taken as logits. Otherwise its features are compared.
+        probes: Models with the same classes and a head of their own, each of which is scored at its size in place of a
+            resized `model`.
     """
 
     name: str
@@ -58,6 +60,7 @@ class EvalModel:
     resizes: dict[tuple[Size, str], ResizeSpec]
     output_indices: Sequence[int] | None
     uses_head: bool
+    probes: Mapping[Size, ViT] = field(default_factory=dict)
 
 
 class ScoredRow(NamedTuple):
@@ -219,8 +222,8 @@ class Sweep:
         """Return the variant for this image size and resize, which is created if it is new."""
         key = (id(source), size, resize)
         if key not in self._variants:
-            transform = EvalTransform(size, source.model.spec.preprocessing)
-            self._variants[key] = _Variant(source, resize, transform, resize_model(source.model, resize))
+            model = source.probes[size] if size in source.probes else resize_model(source.model, resize)
+            self._variants[key] = _Variant(source, resize, EvalTransform(size, model.preprocessing), model)
         return self._variants[key]
 
     def _add_native_variant(self, source: EvalModel) -> _Variant:

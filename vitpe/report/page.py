@@ -59,11 +59,17 @@ def to_data_uri(content: bytes, media_type: str) -> str:
 
 
 class Plot(NamedTuple):
-    """A figure on a page. `caption` is one sentence that says how to read it."""
+    """A figure on a page.
+
+    Attributes:
+        caption: One sentence that says how to read it.
+        is_detail: Few readers need it, so a run's report folds it away at the end.
+    """
 
     title: str
     figure: Figure
     caption: str
+    is_detail: bool = False
 
     @property
     def data_uri(self) -> str:
