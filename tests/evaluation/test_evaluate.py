@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import torchvision
 from scipy.spatial import cKDTree
 from torchmetrics.functional.classification import multiclass_calibration_error
-from vitpe.data.images import files
 
 import vitpe
 from tests.support.builders import TINY_FLAGS, read_csv, read_results, save_timm, tiny_timm, write_stripes, write_tree
 from vitpe.choices import ALL_METHODS
+from vitpe.data import storage
 from vitpe.evaluation import sweep
 from vitpe.evaluation.metrics import top1_hits
 
@@ -86,13 +86,13 @@ def test_every_method_is_scored_at_every_size_that_it_can_reach(trained):
 
 def test_each_image_is_decoded_once(trained, monkeypatch):
     decoded = []
-    original_decode = files.decode
+    original_decode = storage.decode_image
 
     def decode(path, decoding):
         decoded.append(path)
         return original_decode(path, decoding)
 
-    monkeypatch.setattr(files, "decode", decode)
+    monkeypatch.setattr(storage, "decode_image", decode)
     vitpe.evaluate(trained, methods=["timm", "crop", "rescale"], out="report")
     assert len(set(decoded)) == 60
     # The three whose maps the report draws are read once more.

@@ -15,7 +15,7 @@ from PIL import Image
 
 import vitpe
 from tests.support.builders import TINY_FLAGS, read_csv, tiny_vit, write_stripes
-from vitpe.evaluation import predict
+from vitpe.evaluation import predict, prediction_files
 
 # In order of name, they come first, among the good files, and last.
 TRUNCATED_FILES = ["!.png", "15 cut.png", "z.png"]
@@ -114,9 +114,9 @@ def test_writing_the_embeddings_does_not_keep_them_in_memory(monkeypatch):
         growth.append(process.memory_info().rss - before)
 
     monkeypatch.setattr(np, "savez", measured_savez)
-    with predict._embeddings_writer(Path("a.npz"), megabyte.shape) as write:
+    with prediction_files._embeddings_writer(Path("a.npz"), megabyte.shape) as write:
         for index in range(128):
-            write(predict.Prediction(f"{index}.png", [], megabyte))
+            write(predict.Prediction(f"{index}.png", embedding=megabyte))
     assert Path("a.npz").stat().st_size > 128 * 2**20
     assert growth[0] < 64 * 2**20
     Path("a.npz").unlink()

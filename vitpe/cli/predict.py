@@ -8,22 +8,22 @@ examples:
 
 from typing import TYPE_CHECKING
 
-from vitpe.cli.parser import METHOD_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
+from vitpe.cli.parser import CALIBRATION_HELP, METHOD_HELP, NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.data.config import PreprocessingConfig
 from vitpe.errors import UserError
 from vitpe.utils.console import show
 
 if TYPE_CHECKING:
-    from vitpe.evaluation.predict import ClassProbability, Prediction
+    from vitpe.evaluation.prediction_files import ClassProbability
 
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe predict`, and print the predictions or the names of the files that hold them."""
     options = _build_parser().parse(arguments)
     # Imported after parsing, so that --help does not wait for torch.
-    from vitpe.evaluation.predict import predict
+    from vitpe.evaluation.prediction_files import predict_files
 
-    counts = predict(show=_print_prediction, **options)
+    counts = predict_files(show=_print_prediction, **options)
 
     interrupted = counts.num_done < counts.num_files
     written = [options[key] for key in ("out", "embeddings") if key in options]
@@ -33,7 +33,7 @@ def run(arguments: list[str]) -> None:
             num_files = f"the first {counts.num_done:,} of {num_files}"
         show(f"Wrote {' and '.join(written)}, for {num_files} files.")
     if interrupted:
-        # `predict` caught the interrupt to save its work, and the exit status still has to report it.
+        # `predict_files` caught the interrupt to save its work, and the exit status still has to report it.
         raise KeyboardInterrupt
     if counts.num_unreadable:
         raise UserError(
@@ -51,16 +51,16 @@ def _build_parser() -> CommandParser:
     parser.add("--size", f"{SIZE_HELP} By default, the source's own.")
     parser.add("--method", f"{METHOD_HELP} By default, auto.")
     parser.add("--top", "How many classes to give. By default, 3.", type=int)
+    parser.add("--calibration", f"{CALIBRATION_HELP} By default, it chooses without any.", common=False)
+    parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
     parser.add_model_options()
     parser.add_section(PreprocessingConfig, "data")
     return parser
 
 
-def _print_prediction(prediction: "Prediction") -> None:
-    # An unreadable file has no classes, and has been named in a warning.
-    if prediction.top_classes:
-        classes = ", ".join(_format_class(top_class) for top_class in prediction.top_classes)
-        show(f"{prediction.file}: {classes}")
+def _print_prediction(file: str, top_classes: list["ClassProbability"]) -> None:
+    classes = ", ".join(_format_class(top_class) for top_class in top_classes)
+    show(f"{file}: {classes}")
 
 
 def _format_class(top_class: "ClassProbability") -> str:

@@ -9,5 +9,6 @@ Start with `evaluate.evaluate`, which is the whole of `vitpe eval`. In the order
 - `recommend` says which row to use, and `error_analysis` and `visualize` show where the model is wrong.
 - `report` prints all that, and writes the files.
 
-`predict` is `vitpe predict`, and `load` is `vitpe.load`.
+`predict` is `vitpe.predict`, on the images of `prediction_inputs`. `prediction_files` makes the command of it.
+`load` is `vitpe.load`.
 """

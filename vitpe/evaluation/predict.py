@@ -1,183 +1,198 @@
-"""`vitpe predict`: the likeliest classes of some images, and their embeddings.
+"""`vitpe.predict`: the class probabilities of some images, and their embeddings.
 
-The files are written as the images are read, so that memory does not grow with the number of images.
+`Predictor` yields them one image at a time. `predict` collects them, and the command's `prediction_files` writes them.
 """
 
-import json
 import logging
-import math
-import mmap
-import shutil
-import tempfile
+import os
+import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitpe.checkpoints.load import open_source
+from vitpe.checkpoints.load import ModelLike, open_source
+from vitpe.checkpoints.source import Source
 from vitpe.data.config import DataConfig
 from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
-from vitpe.data.readers.folders import list_images
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.data.value_range import require_unclipped
-from vitpe.errors import UserError, require_range
-from vitpe.evaluation.auto import ResizePlanner
+from vitpe.errors import UserError
+from vitpe.evaluation.auto import ResizePlanner, read_calibration_images
 from vitpe.evaluation.inference import infer, inference_batch_size
+from vitpe.evaluation.prediction_inputs import ImageLike, MixedImages, collect_images, list_paths
 from vitpe.models.resize import resize_model
-from vitpe.models.vit import ViT
-from vitpe.report.text import CsvWriter
 from vitpe.sizes import SizeLike, format_size, parse_size
-from vitpe.utils.atomic import atomic_open, atomic_open_text
+from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware
-from vitpe.utils.private_paths import PathRedactor, common_folder
-from vitpe.utils.run_folder import lock_file_for_writing
 from vitpe.utils.settings import Settings, build_config
 
 logger = logging.getLogger(__name__)
 
 _MAX_BATCH_SIZE = 128
-_EMBEDDING_DTYPE = np.dtype("<f4")
 
-_EmbeddingKind = Literal["pooled", "patches"]
-
-
-@dataclass
-class ClassProbability:
-    """One of an image's likeliest classes. If its `name` is an id, as ImageNet's are, `description` has the words."""
-
-    name: str
-    description: str
-    probability: float
+EmbeddingKind = Literal["pooled", "patches"]
 
 
 @dataclass
 class Prediction:
-    """The result for one file. One that cannot be read has an `error`, and no classes or embedding."""
+    """The result for one image. One that cannot be read has an `error`, and no probabilities or embedding."""
 
     file: str
-    top_classes: list[ClassProbability]
+    probabilities: np.ndarray | None = None
     embedding: np.ndarray | None = None
     error: str | None = None
 
 
-@dataclass
-class PredictionCounts:
-    """How far `predict` got. `num_done` includes the unreadable files, and is below `num_files` after Ctrl-C."""
+@dataclass(eq=False, repr=False)
+class PredictionResults:
+    """What `predict` returns. All but `classes` have one entry for each image, in the order of the input.
 
-    num_files: int
-    num_done: int = 0
-    num_unreadable: int = 0
+    Attributes:
+        classes: The name of each column of `probabilities`.
+        probabilities: `[N, classes]`, in float32 on the CPU. A multi-label model's rows do not sum to one.
+        files: Each image's path, or None for one that was given in memory.
+        errors: Why an image could not be read, or None if it could. The rows of such an image are NaN.
+        embeddings: `[N, D]`, if they were asked for.
+    """
+
+    classes: tuple[str, ...]
+    probabilities: Tensor
+    files: list[str | None]
+    errors: list[str | None]
+    embeddings: Tensor | None = None
+
+    @property
+    def top_classes(self) -> list[str | None]:
+        """The name of each image's likeliest class, or None if it has no probabilities."""
+        if not self.classes:
+            return [None] * len(self)
+        names = self.classes
+        probabilities = self.probabilities
+        if len(names) == 1:
+            # A head of one logit chooses between no and yes.
+            names = (f"not {names[0]}", names[0])
+            probabilities = torch.cat([1 - probabilities, probabilities], dim=1)
+        indices = probabilities.argmax(1).tolist()
+        return [None if error else names[index] for index, error in zip(indices, self.errors, strict=True)]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __repr__(self) -> str:
+        return f"<PredictionResults: {len(self):,} images, top classes {reprlib.repr(self.top_classes)}>"
 
 
-PredictionHandler = Callable[[Prediction], None]
-
-
+@restore_global_state()
 def predict(
-    source: str,
-    images: Sequence[str],
-    show: PredictionHandler,
+    model: ModelLike,
+    images: ImageLike | Iterable[ImageLike],
     *,
-    out: str | None = None,
-    embeddings: str | None = None,
-    per_patch: bool = False,
     size: SizeLike | None = None,
     method: str | None = None,
-    top: int = 3,
-    model: Settings | None = None,
-    data: Settings | None = None,
+    embeddings: bool = False,
+    allow_unreadable: bool = False,
+    calibration: str | os.PathLike[str] | None = None,
+    preprocessing: Settings | None = None,
+    native_size: SizeLike | None = None,
+    architecture: Settings | None = None,
     device: str = "auto",
     precision: str = "auto",
-) -> PredictionCounts:
-    """Classify or embed images, and write or show the result for each. After Ctrl-C, the files hold what was done.
+) -> PredictionResults:
+    """Return the class probabilities of some images, as `vitpe predict` gives them. The model is left as it was.
 
     Args:
-        source: The model's SOURCE.
-        images: Image files, or folders to search.
-        show: Called with each prediction, if there is no file to write.
-        out: A .csv or .jsonl file for the classes.
-        embeddings: An .npz file for the embeddings.
-        per_patch: Write each patch's embedding, in place of the image's pooled one.
-        size: The image size. By default, the model's native size.
+        model: A model or a SOURCE.
+        images: A file, a folder to search, a PIL image, a uint8 tensor `[C, H, W]` or a uint8 array `[H, W, C]`, or
+            a list of any of those. A tensor or an array may also be a batch. They may have any size.
+        size: The size at which the model sees them. By default, its native size.
         method: How the model is resized to `size`. By default, auto.
-        top: How many classes to give for each image.
-        model: The `name`, `args` and `grid` of a file of weights that does not describe itself.
-        data: Changes to the model's preprocessing.
-        device: auto, cpu, cuda, cuda:N or mps.
-        precision: auto, bf16-mixed, 16-mixed or 32-true.
+        embeddings: Also return the vector that the classifier reads or, with no classifier, the model's output.
+        allow_unreadable: Give an image that cannot be read a row of NaN and an entry in `errors`, and do not raise.
+        calibration: Images on which auto chooses its settings. By default, it chooses without any.
+        preprocessing: Changes to the model's preprocessing, such as `{"crop_pct": 1.0}`.
+        native_size: As for `evaluate`, like `architecture`, `device` and `precision`.
     """
-    require_range("--top", top, 1)
-    if per_patch and embeddings is None:
-        raise UserError("--per_patch says which embeddings to write. Add --embeddings features.npz.")
+    split = collect_images(images)
+    hardware = choose_hardware(device, precision)
+    source = open_source(model, architecture, preprocessing, native_size)
+    classes = source.model.classes
+    if not classes and not embeddings:
+        raise UserError(f"{source.name} has no classifier. For its features, pass embeddings=True.")
+    predictor = Predictor(
+        source,
+        split,
+        hardware,
+        size=size,
+        method=method,
+        calibration=calibration,
+        preprocessing=preprocessing,
+        embedding_kind="pooled" if embeddings else None,
+    )
 
-    with ExitStack() as stack:
-        classes_path = _lock_output("--out", out, (".csv", ".jsonl"), stack)
-        embeddings_path = _lock_output("--embeddings", embeddings, (".npz",), stack)
-        inputs = [Path(image).expanduser() for image in images]
-        files = Split.from_files("images", "", [file for path in inputs for file in _list_files(path)])
-        # Printed paths are left whole.
-        private_paths = PathRedactor(_input_folders(inputs) if classes_path or embeddings_path else [])
-
-        hardware = choose_hardware(device, precision)
-        loaded = open_source(source, model, data)
-        spec = loaded.model.spec
-        hardware = hardware.with_auto_precision(loaded.model)
-        if not spec.classes and (classes_path or not embeddings_path):
+    probabilities = torch.full((len(split), len(classes)), torch.nan)
+    features = torch.full((len(split), *predictor.embedding_shape), torch.nan) if embeddings else None
+    errors = []
+    for index, prediction in enumerate(predictor.predict()):
+        errors.append(prediction.error)
+        if prediction.error is None:
+            probabilities[index] = torch.as_tensor(prediction.probabilities)
+            if features is not None:
+                features[index] = torch.as_tensor(prediction.embedding)
+        elif not allow_unreadable:
             raise UserError(
-                f"{source} has no classifier. For its features, give --embeddings features.npz alone. "
-                f"To train one: vitpe finetune {source} --data.dataset FOLDER"
+                f"Cannot read {prediction.file}: {prediction.error}. "
+                "To give such an image a row of NaN and go on, pass allow_unreadable=True."
             )
-        require_unclipped(DatasetSplits(None, files), build_config(DataConfig, data or {}), loaded.model)
-        image_size = spec.size if size is None else parse_size(size)
-        logger.info(f"{loaded.report()}\nRunning on {hardware.description}.")
+    return PredictionResults(classes, probabilities, list_paths(split), errors, features)
 
-        resize = ResizePlanner(loaded.model, hardware).plan(image_size, method)
-        resized = resize_model(loaded.model, resize).to(hardware.device)
-        if resize.size != spec.size:
+
+class Predictor:
+    """A model that is resized and on its device, with the images that it is to classify or embed.
+
+    Args:
+        source: The model at its native size.
+        images: What `collect_images` returned.
+        hardware: The device, and the precision that was asked for.
+        size: As for `predict`, like `method`, `calibration` and `preprocessing`.
+        embedding_kind: Which embedding each prediction has, if any.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        images: Split,
+        hardware: Hardware,
+        *,
+        size: SizeLike | None,
+        method: str | None,
+        calibration: str | os.PathLike[str] | None,
+        preprocessing: Settings | None,
+        embedding_kind: EmbeddingKind | None,
+    ) -> None:
+        if calibration is not None and method not in (None, "auto"):
+            raise UserError(f"Only auto calibrates, and the method is {method}. Leave out one of the two.")
+        model = source.model
+        self.hardware = hardware.with_auto_precision(model)
+        self.embedding_kind = embedding_kind
+        require_unclipped(DatasetSplits(None, images), build_config(DataConfig, preprocessing or {}), model)
+        image_size = model.size if size is None else parse_size(size)
+        logger.info(f"{source.report()}\nRunning on {self.hardware.description}.")
+
+        calibration_images = read_calibration_images(None if calibration is None else os.fspath(calibration))
+        if calibration_images:
+            model = model.to(hardware.device)
+        resize = ResizePlanner(model, self.hardware, calibration_images).plan(image_size, method)
+        self.model = resize_model(model, resize).to(hardware.device)
+        if resize.size != model.size:
             logger.info(f"Size {format_size(resize.size)}: {resize}.")
-        batch_size = min(inference_batch_size(resized, hardware), _MAX_BATCH_SIZE)
-        batches = EvalBatches(files, [EvalTransform(image_size, spec.preprocessing)], batch_size)
-
-        top = min(top, len(spec.classes))
-        embedding_kind: _EmbeddingKind = "patches" if per_patch else "pooled"
-        predictor = _Predictor(resized, hardware, top, embedding_kind if embeddings_path else None)
-        writers = []
-        if classes_path:
-            writers.append(stack.enter_context(_classes_writer(classes_path, top, bool(spec.descriptions))))
-        if embeddings_path:
-            writers.append(stack.enter_context(_embeddings_writer(embeddings_path, predictor.embedding_shape)))
-            _require_disk_space(embeddings_path, len(files), predictor.embedding_shape)
-
-        counts = PredictionCounts(len(files))
-        try:
-            for prediction in predictor.predict(batches):
-                prediction.file = private_paths.redact(prediction.file)
-                for handle in writers or [show]:
-                    handle(prediction)
-                counts.num_done += 1
-                if prediction.error is not None:
-                    counts.num_unreadable += 1
-        except KeyboardInterrupt:
-            # If anything was written, the writers close normally and their files are kept.
-            if not writers or not counts.num_done:
-                raise
-    return counts
-
-
-@dataclass
-class _Predictor:
-    """A model on its device, which gives each image's `top` classes and, if asked, its embedding."""
-
-    model: ViT
-    hardware: Hardware
-    top: int
-    embedding_kind: _EmbeddingKind | None
+        batch_size = min(inference_batch_size(self.model, self.hardware), _MAX_BATCH_SIZE)
+        self._batches = EvalBatches(images, [EvalTransform(image_size, model.preprocessing)], batch_size)
 
     @cached_property
     def embedding_shape(self) -> tuple[int, ...]:
@@ -188,38 +203,31 @@ class _Predictor:
         outputs = infer(self.model, blank_image, self.hardware, self._forward)
         return (outputs.shape[1] - self.model.num_classes,)
 
-    def predict(self, batches: EvalBatches) -> Iterator[Prediction]:
-        """Yield a prediction for every file, readable or not, in the files' order."""
-        files = batches.split.images
-        # A batch leaves out the files that cannot be read, and their messages are queued here.
+    def predict(self) -> Iterator[Prediction]:
+        """Yield a prediction for every image, readable or not, in the images' order."""
+        batches = self._batches
+        images = batches.split.images
+        # A batch leaves out the images that cannot be read, and their messages are queued here.
         errors: deque[str] = deque()
 
         def unreadable(start: int, stop: int) -> Iterator[Prediction]:
             for index in range(start, stop):
-                file = files.name(index)
-                yield Prediction(file, [], error=errors.popleft().removeprefix(f"{file}: "))
+                name = images.name(index)
+                yield Prediction(name, error=errors.popleft().removeprefix(f"{name}: "))
 
+        # A PIL image may hold a file open, whose position a forked worker would move.
+        workers = 0 if isinstance(images, MixedImages) else None
         next_index = 0
-        for batch in read_batches(batches, "Reading", None, self.hardware.device, errors, range(len(batches))):
+        for batch in read_batches(batches, "Reading", workers, self.hardware.device, errors, range(len(batches))):
             outputs = infer(self.model, batch.views[0], self.hardware, self._forward).cpu()
-            logits, embeddings = outputs.tensor_split([len(self.model.spec.classes)], dim=1)
-            rows = zip(batch.indices.tolist(), self._top_classes(logits), embeddings.numpy(), strict=True)
-            for index, top_classes, embedding in rows:
+            logits, embeddings = outputs.tensor_split([self.model.num_classes], dim=1)
+            all_probabilities = self.model.probabilities(logits).numpy()
+            rows = zip(batch.indices.tolist(), all_probabilities, embeddings.numpy(), strict=True)
+            for index, probabilities, embedding in rows:
                 yield from unreadable(next_index, index)
-                yield Prediction(files.name(index), top_classes, embedding if self.embedding_kind else None)
+                yield Prediction(images.name(index), probabilities, embedding if self.embedding_kind else None)
                 next_index = index + 1
-        yield from unreadable(next_index, len(files))
-
-    def _top_classes(self, logits: Tensor) -> Iterator[list[ClassProbability]]:
-        """Yield each image's likeliest classes, best first."""
-        spec = self.model.spec
-        top = self.model.probabilities(logits).topk(self.top)
-        for class_indices, probabilities in zip(top.indices.tolist(), top.values.tolist(), strict=True):
-            names = [spec.classes[index] for index in class_indices]
-            yield [
-                ClassProbability(name, spec.descriptions.get(name, ""), probability)
-                for name, probability in zip(names, probabilities, strict=True)
-            ]
+        yield from unreadable(next_index, len(images))
 
     def _forward(self, images: Tensor) -> Tensor:
         """Return a row for each image: its logits, if there are any, and then its flattened embedding, if wanted."""
@@ -235,153 +243,3 @@ class _Predictor:
         else:
             embeddings = outputs
         return torch.cat([outputs[:, : model.num_classes].float(), embeddings.float()], dim=1)
-
-
-def _list_files(path: Path) -> list[str]:
-    """Return a file itself, or the images under a folder."""
-    if path.is_file():
-        return [str(path)]
-    if not path.is_dir():
-        raise UserError(f"There is no file or folder {path}. Give images, or folders of them.")
-    names = list_images(path)
-    if not names:
-        raise UserError(f"There are no images in {path}. Give images, or folders of them.")
-    return [str(path / name) for name in names]
-
-
-def _input_folders(inputs: list[Path]) -> list[str]:
-    """Return the folders whose names the written paths start with, for the inputs that are absolute.
-
-    Each is an input's own folder or, where several of those have one name, the folder that holds them all.
-    """
-    folders = {path if path.is_dir() else path.parent for path in inputs if path.is_absolute()}
-    by_name: dict[str, list[str]] = {}
-    for folder in folders:
-        by_name.setdefault(folder.name, []).append(str(folder))
-    return [folder for namesakes in by_name.values() for folder in common_folder(namesakes)]
-
-
-def _lock_output(flag: str, name: str | None, suffixes: Sequence[str], stack: ExitStack) -> Path | None:
-    """Check an output file's name, if there is one, and lock it until `stack` closes."""
-    if name is None:
-        return None
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in suffixes:
-        raise UserError(f"{flag} is {name}, but its name must end in {' or '.join(suffixes)}, which sets the format.")
-    return stack.enter_context(lock_file_for_writing(path))
-
-
-def _require_disk_space(path: Path, num_images: int, shape: tuple[int, ...]) -> None:
-    """Refuse to start if the disk cannot hold the embeddings twice: in their temporary file, and in the archive."""
-    needed_gb = 2 * _EMBEDDING_DTYPE.itemsize * num_images * math.prod(shape) / 1e9
-    free_gb = shutil.disk_usage(path.parent).free / 1e9
-    if needed_gb > free_gb:
-        raise UserError(
-            f"Writing these embeddings needs {needed_gb:,.1f} GB, twice the file's size, and {path.parent} has "
-            f"{free_gb:,.1f} GB free. Choose another place, or fewer images at a time."
-        )
-
-
-@contextmanager
-def _classes_writer(path: Path, top: int, with_descriptions: bool) -> Iterator[PredictionHandler]:
-    """Yield a function that adds a prediction's classes to a CSV or JSON Lines file.
-
-    Args:
-        path: The file, whose suffix sets the format.
-        top: How many classes a prediction has.
-        with_descriptions: Whether the classes' names are ids, to be written with their words beside them.
-    """
-    keys = ("prediction", "description", "probability") if with_descriptions else ("prediction", "probability")
-
-    def class_fields(top_class: ClassProbability) -> dict[str, Any]:
-        fields: dict[str, Any] = {"prediction": top_class.name}
-        if with_descriptions:
-            fields["description"] = top_class.description
-        fields["probability"] = round(top_class.probability, 6)
-        return fields
-
-    def write_csv_row(prediction: Prediction) -> None:
-        top_classes = [class_fields(top_class) for top_class in prediction.top_classes]
-        row: dict[str, Any] = {"file": prediction.file}
-        for rank in range(1, top + 1):
-            suffix = f"_{rank}" if rank > 1 else ""
-            fields = top_classes[rank - 1] if top_classes else dict.fromkeys(keys)
-            row |= {key + suffix: value for key, value in fields.items()}
-        csv_writer.write_row(row | {"error": prediction.error})
-
-    def write_json_line(prediction: Prediction) -> None:
-        top_classes = [class_fields(top_class) for top_class in prediction.top_classes]
-        best = top_classes[0] if top_classes else dict.fromkeys(keys)
-        print(json.dumps({"file": prediction.file, **best, "top": top_classes, "error": prediction.error}), file=file)
-
-    with atomic_open_text(path, replace=False) as file:
-        csv_writer = CsvWriter(file)
-        yield write_csv_row if path.suffix.lower() == ".csv" else write_json_line
-
-
-@contextmanager
-def _embeddings_writer(path: Path, shape: tuple[int, ...]) -> Iterator[PredictionHandler]:
-    """Yield a function that adds a prediction's embedding to an .npz of `files` and `features`.
-
-    An array's header holds its length, so both arrays wait in temporary files until the end. `np.savez` then reads
-    them through memory maps.
-    """
-    with (
-        atomic_open(path, replace=False) as archive,
-        tempfile.TemporaryFile(dir=path.parent) as features_file,
-        tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as name_lines,
-        tempfile.TemporaryFile(dir=path.parent) as names_file,
-    ):
-        num_rows = 0
-        max_name_length = 1
-
-        def write(prediction: Prediction) -> None:
-            nonlocal num_rows, max_name_length
-            if prediction.embedding is None:
-                return
-            features_file.write(prediction.embedding.astype(_EMBEDDING_DTYPE).tobytes())
-            print(json.dumps(prediction.file), file=name_lines)
-            max_name_length = max(max_name_length, len(prediction.file))
-            num_rows += 1
-
-        yield write
-
-        # NumPy pads every string to the length of the longest, which is known only at the end.
-        name_dtype = np.dtype(f"<U{max_name_length}")
-        name_lines.seek(0)
-        for line in name_lines:
-            names_file.write(np.array(json.loads(line), name_dtype).tobytes())
-        names = _memory_map(names_file, name_dtype, (num_rows,))
-        features = _memory_map(features_file, _EMBEDDING_DTYPE, (num_rows, *shape))
-        output: Any = _PageReleasingFile(archive, [names, features])
-        np.savez(output, files=names, features=features)
-
-
-def _memory_map(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """Return what has been written to a file as a read-only array, without loading it."""
-    if not math.prod(shape):
-        # An empty file cannot be mapped.
-        return np.empty(shape, dtype)
-    file.flush()
-    return np.memmap(file, dtype, mode="r", shape=shape)
-
-
-class _PageReleasingFile:
-    """A file for `np.savez` that, at each write, releases the pages that have been read from memory-mapped arrays.
-
-    Those pages would otherwise count towards the process's memory until the whole archive is written.
-    """
-
-    def __init__(self, file: IO[bytes], arrays: Sequence[np.ndarray]) -> None:
-        self._file = file
-        self._maps: list[Any] = [array.base for array in arrays if isinstance(array.base, mmap.mmap)]
-
-    def write(self, data: bytes) -> int:
-        # Windows has no madvise.
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for memory_map in self._maps:
-                memory_map.madvise(mmap.MADV_DONTNEED)
-        return self._file.write(data)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
