@@ -16,13 +16,14 @@ from sklearn import metrics
 
 import vitpe
 from tests.support.builders import create_tiny, read_csv, read_results, tiny_vit, write_stripes
-from vitpe.analysis import table_plots, table_words
+from vitpe.analysis.plots import structure_plots
 from vitpe.analysis.profile import StoredTable, inspect_table
+from vitpe.analysis.summary import verdict as table_verdict
 from vitpe.data.classes import placeholder_names
 from vitpe.evaluation.report.mistakes import MistakeReport
 from vitpe.evaluation.report.summary import sweep_plots
 from vitpe.report.page import as_svg
-from vitpe.training.plots import plot_curves
+from vitpe.training.plots import PlotText, plot_curves
 
 TOP5_HEADING = "Top\u20115"
 
@@ -100,7 +101,7 @@ def test_the_page_shows_the_advice_and_then_methods_costs_and_maps(mislabelled_s
 def test_one_sources_plots_are_drawn_and_end_at_100_percent(mislabelled_sweep):
     results, _ = mislabelled_sweep
     plots = sweep_plots(results)
-    assert [plot.title for plot in plots] == ["Against size", "Against compute"]
+    assert [plot.title for plot in plots] == ["Against size", "Against measured latency", "Against compute"]
     for plot in plots:
         assert plot.figure.axes[0].get_ylim()[1] <= 100
         svg = as_svg(plot.figure)
@@ -113,7 +114,7 @@ def test_two_sources_get_a_line_each_and_a_plot_each(trained):
     results = vitpe.evaluate([trained, trained / "last.ckpt"], sizes=[8, 16], methods=["timm", "crop", "rescale"])
     plots = sweep_plots(results)
     # One line of each plot marks the native score.
-    assert [len(plot.figure.axes[0].lines) - 1 for plot in plots] == [2, 2, 3, 3]
+    assert [len(plot.figure.axes[0].lines) - 1 for plot in plots] == [2, 2, 2, 3, 3]
     assert b"trained/last.ckpt" in as_svg(plots[0].figure)
 
 
@@ -220,17 +221,17 @@ def inspect_grid(cells):
 
 def test_rounding_errors_are_not_drawn_as_a_pattern():
     nearly_constant = inspect_grid(1 + 1e-6 * torch.randn(6, 6, 8))
-    figures = {plot.title: plot.figure for plot in table_plots.structure_plots(nearly_constant)}
+    figures = {plot.title: plot.figure for plot in structure_plots(nearly_constant)}
     for title in ("Row norms", "The leading components", "Similarity to the neighbours, by position"):
         image = figures[title].axes[0].images[0]
         assert np.ptp(image.norm(image.get_array())) < 0.01
-    flat_curve = plot_curves({"a": ([0, 1], [0.8, 0.800001])}, {"a": ""}, "", "Mean cosine", "")
+    flat_curve = plot_curves({"a": ([0, 1], [0.8, 0.800001])}, {"a": ""}, PlotText("", "Mean cosine", ""))
     assert np.ptp(flat_curve.figure.axes[0].get_ylim()) > 0.1
 
 
 def test_inspect_gives_a_verdict_on_a_table(cli, trained):
     def verdict(cells):
-        return table_words.verdict(inspect_grid(cells).profile)[0]
+        return table_verdict(inspect_grid(cells).profile)[0]
 
     smooth = tiny_vit((24, 24), position="sincos").position.weight[0, 1:].view(6, 6, -1)
     assert "is smooth" in verdict(smooth)

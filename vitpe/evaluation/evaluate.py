@@ -19,7 +19,7 @@ from vitpe.checkpoints.source import Source
 from vitpe.choices import ALL_METHODS, PROBE_METHOD, check_methods
 from vitpe.config.resolve import resolve_data
 from vitpe.data.classes import are_output_indices, match_classes_to_outputs
-from vitpe.data.config import DataConfig
+from vitpe.data.config import PREPROCESSING_KEYS, DataConfig
 from vitpe.data.leakage import without_leaks
 from vitpe.data.readers.dataset import data_settings, require_labels
 from vitpe.data.split import DatasetSplits, Split
@@ -40,7 +40,7 @@ from vitpe.utils import distributed
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware, launch
 from vitpe.utils.private_paths import PathRedactor, common_folder, public_name, shareable_name
-from vitpe.utils.run_folder import lock_dir
+from vitpe.utils.run_folder import LAST, lock_dir
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -214,7 +214,7 @@ def score_models(
     next_step = suggest_next_step(
         advice,
         results,
-        models[advice.row.source],
+        models,
         context,
         is_val_limited=is_val_limited,
         num_train_images=len(splits.train or val),
@@ -293,11 +293,23 @@ def _command_context(
     overrides: Settings = {"model": architecture or {}, "data": data_overrides}
     if native_size:
         overrides["native_size"] = format_size(parse_size(native_size))
+    changes_the_model = bool(architecture or native_size or data_overrides.keys() & set(PREPROCESSING_KEYS))
     return CommandContext(
         in_memory=[name for name, source in sources.items() if source.in_memory],
         overrides=overrides,
         sources={name: source.name for name, source in sources.items()},
+        exported=[name for name, source in sources.items() if _is_exported(source) and not changes_the_model],
     )
+
+
+def _is_exported(source: Source) -> bool:
+    """Return whether a SOURCE is a published model, a model folder or ONNX, and not a run or a file of weights."""
+    if source.in_memory:
+        return False
+    path = Path(source.name.removeprefix("local-dir:")).expanduser()
+    if path.is_file():
+        return path.suffix == ".onnx"
+    return not (path / LAST).is_file()
 
 
 def _write_results(results: Results, folder: Path) -> None:

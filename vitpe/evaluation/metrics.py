@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,13 +15,14 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 
 from vitpe.evaluation.inference import coarser_grid, pool_to_grid
-from vitpe.evaluation.intervals import Outcome
+from vitpe.evaluation.intervals import Outcome, jackknife
 
 NUM_NEIGHBORS = 20
 _KNN_TEMPERATURE = 0.07
 _TOP_K = 5
 _NUM_CALIBRATION_BINS = 15
 _NUM_JACKKNIFE_BLOCKS = 20
+_MIN_TIMED_BATCHES = 3
 
 
 @dataclass
@@ -72,12 +74,44 @@ class PerImageScores:
         return float(scale * values.sum(dtype=np.float64) / len(values))
 
     def images_per_second(self) -> float:
-        """Return the throughput of one device. The slowest batch is left out, since the first pays for warming up."""
+        """Return the throughput of one device."""
+        seconds, batch_sizes = self._warm_timings()
+        return float(batch_sizes.sum() / seconds.sum())
+
+    def latency_interval(self) -> tuple[float, float] | None:
+        """Return the 95% interval of the milliseconds for each image, or None if too few batches were timed."""
+        seconds, batch_sizes = self._warm_timings()
+        if len(seconds) < _MIN_TIMED_BATCHES:
+            return None
+        # On a logarithmic scale, which keeps the interval above zero.
+        without_each_batch = np.log((seconds.sum() - seconds) / (batch_sizes.sum() - batch_sizes))
+        log_latency = jackknife(math.log(seconds.sum() / batch_sizes.sum()), without_each_batch)
+        return 1000 * math.exp(log_latency.low), 1000 * math.exp(log_latency.high)
+
+    def _warm_timings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the batches' seconds and sizes. The slowest is left out, since the first pays for warming up."""
         timings = sorted(zip(self.seconds, self.batch_sizes(), strict=True))
         if len(timings) > 1:
             timings.pop()
         seconds, batch_sizes = zip(*timings, strict=True)
-        return sum(batch_sizes) / sum(seconds)
+        return np.array(seconds), np.array(batch_sizes)
+
+    def chance_score(self, output_indices: Sequence[int] | None) -> float | None:
+        """Return the score that these predictions would be expected to get if they were shuffled among the images.
+
+        Args:
+            output_indices: For each class of the data, the index of the head's output. None for nearest neighbours.
+        """
+        if not self.has("top1"):
+            return None
+        labels = self.column("label")
+        if labels.ndim == 2:
+            # The average precision of a random ranking is the share of the images that have the class.
+            return float(100 * labels.sum() / max(labels[:, labels.any(0)].size, 1))
+        if output_indices is not None:
+            labels = np.array(output_indices)[labels]
+        num_predicted = np.bincount(self.column("prediction"), minlength=labels.max() + 1)
+        return float(100 * num_predicted[labels].mean() / len(labels))
 
     def balanced_top1(self) -> float | None:
         """Return the mean of the classes' accuracies, in percent. None unless each image has one label."""

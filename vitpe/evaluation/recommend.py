@@ -1,38 +1,35 @@
 """A sweep's advice in plain words: which size, by which method, whether to train, and the command to run next.
 
-A claim is made only if it stands after allowing for every comparison in the sweep. So all of them together are wrong at
-most one time in twenty, although the advice picks the best of many rows.
+`selection` chooses the rows, and this module words its choice.
 """
 
 import json
-import math
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from vitpe.choices import ADAPT_MIN_IMAGES, PROBE_METHOD
 from vitpe.data.config import PREPROCESSING_KEYS
-from vitpe.evaluation.intervals import critical_z, z_score
-from vitpe.evaluation.results import Difference, Row, SweepResults, has_native_cost, is_probe_sweep, list_sources
+from vitpe.evaluation.results import Row, SweepResults, has_native_cost, is_probe_sweep, list_sources
+from vitpe.evaluation.selection import (
+    TOLERANCE,
+    SignificanceTest,
+    Verdict,
+    candidates_by_size,
+    choose_rows,
+    is_near_chance,
+)
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_grid, format_size
 from vitpe.utils.atomic import unused_folder
 from vitpe.utils.run_folder import short_name
 from vitpe.utils.settings import Settings, flatten
 
-# Losing no more than this many points counts as holding the native score.
-TOLERANCE = 2.0
-# Beyond this many times the images, the estimate of how many would settle a verdict is mostly noise.
-_MAX_IMAGES_MULTIPLE = 100
-# With no such estimate, the suggested command scores this many times the images.
+# With no estimate of how many images would settle a verdict, the suggested command scores this many times the images.
 _DEFAULT_IMAGES_MULTIPLE = 10
 # Data settings that `vitpe adapt` has no use for.
 _SCORING_ONLY_KEYS = ("limit_val", "batch_size", "balance", "cache", "cache_side")
-
-# Whether a row is within the tolerance of the native score.
-Verdict = Literal["holds", "loses", "unclear"]
-_VERDICTS_BEST_FIRST = ("holds", "unclear", "loses")
 
 
 class Advice(NamedTuple):
@@ -40,7 +37,7 @@ class Advice(NamedTuple):
 
     Attributes:
         lines: The headline, and then a line for each size and for each comparison of sources.
-        verdict: The verdict on `row`.
+        verdict: The verdict on `row`. It is unclear for a model that is near chance.
         row: What the next step is about: the row to use if it holds, to settle if it is unclear, or else to train.
         images_needed: How many images would settle an unclear verdict, if any likely number would.
     """
@@ -57,13 +54,15 @@ def recommend(results: SweepResults) -> Advice:
     test = SignificanceTest(results)
     name_source = len(list_sources(results)) > 1
 
-    best_rows = []
+    best_rows = list(choose_rows(results).values())
+    if is_near_chance(native, results.chance):
+        return Advice(_describe_chance(results, best_rows, name_source), "unclear", native)
+
+    candidates = candidates_by_size(results)
     lines = []
-    for size, rows in _candidates_by_size(results).items():
-        best = _pick_best_row(rows, test)
-        best_rows.append(best)
-        if size != native.size or name_source:
-            lines.append(_describe_best_row(best, rows[0], test, name_source))
+    for best in best_rows:
+        if best.size != native.size or name_source:
+            lines.append(_describe_best_row(best, candidates[best.size], test, name_source))
     lines += _compare_sources(results, test)
 
     cheaper = [row for row in best_rows if row.gflops < native.gflops]
@@ -99,90 +98,36 @@ def recommend(results: SweepResults) -> Advice:
     return Advice([headline, *lines], "holds", native)
 
 
-class SignificanceTest:
-    """A two-sided test of a sweep's differences, with Bonferroni's correction for the number of them."""
-
-    def __init__(self, results: SweepResults) -> None:
-        self.native = results.native
-        num_comparisons = sum(bool(row.versus_reference) + bool(row.versus_baseline) for row in results.rows)
-        self.critical_z = critical_z(num_comparisons)
-
-    def sign(self, difference: Difference | None, margin: float = 0.0) -> int:
-        """Return 1 if a difference is significantly above `margin` points, -1 if significantly below, and else 0."""
-        if difference is None:
-            return 0
-        z = z_score(difference, self.native.n, margin)
-        if z > self.critical_z:
-            return 1
-        if z < -self.critical_z:
-            return -1
-        return 0
-
-    def verdict(self, row: Row) -> Verdict:
-        """Return whether a row stays within the tolerance of the native score."""
-        if row.versus_reference is None:
-            return "holds" if row.source == self.native.source else "unclear"
-        sign = self.sign(row.versus_reference, margin=-TOLERANCE)
-        if sign > 0:
-            return "holds"
-        if sign < 0:
-            return "loses"
-        return "unclear"
-
-    def images_needed(self, row: Row) -> int | None:
-        """Estimate how many images would settle a row's verdict, if its difference stays as it is.
-
-        Returns:
-            The number, rounded up to two digits. None if the row is too near the tolerance for any likely number.
-        """
-        if row.versus_reference is None:
-            return None
-        z = abs(z_score(row.versus_reference, row.n, margin=-TOLERANCE))
-        # A z-score grows with the square root of the number of images.
-        if z * math.sqrt(_MAX_IMAGES_MULTIPLE) < self.critical_z:
-            return None
-        num_images = row.n * (self.critical_z / z) ** 2
-        step = 10 ** max(int(math.log10(num_images)) - 1, 0)
-        return math.ceil(num_images / step) * step
-
-
-def _candidates_by_size(results: SweepResults) -> dict[Size, list[Row]]:
-    """Return the rows that could be recommended at each size, smallest size first."""
-    # Without labels, a source whose outputs mean other things cannot be compared with the first.
-    comparable = [row for row in results.rows if row.source == results.native.source or row.versus_reference]
-    candidates: dict[Size, list[Row]] = {}
-    for row in sorted(comparable, key=lambda row: math.prod(row.size)):
-        candidates.setdefault(row.size, []).append(row)
-    for size, rows in candidates.items():
-        # `patch` and `rescale` cost the native compute, so they are the answer only where nothing else was tried.
-        candidates[size] = [row for row in rows if not has_native_cost(row)] or rows
-    return candidates
-
-
-def _pick_best_row(rows: list[Row], test: SignificanceTest) -> Row:
-    """Pick among the rows with the best verdict. The first row, the baseline, wins unless it is clearly beaten."""
-    best_verdict = min((test.verdict(row) for row in rows), key=_VERDICTS_BEST_FIRST.index)
-    contenders = [row for row in rows if test.verdict(row) == best_verdict]
-    above_baseline = [row for row in contenders if test.sign(row.versus_baseline) > 0]
-    if above_baseline:
-        return max(above_baseline, key=lambda row: row.score)
-    if contenders[0] is rows[0]:
-        return rows[0]
-    return max(contenders, key=lambda row: row.score)
-
-
 def _row_name(row: Row, name_source: bool) -> str:
     return f"{row.source} by {row.method}" if name_source else row.method
 
 
-def _describe_best_row(best: Row, baseline: Row, test: SignificanceTest, name_source: bool) -> str:
-    """Say which method to use at one size, and whether that size needs training."""
+def _describe_chance(results: SweepResults, best_rows: list[Row], name_source: bool) -> list[str]:
+    """Say that the native score is no standard for other sizes, and name any row that does clearly better."""
+    native = results.native
+    lines = [
+        f"At {format_size(native.size)}, {native.source} scores {native.score:.1f}% {native.measure}, where guessing "
+        f"scores {results.chance:.1f}%. That is too near chance for any advice on sizes."
+    ]
+    for row in best_rows:
+        if not is_near_chance(row, results.chance):
+            lines.append(f"At {format_size(row.size)}, {_row_name(row, name_source)} scores {row.score:.1f}%.")
+    return lines
+
+
+def _describe_best_row(best: Row, rows: list[Row], test: SignificanceTest, name_source: bool) -> str:
+    """Say which of one size's rows to use, whether it needs training, and why a higher score is passed over."""
+    baseline = rows[0]
     choice = "a probe scores" if best.method == PROBE_METHOD else f"use {_row_name(best, name_source)}:"
     line = f"At {format_size(best.size)}, {choice} {best.score:.1f}% {test.native.measure}"
     if best.versus_baseline and test.sign(best.versus_baseline) > 0:
         line += f", {best.versus_baseline.points:.1f} points above {_row_name(baseline, name_source)}"
     if best.method == "auto" and best.settings:
         line += f" (export with {' '.join(_export_flags(best))})"
+    highest = max(rows, key=lambda row: row.score)
+    if round(highest.score, 1) > round(best.score, 1):
+        reason = "is less sure to hold" if test.sign(highest.versus_baseline) > 0 else "is not clearly better"
+        line += f" ({_row_name(highest, name_source)}, at {highest.score:.1f}%, {reason})"
     return f"{line}. {_describe_verdict(best, test)}"
 
 
@@ -238,6 +183,7 @@ class CommandContext:
         in_memory: The names of the models that no command can open. For those, a Python call is suggested.
         overrides: The user's `model` and `data` settings, and `native_size`.
         sources: The SOURCE behind each model's name, where the name leaves out its path.
+        exported: The names of the models that another library loads as they were scored, with no export.
         probe_source: The SOURCE that the probes of a sweep were fitted on. None for a model in memory.
         probe_overrides: The settings that the user gave to that fine-tune, nested by section.
     """
@@ -245,6 +191,7 @@ class CommandContext:
     in_memory: Collection[str] = ()
     overrides: Settings = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
+    exported: Collection[str] = ()
     probe_source: str | None = None
     probe_overrides: Settings = field(default_factory=dict)
 
@@ -278,7 +225,7 @@ def _is_plain(value: Any) -> bool:
 def suggest_next_step(
     advice: Advice,
     results: SweepResults,
-    model: ViT,
+    models: Mapping[str, ViT],
     context: CommandContext,
     *,
     is_val_limited: bool,
@@ -286,35 +233,45 @@ def suggest_next_step(
 ) -> str:
     """Return the line that ends the advice: a command, or a Python call, that exports, trains or scores more images.
 
+    Only a line that has one starts with "Next: ".
+
     Args:
         advice: The sweep's advice.
         results: The sweep.
-        model: The model of the advice's row, at its native size.
+        models: Its models by name, at their native sizes.
         context: What a command has to repeat.
         is_val_limited: Whether `data.limit_val` left images unscored.
         num_train_images: How many images there are to learn from.
     """
+    if is_near_chance(results.native, results.chance):
+        return "Train the model further, or check that the labels and the preprocessing are those that it learned."
+
+    # Training is advised only after a clear loss. Otherwise the native size is the one that is known to hold.
+    is_probe = is_probe_sweep(results)
     row = advice.row
+    verdict = advice.verdict
+    if (verdict == "unclear" and not is_val_limited) or (verdict == "loses" and is_probe):
+        row = results.native
+        verdict = "holds"
+    model = models[row.source]
+    size = format_size(row.size)
     as_python = row.source in context.in_memory or results.native.source in context.in_memory
     as_python = as_python or not all(_is_plain(value) for _, value in flatten(context.overrides))
     num_images = advice.images_needed or _DEFAULT_IMAGES_MULTIPLE * results.images
-    if is_probe_sweep(results):
-        if advice.verdict == "holds" and row.size != model.size:
-            step = _probe_step({"size": format_size(row.size)}, context, as_python)
-        elif advice.verdict == "unclear" and is_val_limited:
-            settings = {"size": format_size(model.size), "sweep.sizes": [format_size(row.size)]}
-            step = _probe_step(settings | {"data.limit_val": num_images}, context, as_python)
-        else:
-            step = _export_step(results.native, model, context, as_python)
-    elif advice.verdict == "holds":
-        step = _export_step(row, model, context, as_python)
-    elif advice.verdict == "loses":
-        step = _training_step(row, model, num_train_images, context, as_python)
-    elif is_val_limited:
+
+    if verdict == "unclear" and is_probe:
+        changes = {"size": format_size(model.size), "sweep.sizes": [size], "data.limit_val": num_images}
+        step = _probe_step(changes, context, as_python)
+    elif verdict == "unclear":
         step = _evaluation_step(row, num_images, context, as_python)
+    elif verdict == "loses":
+        step = _training_step(row, model, num_train_images, context, as_python)
+    elif row.method == PROBE_METHOD:
+        step = _probe_step({"size": size}, context, as_python)
+    elif row.size == model.size and row.source in context.exported:
+        return f"Use {row.source} as it is, at size {size}."
     else:
-        # Training is advised only after a clear loss. The native size is the one that is known to hold.
-        step = _export_step(results.native, model, context, as_python)
+        step = _export_step(row, model, context, as_python)
     return f"Next: {step}"
 
 

@@ -56,6 +56,7 @@ class Row:
         balanced_top1: The mean of the classes' accuracies, which a large class cannot carry.
         map: Where an image may have several labels, the mean average precision. Rows are then compared by it, and
             `top1` is how often the best guess is one of the image's labels.
+        latency_interval: The 95% interval of `latency`, from how the batches' times vary. None with too few batches.
     """
 
     source: str
@@ -81,6 +82,7 @@ class Row:
     map_interval: tuple[float, float] | None = None
     versus_reference: Difference | None = None
     patch_agreement: float | None = None
+    latency_interval: tuple[float, float] | None = None
 
     @property
     def score(self) -> float:
@@ -105,6 +107,11 @@ class Row:
         """The 95% interval of `score`. Agreement has none."""
         return self.map_interval or self.top1_interval
 
+    @property
+    def latency(self) -> float:
+        """The measured milliseconds of the forward pass for each image, in the sweep's batches."""
+        return 1000 / self.images_per_second
+
 
 @dataclass
 class TrainingSummary:
@@ -128,6 +135,8 @@ class SweepResults:
         before: For a fine-tune, the source at the new size before any training.
         change: For a fine-tune, what the last weights gain over `before`.
         classes: How many classes the native model chose among.
+        chance: The score of guesses that ignore the image, and give each class as often as the native model does.
+        unequal_classes: Whether some classes have clearly more images in the split than others.
     """
 
     rows: list[Row]
@@ -145,6 +154,8 @@ class SweepResults:
     training: TrainingSummary | None = None
     change: Difference | None = None
     classes: int | None = None
+    chance: float | None = None
+    unequal_classes: bool = False
 
 
 def has_native_cost(row: Row) -> bool:
@@ -165,16 +176,3 @@ def list_sizes(results: SweepResults) -> list[Size]:
 def list_sources(results: SweepResults) -> list[str]:
     """Return the names of the rows' sources, in the order that they were given."""
     return list(dict.fromkeys(row.source for row in results.rows))
-
-
-def best_row_by_size(results: SweepResults, source: str | None = None) -> dict[Size, Row]:
-    """Return a source's best row at each size, smallest size first. By default, it is the first source's.
-
-    Only methods whose compute follows the size count.
-    """
-    source = source or results.native.source
-    rows = [row for row in results.rows if row.source == source and not has_native_cost(row)]
-    best_rows = {}
-    for size in sort_by_area(row.size for row in rows):
-        best_rows[size] = max((row for row in rows if row.size == size), key=lambda row: row.score)
-    return best_rows

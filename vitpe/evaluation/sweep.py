@@ -38,6 +38,8 @@ _MAX_CPU_BATCH_FLOPS = 1e12
 _MIN_CPU_BATCH_SIZE = 16
 # Two models are related if the cosine between their last weight matrices is above this.
 _RELATED_WEIGHTS_COSINE = 0.5
+# Classes count as equal in size if the smallest is within this share of the largest.
+_EQUAL_CLASSES_TOLERANCE = 0.1
 
 
 @dataclass
@@ -203,6 +205,8 @@ class Sweep:
             partial=interrupted,
             masked_logits=self.mask_logits,
             unreadable=sorted(chain.from_iterable(distributed.all_gather(self._unreadable))),
+            chance=self._reference.scores.chance_score(self._reference.source.output_indices),
+            unequal_classes=_has_unequal_classes(split),
         )
 
     def native_outcome(self) -> Outcome:
@@ -350,6 +354,7 @@ class Sweep:
             versus_native=_difference(variant, variant.native),
             balanced_top1=scores.balanced_top1(),
             patch_agreement=scores.mean("patch_agreement"),
+            latency_interval=scores.latency_interval(),
         )
         if has_labels:
             row.top1_interval = accuracy_interval(scores.in_split_order("top1"), scores.groups_in_split_order())
@@ -371,6 +376,14 @@ def _difference(variant: _Variant, other: _Variant) -> Difference | None:
     if variant is other:
         return None
     return compare_outcomes(variant.scores.outcome(), other.scores.outcome())
+
+
+def _has_unequal_classes(split: Split) -> bool:
+    """Return whether the classes differ in size by more than a limit or a few left-out images would make them."""
+    if not split.has_labels or split.multi_label:
+        return False
+    _, counts = np.unique(split.labels, return_counts=True)
+    return bool(counts.max() - counts.min() > max(1, _EQUAL_CLASSES_TOLERANCE * counts.max()))
 
 
 def _mask_absent_classes(logits: Tensor, output_indices: Sequence[int] | None) -> Tensor:

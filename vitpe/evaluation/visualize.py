@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from vitpe.data.eval_batches import EvalBatches, EvalTransform
 from vitpe.data.split import Split
 from vitpe.evaluation.inference import tokens_to_feature_map
-from vitpe.evaluation.results import Row, SweepResults, best_row_by_size
+from vitpe.evaluation.results import Row, SweepResults
+from vitpe.evaluation.selection import choose_rows
 from vitpe.evaluation.sweep import ScoredRow
 from vitpe.models.vit import ViT
 from vitpe.report.page import to_data_uri
@@ -146,12 +147,14 @@ class _AttentionRecorder(TorchFunctionMode):
 
 
 def _choose_other_rows(results: SweepResults, scored_rows: Sequence[ScoredRow]) -> list[ScoredRow]:
-    """Return the first source's best row at a few sizes other than the native one, spread evenly over the sweep."""
-    best_rows = best_row_by_size(results)
+    """Return the first source's chosen row at a few sizes other than the native one, spread evenly over the sweep."""
+    chosen = choose_rows(results, results.native.source)
     candidates = [
         scored
-        for scored in scored_rows[1:]
-        if scored.row is best_rows.get(scored.row.size) and scored.row.size != results.native.size
+        for size, row in chosen.items()
+        for scored in scored_rows
+        # With `rescale`, the model sees the native size again.
+        if scored.row is row and size != results.native.size and row.method != "rescale"
     ]
     num_rows = min(len(candidates), _MAX_MAPPED_SIZES - 1)
     indices = np.unique(np.linspace(0, len(candidates) - 1, num_rows).round().astype(int))

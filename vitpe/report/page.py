@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from vitpe.sizes import Size, format_size
 from vitpe.utils.atomic import write_atomically
@@ -21,6 +22,8 @@ _MARKERS = "osD^vPX*"
 _LINE_STYLES = ("-", "--", "-.")
 
 _CHART_WIDTH_INCHES = 5
+_JPEG_WIDTH_PIXELS = 800
+_JPEG_QUALITY = 80
 _MIN_PERCENT_RANGE = 5
 _MAX_HORIZONTAL_TICKS = 7
 _MAX_LEGEND_COLUMNS = 4
@@ -73,7 +76,9 @@ class Plot(NamedTuple):
 
     @property
     def data_uri(self) -> str:
-        """The figure as SVG, for the `src` of an `<img>`."""
+        """The figure for the `src` of an `<img>`. It is SVG, unless it shows photos, which SVG would hold whole."""
+        if _shows_photos(self.figure):
+            return to_data_uri(_as_jpeg(self.figure), "image/jpeg")
         return to_data_uri(as_svg(self.figure), "image/svg+xml")
 
 
@@ -82,6 +87,19 @@ def as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
+
+
+def _as_jpeg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    dpi = _JPEG_WIDTH_PIXELS / figure.get_figwidth()
+    figure.savefig(buffer, format="jpeg", dpi=dpi, pil_kwargs={"quality": _JPEG_QUALITY})
+    return buffer.getvalue()
+
+
+def _shows_photos(figure: Figure) -> bool:
+    """Return whether a figure has an image in its own colours or in grey. Any other is a heat map."""
+    images = figure.findobj(AxesImage)
+    return any(len(image.get_shape()) == 3 or image.get_cmap().name in ("gray", "grey") for image in images)
 
 
 def new_chart(xlabel: str, ylabel: str, height: float = 3.4) -> tuple[Figure, Axes]:

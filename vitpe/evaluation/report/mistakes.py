@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vitpe.evaluation.error_analysis import Predictions, TopPredictions
-from vitpe.evaluation.results import SweepResults, best_row_by_size
+from vitpe.evaluation.results import SweepResults
+from vitpe.evaluation.selection import choose_rows
 from vitpe.sizes import format_size
 
 _MAX_MATRIX_CLASSES = 20
@@ -56,7 +57,7 @@ class MistakeReport:
     """The native model's mistakes on labelled images, and the classes that other sizes hurt.
 
     Attributes:
-        other_sizes: The predictions of the first source's best row at each size but the native one.
+        other_sizes: The predictions of the first source's chosen row at each size but the native one.
         recall_changes: What each of those gains over the native size.
     """
 
@@ -67,9 +68,10 @@ class MistakeReport:
         self.confusions = predictions.confusions()
         self.num_wrong = int((~predictions.hits(predictions.native)).sum())
 
-        best_rows = [row for size, row in best_row_by_size(results).items() if size != results.native.size]
-        self.other_sizes = [next(top for top in predictions.rows if top.row is row) for row in best_rows]
-        self.recall_changes = [predictions.recall_change(top, num_rows=len(best_rows)) for top in self.other_sizes]
+        chosen = choose_rows(results, results.native.source)
+        other_rows = [row for size, row in chosen.items() if size != results.native.size]
+        self.other_sizes = [next(top for top in predictions.rows if top.row is row) for row in other_rows]
+        self.recall_changes = [predictions.recall_change(top, num_rows=len(other_rows)) for top in self.other_sizes]
 
     def headline(self) -> str:
         """Name the commonest mistake or, for multi-label data, the class that is missed most."""

@@ -14,7 +14,16 @@ from vitpe.evaluation.error_analysis import ErrorAnalysis
 from vitpe.evaluation.intervals import Outcome
 from vitpe.evaluation.report import summary
 from vitpe.evaluation.report.mistakes import MistakeReport, class_csv_rows, image_csv_rows
-from vitpe.evaluation.results import FORMAT, Row, SweepResults, has_native_cost, list_sizes, list_sources
+from vitpe.evaluation.results import (
+    FORMAT,
+    Row,
+    SweepResults,
+    has_native_cost,
+    is_probe_sweep,
+    list_sizes,
+    list_sources,
+)
+from vitpe.evaluation.selection import SignificanceTest
 from vitpe.preprocessing import Preprocessing
 from vitpe.report.page import Plot, render_page
 from vitpe.report.text import write_csv
@@ -106,6 +115,9 @@ class Results(SweepResults):
             method_descriptions={row.method: METHOD_DESCRIPTIONS[row.method] for row in self.rows},
             preprocessing={row.source: Preprocessing(**row.preprocessing) for row in self.rows},
             extra_columns=_extra_columns(self),
+            is_probe_sweep=is_probe_sweep(self),
+            advised_rows=summary.advised_rows(self),
+            significance=SignificanceTest(self),
             plots=summary.sweep_plots(self),
             training_plots=self.training_plots,
             error_analysis=self.error_analysis,
@@ -148,6 +160,8 @@ def _extra_columns(results: SweepResults) -> list[_Column]:
     if native.calibration_error is not None:
         explanation = "By how many points the model's confidence misses its accuracy."
         columns.append(_Column("Calibration error", "calibration_error", explanation))
+    if summary.is_native_only(results):
+        return columns
     if native.top1 is not None:
         explanation = (
             "How often the class is the native size's. With no classifier, 100 times the cosine of the features."

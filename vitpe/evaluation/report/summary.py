@@ -1,20 +1,14 @@
 """A sweep's scores by size and method, grouped and worded alike in the terminal, the plots and the page."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
-from vitpe.evaluation.results import (
-    NATIVE_COST_METHODS,
-    Row,
-    SweepResults,
-    best_row_by_size,
-    has_native_cost,
-    list_sizes,
-    list_sources,
-)
+from vitpe.evaluation.results import NATIVE_COST_METHODS, Row, SweepResults, has_native_cost, list_sizes, list_sources
+from vitpe.evaluation.selection import choose_rows, is_near_chance
 from vitpe.report.page import Plot, add_legend, legend_label, line_styles, new_chart, set_percent_axis, set_size_ticks
 from vitpe.report.text import new_terminal_table, render_terminal_table
 from vitpe.sizes import Size, format_grid, format_size
@@ -22,6 +16,8 @@ from vitpe.utils.console import printable
 
 # Balanced accuracy is shown if it differs from top-1 by more than this many points, which one decimal hides.
 _MIN_BALANCED_GAP = 0.05
+# A logarithmic axis whose ends are nearer than this factor would have too few ticks at 1, 2 and 5.
+_MIN_LOG_TICKS_RATIO = 6
 # The terminal's columns, in characters.
 _MIN_NAME_WIDTH = 12
 _MIN_NUMBER_WIDTH = 7
@@ -46,29 +42,30 @@ def format_for_terminal(results: SweepResults, findings: Sequence[str] = ()) -> 
 
 
 def sweep_plots(results: SweepResults) -> list[Plot]:
-    """Plot the score against size and against compute.
+    """Plot the score against size, latency and compute.
 
-    One source gets a line for each method. Several are compared at their best, and then each has a plot of its methods.
+    One source gets a line for each method. Several get a line each, by the method that is chosen at each size, and
+    then each has a plot of its methods.
     """
+    if is_native_only(results):
+        return []
     sources = list_sources(results)
     if len(sources) == 1:
         series = group_into_series(results)
-        return [
-            _plot_against_size(results, series, "Against size"),
-            _plot_against_compute(results, series, "Against compute"),
-        ]
-
-    best_rows = {source: best_row_by_size(results, source) for source in sources}
-    # A source that was scored only by `patch` or `rescale` has no best row.
-    series = {source: rows for source, rows in best_rows.items() if rows} or group_into_series(results)
+        title = "Against size"
+    else:
+        series = {source: choose_rows(results, source) for source in sources}
+        title = "Each source by its chosen method"
     plots = [
-        _plot_against_size(results, series, "Each source by its best method, against size"),
-        _plot_against_compute(results, series, "The same, against compute"),
+        _plot_against_size(results, series, title),
+        _plot_against_latency(results, series),
+        _plot_against_compute(results, series),
     ]
-    for source in sources:
-        by_method = group_into_series(results, source)
-        if len(by_method) > 1:
-            plots.append(_plot_against_size(results, by_method, f"The methods of {source}"))
+    if len(sources) > 1:
+        for source in sources:
+            by_method = group_into_series(results, source)
+            if len(by_method) > 1:
+                plots.append(_plot_against_size(results, by_method, f"The methods of {source}"))
     return plots
 
 
@@ -81,6 +78,24 @@ def group_into_series(results: SweepResults, source: str | None = None) -> Serie
         name = f"{row.source}, {row.method}" if has_several_sources else row.method
         series.setdefault(name, {})[row.size] = row
     return series
+
+
+def is_native_only(results: SweepResults) -> bool:
+    """Return whether one model was scored at its native size alone, so that there is nothing to compare."""
+    return len(list_sources(results)) == 1 and list_sizes(results) == [results.native.size]
+
+
+def advised_rows(results: SweepResults) -> list[Row]:
+    """Return the rows that the advice names, at those sizes where it had a choice. The tables mark them."""
+    if is_near_chance(results.native, results.chance):
+        return []
+    has_several_sources = len(list_sources(results)) > 1
+    return [
+        row
+        for size, row in choose_rows(results).items()
+        if sum(other.size == size for other in results.rows) > 1
+        and (size != results.native.size or has_several_sources)
+    ]
 
 
 def describe_metric(results: SweepResults) -> str:
@@ -116,7 +131,7 @@ def format_settings(row: Row) -> str:
 
 def is_unbalanced(results: SweepResults) -> bool:
     """Return whether balanced accuracy is worth showing. With classes of equal size, it is top-1 again."""
-    return any(
+    return results.unequal_classes and any(
         row.balanced_top1 is not None and abs(row.balanced_top1 - row.score) > _MIN_BALANCED_GAP for row in results.rows
     )
 
@@ -139,10 +154,15 @@ def _format_scores(results: SweepResults) -> str:
     table.add_column("size", overflow="fold")
     for size in sizes:
         table.add_column(format_size(size), justify="right", no_wrap=True)
+    advised = advised_rows(results)
 
     def add_line(title: str, rows: dict[Size, Row], attribute: str, number_format: str) -> None:
-        values = [getattr(rows[size], attribute) if size in rows else None for size in sizes]
-        table.add_row(title, *("-" if value is None else format(value, number_format) for value in values))
+        cells = []
+        for size in sizes:
+            value = getattr(rows[size], attribute) if size in rows else None
+            mark = "*" if attribute == "score" and rows.get(size) in advised else ""
+            cells.append("-" if value is None else f"{mark}{value:{number_format}}")
+        table.add_row(title, *cells)
 
     for name, rows in group_into_series(results).items():
         add_line(printable(name), rows, "score", ".1f")
@@ -166,9 +186,12 @@ def _explain_scores(results: SweepResults) -> list[str]:
     lines = []
     half_widths = [(row.interval[1] - row.interval[0]) / 2 for row in results.rows if row.interval]
     if half_widths:
-        lines.append(
-            f"One score is good to {max(half_widths):.1f} points either way (95%). Methods are compared image by image."
-        )
+        line = f"One score is good to {max(half_widths):.1f} points either way (95%)."
+        if not is_native_only(results):
+            line += " Scores are compared image by image."
+        lines.append(line)
+    if advised_rows(results):
+        lines.append("* marks the one to use at each size: the first, unless another is clearly better.")
     if is_unbalanced(results):
         lines.append("The classes differ in size. Balanced accuracy is the mean of their own accuracies.")
     if _shows_patch_agreement(results):
@@ -184,37 +207,77 @@ def _explain_scores(results: SweepResults) -> list[str]:
 
 
 def _plot_against_size(results: SweepResults, series: Series, title: str) -> Plot:
-    figure, axes = _plot_scores(results, series, against_size=True)
-    set_size_ticks(axes, list_sizes(results))
+    sizes = list_sizes(results)
+    figure, axes = _plot_scores(results, series, "Image size (pixels)", lambda row: sizes.index(row.size))
+    set_size_ticks(axes, sizes)
     return Plot(title, figure, "A flat line holds its score across sizes; vertical bars are 95% intervals.")
 
 
-def _plot_against_compute(results: SweepResults, series: Series, title: str) -> Plot:
-    figure, axes = _plot_scores(results, series, against_size=False)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.xaxis.set_minor_locator(NullLocator())
-    return Plot(title, figure, "Higher and further left is better. GFLOPs are billions of operations.")
+def _plot_against_latency(results: SweepResults, series: Series) -> Plot:
+    figure, axes = _plot_scores(
+        results, series, "Milliseconds per image", lambda row: row.latency, lambda row: row.latency_interval
+    )
+    _use_log_x_axis(axes)
+    _label_sizes(axes, series)
+    caption = (
+        f"The forward pass as it was timed here ({results.hardware}), in batches and without decoding. "
+        "Bars are 95% intervals, and labels are sizes."
+    )
+    return Plot("Against measured latency", figure, caption)
 
 
-def _plot_scores(results: SweepResults, series: Series, against_size: bool) -> tuple[Figure, Axes]:
-    """Draw a line for each series: against evenly spaced sizes, with the intervals, or else against GFLOPs."""
+def _plot_against_compute(results: SweepResults, series: Series) -> Plot:
+    figure, axes = _plot_scores(results, series, "GFLOPs per image", lambda row: row.gflops)
+    _use_log_x_axis(axes)
+    return Plot("Against compute", figure, "Higher and further left is better. GFLOPs are billions of operations.")
+
+
+def _plot_scores(
+    results: SweepResults,
+    series: Series,
+    xlabel: str,
+    x_of: Callable[[Row], float],
+    x_interval_of: Callable[[Row], tuple[float, float] | None] | None = None,
+) -> tuple[Figure, Axes]:
+    """Draw a line for each series, with its intervals. `x_of` and `x_interval_of` place a row on the x axis."""
     sizes = list_sizes(results)
-    xlabel = "Image size (pixels)" if against_size else "GFLOPs per image"
     # The legend is below the plot, and grows with the number of lines.
     figure, axes = new_chart(xlabel, describe_metric(results), height=3.4 + 0.1 * len(series))
     axes.axhline(results.native.score, color="0.55", linestyle=":", linewidth=1, label=legend_label("native size"))
     for (name, row_by_size), style in zip(series.items(), line_styles(), strict=False):
         rows = [row_by_size[size] for size in sizes if size in row_by_size]
-        x = [sizes.index(row.size) if against_size else row.gflops for row in rows]
+        x = [x_of(row) for row in rows]
+        scores = [row.score for row in rows]
         if name in NATIVE_COST_METHODS:
             name += " (saves no compute)"
             style |= {"color": "0.6", "linewidth": 1}
-        axes.plot(x, [row.score for row in rows], label=legend_label(name), **style)
-        if against_size:
-            lows, highs = zip(*(row.interval or (row.score, row.score) for row in rows), strict=True)
-            axes.vlines(x, lows, highs, color=style["color"], alpha=0.4)
+        axes.plot(x, scores, label=legend_label(name), **style)
+
+        bar_style: dict[str, Any] = {"color": style["color"], "alpha": 0.4}
+        lows, highs = zip(*(row.interval or (row.score, row.score) for row in rows), strict=True)
+        axes.vlines(x, lows, highs, **bar_style)
+        if x_interval_of is not None:
+            lefts, rights = zip(*(x_interval_of(row) or (x_of(row), x_of(row)) for row in rows), strict=True)
+            axes.hlines(scores, lefts, rights, **bar_style)
     set_percent_axis(axes)
     add_legend(figure)
     return figure, axes
+
+
+def _label_sizes(axes: Axes, series: Series) -> None:
+    """Write each size beside its highest point."""
+    rows = [row for row_by_size in series.values() for row in row_by_size.values() if not has_native_cost(row)]
+    for size in dict.fromkeys(row.size for row in rows):
+        highest = max((row for row in rows if row.size == size), key=lambda row: row.score)
+        point = (highest.latency, highest.score)
+        axes.annotate(format_size(size), point, (-4, 4), textcoords="offset points", ha="right", size=8, color="0.3")
+
+
+def _use_log_x_axis(axes: Axes) -> None:
+    axes.set_xscale("log")
+    axes.margins(x=0.1)
+    left, right = axes.get_xlim()
+    is_wide = right / left >= _MIN_LOG_TICKS_RATIO
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if is_wide else MaxNLocator(5))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
