@@ -7,6 +7,7 @@ from typing import Any
 import docstring_parser
 
 import vitpe
+from vitpe.evaluation.predict import PredictionResults
 from vitpe.evaluation.report.results import Results
 from vitpe.evaluation.results import Row
 from vitpe.exporters.export import Export
@@ -20,7 +21,7 @@ package is internal. [The guide](python.md) shows them in use. A wrong argument 
 `scripts/python_reference.py` writes this page.
 """
 # The classes that public functions return, and that users do not construct.
-RETURNED_CLASSES = (ViT, Results, Row, Run, Export)
+RETURNED_CLASSES = (ViT, Results, Row, Run, Export, PredictionResults)
 # The methods and properties that the page lists for each class.
 PUBLIC_MEMBERS = {
     "ViT": (
@@ -30,6 +31,14 @@ PUBLIC_MEMBERS = {
         "pretrained_cfg",
         "forward_features",
         "forward_head",
+        "forward_intermediates",
+        "feature_info",
+        "no_weight_decay",
+        "group_matcher",
+        "get_classifier",
+        "reset_classifier",
+        "prune_intermediate_layers",
+        "set_input_size",
         "set_grad_checkpointing",
     ),
     "Results": ("save",),

@@ -54,7 +54,7 @@ def test_the_example_scripts_run(stripes, trained, capsys):
     assert "(3, 8, 8)" in run("finetune_and_shrink.py", stripes, trained, 16, 0.02)
     run("own_loop.py", stripes / "train", 1)
     assert vitpe.load("focal").classes == ("across", "down", "plain")
-    assert len(list((ROOT / "examples").glob("*.py"))) == 3
+    assert len(list((ROOT / "examples").glob("*.py"))) == 4
 
 
 @pytest.mark.parametrize(

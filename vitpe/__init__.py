@@ -10,11 +10,13 @@ from vitpe.utils.console import configure_logging
 
 if TYPE_CHECKING:
     from vitpe.adaptation.adapt import adapt
+    from vitpe.checkpoints.load import from_timm
     from vitpe.checkpoints.pos_embed import load_table
     from vitpe.data.datamodule import ImageDataModule
     from vitpe.data.named_datamodules import CIFAR10DataModule, CIFAR100DataModule, ImageNetDataModule
     from vitpe.evaluation.evaluate import evaluate
     from vitpe.evaluation.load import load
+    from vitpe.evaluation.predict import predict
     from vitpe.exporters.export import export, to_timm
     from vitpe.position import resize_table
     from vitpe.preprocessing import Preprocessing
@@ -34,8 +36,10 @@ __all__ = [
     "evaluate",
     "export",
     "finetune",
+    "from_timm",
     "load",
     "load_table",
+    "predict",
     "resize_table",
     "to_timm",
     "train",
@@ -54,8 +58,10 @@ _MODULES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
     "finetune": "training.train",
+    "from_timm": "checkpoints.load",
     "load": "evaluation.load",
     "load_table": "checkpoints.pos_embed",
+    "predict": "evaluation.predict",
     "resize_table": "position",
     "to_timm": "exporters.export",
     "train": "training.train",

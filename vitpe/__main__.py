@@ -1,3 +1,5 @@
+"""`python -m vitpe`, which runs the command line."""
+
 import sys
 
 from vitpe.cli.main import main

@@ -285,3 +285,18 @@ def test_a_timm_model_is_fine_tuned_and_adapted(stripes):
     stock.reset_classifier(0)
     assert vitpe.adapt(stock, stripes, size=12, steps=1).size == (12, 12)
     assert all(torch.equal(weight, before[key]) for key, weight in stock.state_dict().items())
+
+
+def test_load_create_model_and_evaluate_take_what_is_in_memory(stripes):
+    stock = tiny_timm(num_classes=2)
+    assert_same_outputs(vitpe.from_timm(stock)(IMAGES), stock(IMAGES))
+    assert vitpe.load(stock, size=24, classes=["a", "b"]).classes == ("a", "b")
+    assert_same_outputs(vitpe.create_model(stock, pretrained=True)(IMAGES), stock(IMAGES))
+    assert vitpe.create_model(stock, pretrained=True, size=24, num_classes=5).num_classes == 5
+    with pytest.raises(UserError, match="add pretrained=True"):
+        vitpe.create_model(stock)
+    assert vitpe.evaluate(tiny_vit(classes=()).state_dict(), stripes, sizes=[16]).native.n == 60
+
+    stock.head = nn.Sequential(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 2))
+    brief = {"data.dataset": str(stripes), "trainer.max_steps": 1, "sweep.sizes": [16]}
+    assert vitpe.finetune(stock, brief).model.num_classes == 3

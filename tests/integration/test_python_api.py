@@ -29,7 +29,6 @@ from tests.support.builders import (
     read_adaptation,
     read_results,
     shake,
-    tiny_timm,
     weights,
     write_stripes,
 )
@@ -211,7 +210,7 @@ def test_an_adapted_model_exports_to_stock_timm(trained, stripes):
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        (lambda: vitpe.evaluate(tiny_timm(), "fashion_sample"), "not a VisionTransformer"),
+        (lambda: vitpe.evaluate(torch.nn.Linear(2, 2), "fashion_sample"), "not a timm VisionTransformer"),
         (lambda: vitpe.evaluate(create_tiny(), torch.utils.data.DataLoader([])), "not a DataLoader"),
         (lambda: vitpe.evaluate(create_tiny()), "No data is named"),
         (lambda: vitpe.export(create_tiny(), "out", format="coreml"), "coreml"),

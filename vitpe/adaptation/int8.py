@@ -87,6 +87,8 @@ class Int8Linear(nn.Module):
 
 
 class _Int8Matmul(torch.autograd.Function):
+    """Multiplies by a frozen layer's weight in int8, in the forward and the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: Int8Linear) -> Tensor:
         ctx.layer = layer

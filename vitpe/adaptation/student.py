@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitpe.adaptation.int8 import Int8Linear

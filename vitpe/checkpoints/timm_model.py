@@ -24,6 +24,7 @@ from vitpe.data.classes import is_unnamed, placeholder_names
 from vitpe.errors import UserError, first_few, first_line
 from vitpe.models.adapters import trim_rope
 from vitpe.models.backbone import adapter_for, adapter_for_model, create_backbone, reserved_args, timm_model_name
+from vitpe.models.param_groups import has_default_init
 from vitpe.models.spec import ModelSpec, Provenance
 from vitpe.models.timm_args import Args, read_args
 from vitpe.models.vit import ViT, set_norm_eps
@@ -218,17 +219,11 @@ def _with_head(spec: ModelSpec, state: StateDict, pretrained_cfg: Mapping[str, A
     if labels:
         is_described = len(labels) == num_outputs
     else:
-        is_described = pretrained_cfg.get("num_classes") == num_outputs and not _is_new_linear(state["head.weight"])
+        is_described = pretrained_cfg.get("num_classes") == num_outputs and not has_default_init(state["head.weight"])
     if is_described:
         return with_timm_head(spec, num_outputs, pretrained_cfg, keep_unnamed=True)
     preprocessing = replace(spec.preprocessing, transparency="ignored")
     return replace(spec, classes=placeholder_names(num_outputs), preprocessing=preprocessing)
-
-
-def _is_new_linear(weight: Tensor) -> bool:
-    """Return whether a weight is as `nn.Linear` makes it: uniform, up to one over the root of its input width."""
-    magnitudes = weight.abs() * weight.shape[1] ** 0.5
-    return bool(magnitudes.max() < 1.01 and (magnitudes.mean() - 0.5).abs() < 0.02)
 
 
 def _copy_norm_eps(model: ViT, stock: nn.Module) -> None:

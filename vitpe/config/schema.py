@@ -25,7 +25,7 @@ class OptimConfig:
     Args:
         name: adamw, or muon for the blocks' matrices and the patch kernel with AdamW for the rest.
         lr: The peak learning rate.
-        head_lr: The head's own peak learning rate. Unset: lr, or at least 1e-3 for a new head that starts at zero.
+        head_lr: The head's own peak learning rate. Unset: lr, or at least 1e-3 for a new head that is not probed.
         weight_decay: Never applied to tables, prefix tokens, norms or biases.
         betas: AdamW's two decay rates.
         muon_momentum: Muon's. A run of a few thousand steps or fewer learns much more at 0.8.
@@ -204,8 +204,8 @@ class RunConfig:
         source: Start from these weights.
         method: How the source is resized before training. Unset: auto.
         tune: What trains. probe fits a new head to cached features, with no training loop. The others train the
-            head, the table and norms (and a head that is new), LoRA layers, the last blocks, or all. auto is probe for a
-            published model that needs a new head, under 2,000 images, no smaller size and no training keys; else all.
+            head, the table and norms (and a head that is new), LoRA layers, the last blocks, or all. auto is probe
+            for a published model with a new head, under 2,000 images, no smaller size and no training keys; else all.
         tune_blocks: How many blocks last_blocks trains. Unset: a third.
         lora_rank: The rank of lora's updates.
         new_head: Replace the source's head even if it has outputs for the data's classes.

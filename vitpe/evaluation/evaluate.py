@@ -247,7 +247,9 @@ def _open_sources(
     if not isinstance(models, list | tuple):
         models = [models]
     sources: dict[str, Source] = {}
-    for number, model in enumerate(dict.fromkeys(models), start=1):
+    # A state dict cannot be hashed.
+    distinct = {id(model) if isinstance(model, dict) else model: model for model in models}
+    for number, model in enumerate(distinct.values(), start=1):
         # `native_size` describes only the reference.
         size = native_size if number == 1 else None
         source = distributed.rank_zero_first(partial(open_source, model, architecture, data_overrides, size))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vitpe.checkpoints.load import read_source
+from vitpe.checkpoints.load import ModelLike, read_source
 from vitpe.evaluation.auto import ResizePlanner
 from vitpe.models.config import Architecture, PlainValue
 from vitpe.models.resize import resize_model
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: ModelLike,
     *,
     size: SizeLike | None = None,
     method: str | None = None,
@@ -37,7 +37,8 @@ def load(
     """Open a model, on the CPU and in eval mode. It takes normalised NCHW images at any multiple of its patch.
 
     Args:
-        source: A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder.
+        source: A run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id or folder. Or a
+            timm model, a vitpe model or a state dict, which is copied.
         size: A new native size, for which the table is resampled once and for all.
         method: With `size`, a resampling convention, "auto" or "patch". By default, "auto".
         name: The timm architecture, for a file of weights that does not describe itself.
@@ -53,6 +54,7 @@ def load(
     architecture = Architecture(name, args or {}, grid_text, weights, **head_settings)
     loaded = read_source(source, architecture)
     loaded.require_same_outputs()
+    loaded.model.cpu()
     logger.info(loaded.report())
     if size is None and method is None:
         return loaded.model

@@ -21,6 +21,7 @@ from vitpe.errors import UserError, import_extra
 from vitpe.models.vit import ViT
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
+from vitpe.utils.console import quiet_loggers
 
 # Weights past 2 GB, the limit of one ONNX file, go in the second file.
 ONNX_FILES = (ONNX_FILE, f"{ONNX_FILE}.data")
@@ -92,13 +93,9 @@ class _PixelsToProbabilities(nn.Module):
 
 def _trace(module: nn.Module, example: Tensor, **export_options: Any) -> Any:
     """Run `torch.onnx.export` with its warnings and log messages hidden, and return the `ONNXProgram`."""
-    previous_level = logging.root.manager.disable
-    logging.disable(max(logging.WARNING, previous_level))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.onnx.export(module, (example,), dynamo=True, verbose=False, **export_options)
-    finally:
-        logging.disable(previous_level)
+    libraries = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
+    with quiet_loggers(*libraries, level=logging.ERROR), warnings.catch_warnings(action="ignore"):
+        return torch.onnx.export(module, (example,), dynamo=True, verbose=False, **export_options)
 
 
 def _prepend_preprocessing(graph: Any, size: Size, preprocessing: Preprocessing) -> None:

@@ -106,3 +106,9 @@ def _count_hidden_matrices(name: str, parameter: Tensor, in_block: bool) -> int:
     if name.endswith("qkv.weight") and len(parameter) % 3 == 0:
         return 3
     return 1
+
+
+def has_default_init(weight: Tensor) -> bool:
+    """Return whether a weight is as `nn.Linear` makes it: uniform, up to one over the root of its input width."""
+    magnitudes = weight.abs() * weight.shape[1] ** 0.5
+    return bool(magnitudes.max() < 1.01 and (magnitudes.mean() - 0.5).abs() < 0.02)

@@ -32,8 +32,8 @@ from vitpe.models.lora import has_lora, merge_lora_state_dict
 from vitpe.models.param_groups import ParamRole, parameter_roles, unwrapped_name
 from vitpe.models.vit import ViT
 from vitpe.training.compile import StepCompiler
-from vitpe.training.linear_probe import fit_head_in_trainer, has_new_head
-from vitpe.training.metrics import EvalMetrics, is_regression_loss, classification_loss, per_image_loss
+from vitpe.training.linear_probe import fit_head_in_trainer, has_untrained_head, has_zero_head
+from vitpe.training.metrics import EvalMetrics, classification_loss, is_regression_loss, per_image_loss
 from vitpe.training.optim import (
     can_fuse_optimizer,
     clip_gradients,
@@ -49,7 +49,7 @@ Batch = Sequence[Any] | Mapping[str, Any]
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img")
 _LABEL_KEYS = ("labels", "label", "target", "targets")
-# For a head that starts at zero on a trained backbone. At the backbone's rate it would take thousands of steps.
+# For an untrained head on a trained backbone. At the backbone's rate it would take thousands of steps.
 _NEW_HEAD_LR = 1e-3
 
 
@@ -130,7 +130,7 @@ class Classifier(LightningModule):
             self.ema.requires_grad_(False)  # DDP would wait for its gradients.
         # Found now, since a strategy that shards the parameters hides their shapes.
         self._unsharded_roles = self._parameter_roles()
-        self._has_new_head = self._is_vit and has_new_head(self.model)
+        self._has_new_head = self._is_vit and has_untrained_head(self.model)
 
         self.loss = loss
         self.metrics = EvalMetrics(metrics, is_regression=is_regression_loss(loss))
@@ -285,7 +285,7 @@ class Classifier(LightningModule):
         """Create the optimizer and its schedule. A parameter that a subclass adds has the head's learning rate."""
         # Lightning's learning rate finder writes to the hyperparameters.
         config = replace(self.optim_config, lr=self.hparams.get("lr") or self.optim_config.lr)
-        if config.head_lr is None and config.lr < _NEW_HEAD_LR and self._head_starts_at_zero():
+        if config.head_lr is None and config.lr < _NEW_HEAD_LR and self._needs_head_lr():
             self._set_head_lr(_NEW_HEAD_LR)
         config = replace(config, head_lr=self.optim_config.head_lr)
         roles = self._parameter_roles()
@@ -331,10 +331,12 @@ class Classifier(LightningModule):
         if self.ema is not None:
             self.ema.update(self.model, self.global_step)
 
-    def _head_starts_at_zero(self) -> bool:
-        """Return whether the head is new, and has no datamodule of vitpe's to be probed on."""
-        can_probe = isinstance(getattr(self.trainer, "datamodule", None), ImageDataModule) and not self._is_sharded
-        return self._has_new_head and not can_probe and not self._is_resuming
+    def _needs_head_lr(self) -> bool:
+        """Return whether the head is untrained, and will not start from a probe."""
+        if not self._has_new_head or self._is_resuming:
+            return False
+        has_datamodule = isinstance(getattr(self.trainer, "datamodule", None), ImageDataModule)
+        return self._is_sharded or not (has_datamodule and has_zero_head(self.model))
 
     def _set_head_lr(self, head_lr: float | None) -> None:
         self.optim_config = replace(self.optim_config, head_lr=head_lr)
@@ -372,7 +374,7 @@ class Classifier(LightningModule):
                 'balance="loss" cannot weigh a loss of your own. Give your loss the datamodule\'s class_weights, '
                 'or use balance="sample".'
             )
-        if self._is_vit and not self._is_sharded and has_new_head(self.model):
+        if self._is_vit and not self._is_sharded and has_zero_head(self.model):
             fit_head_in_trainer(self.model, data, self.trainer.strategy)
 
     def on_train_start(self) -> None:

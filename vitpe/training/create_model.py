@@ -10,7 +10,7 @@ import timm
 import torch
 from timm.models import get_pretrained_cfg
 
-from vitpe.checkpoints.load import read_source
+from vitpe.checkpoints.load import ModelLike, read_source
 from vitpe.checkpoints.source import Source
 from vitpe.config.resolve import model_settings
 from vitpe.data.classes import placeholder_names
@@ -38,7 +38,7 @@ _SOURCE_KEYS = ("weights", "base", "classes", "multi_label")
 
 
 def create_model(
-    name: str | os.PathLike[str],
+    name: ModelLike,
     pretrained: bool = False,
     *,
     size: SizeLike | None = None,
@@ -49,20 +49,22 @@ def create_model(
     """Create a model to train, on the CPU and in training mode.
 
     Args:
-        name: A timm ViT's name. With `pretrained`, any SOURCE.
+        name: A timm ViT's name. With `pretrained`, any SOURCE, or a model, which is copied.
         pretrained: Start from the SOURCE's weights.
         size: 224, "224x320" or (224, 320). By default, the architecture's or the SOURCE's own.
         num_classes: Outputs of the head, or 0 for features. A SOURCE with another count gets a new head.
         method: How a SOURCE's table is resized for `size`. By default, auto.
         keys: Keys of a config's `model` section, such as `position="learned_2d"`. Others go to timm.
     """
-    name = os.fspath(name)
     require_range("num_classes", num_classes, 0)
     channels = build_config(PreprocessingConfig, {"channels": keys.pop("in_chans", None)})
     overrides = {key: value for key, value in keys.items() if key in _MODEL_KEYS}
     overrides["args"] = {key: value for key, value in keys.items() if key not in _MODEL_KEYS}
     if pretrained:
         return _create_pretrained(name, size, num_classes, method, channels, overrides)
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(f"To start from the weights of a {type(name).__name__}, add pretrained=True.")
+    name = os.fspath(name)
     if method or "/" in name or (Path(name).exists() and not timm.is_model(name)):
         raise UserError(f"To start from the weights of {name}, add pretrained=True.")
 
@@ -78,7 +80,7 @@ def create_model(
 
 
 def _create_pretrained(
-    name: str,
+    name: ModelLike,
     size: SizeLike | None,
     num_classes: int | None,
     method: str | None,

@@ -20,8 +20,8 @@ from vitpe.evaluation.intervals import Outcome, compare_outcomes
 from vitpe.evaluation.report.results import Results
 from vitpe.evaluation.results import Row
 from vitpe.models.lora import add_lora
-from vitpe.models.resize import ResizeSpec
 from vitpe.models.param_groups import parameters_with_roles
+from vitpe.models.resize import ResizeSpec
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
 from vitpe.training.create_model import model_from_source

@@ -17,7 +17,7 @@ from vitpe.data.datamodule import ImageDataModule
 from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
 from vitpe.data.split import Split
 from vitpe.evaluation.inference import feature_extractor, infer
-from vitpe.models.param_groups import parameters_with_roles
+from vitpe.models.param_groups import has_default_init, parameters_with_roles
 from vitpe.models.vit import ViT
 from vitpe.utils.hardware import Hardware
 
@@ -25,6 +25,7 @@ from vitpe.utils.hardware import Hardware
 _IMAGES_PER_CLASS = 5
 _MIN_IMAGES = 500
 _BATCH_SIZE = 64
+_TIMM_HEAD_STD = 0.02
 _L2_PENALTY = 10
 _COVARIANCE_SHRINKAGE = 0.1
 # The temperature is fitted to out-of-fold logits. Folds are taken until there are enough, and with too few it stays 1.
@@ -77,11 +78,21 @@ def fit_head(model: ViT, train: Split, hardware: Hardware, num_workers: int | No
     fit_heads([model], train.balanced_subset(num_images, seed=0), hardware, num_workers)
 
 
-def has_new_head(model: ViT) -> bool:
-    """Return whether a model has a trained backbone under a head that is all zeros."""
+def has_zero_head(model: ViT) -> bool:
+    """Return whether a model has a trained backbone under a head that is all zeros, as `create_model` makes it."""
     if not (model.provenance.trained and model.classes):
         return False
     return not any(parameter.any() for parameter in _head_parameters(model))
+
+
+def has_untrained_head(model: ViT) -> bool:
+    """Return whether a model has a trained backbone under a head that is as vitpe, torch or timm initialises one."""
+    if not (model.provenance.trained and model.classes):
+        return False
+    weight, *others = _head_parameters(model)
+    has_zero_bias = bool(others) and not others[0].any()
+    has_timm_init = has_zero_bias and abs(weight.std().item() - _TIMM_HEAD_STD) < 0.1 * _TIMM_HEAD_STD
+    return has_zero_head(model) or has_default_init(weight) or has_timm_init
 
 
 def fit_head_in_trainer(model: ViT, data: ImageDataModule, strategy: Strategy) -> None:

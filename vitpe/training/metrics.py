@@ -141,8 +141,8 @@ class EvalMetrics(nn.ModuleDict):
         if self._scores_classes and not multi_label and not _are_classes(logits, labels):
             if f"{stage}_top1{suffix}" in self:
                 raise UserError(
-                    f"Some labels are not classes of the model's {logits.shape[1]} outputs. For regression, pass one of "
-                    "torch's regression losses, such as loss=torch.nn.MSELoss()."
+                    f"Some labels are not classes of the model's {logits.shape[1]} outputs. For regression, pass one "
+                    "of torch's regression losses, such as loss=torch.nn.MSELoss()."
                 )
             self._scores_classes = False
         if not self._scores_classes:

@@ -24,6 +24,8 @@ _ADAMW_UPDATE_RMS = 0.2
 
 
 class _GroupKey(NamedTuple):
+    """What the parameters of one optimizer group have in common."""
+
     lr_scale: float
     has_weight_decay: bool
     num_muon_matrices: int

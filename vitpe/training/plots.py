@@ -6,9 +6,8 @@ import torch
 from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
-from vitpe.data.loader import TrainLoader
-
 from vitpe.analysis.plots import small_multiples
+from vitpe.data.loader import TrainLoader
 from vitpe.report.page import Plot, add_legend, new_chart, set_percent_axis, widen_range
 from vitpe.training.metrics_file import Curves
 from vitpe.training.trainer import TrainingHistory
@@ -38,7 +37,9 @@ _LEARNING_RATE = PlotText(
     "Learning rate", "Of the group nearest the head", "With layer decay, the earlier layers have a fixed share of this."
 )
 _SPEED = PlotText(
-    "Speed", "Images per second", "A dip at each epoch's start, or a level that wanders, means that loading is the limit."
+    "Speed",
+    "Images per second",
+    "A dip at each epoch's start, or a level that wanders, means that loading is the limit.",
 )
 _TABLE_STATISTICS = {
     "table_neighbour_similarity": PlotText(
@@ -111,7 +112,9 @@ def _plot_augmented_batch(loader: TrainLoader) -> Plot:
     axes = figure.add_axes((0, 0, 1, 1))
     axes.imshow(grid.permute(1, 2, 0).numpy(), interpolation="nearest")
     axes.set_axis_off()
-    return Plot("A training batch", figure, "The images after augmentation. You should still be able to tell each class.")
+    return Plot(
+        "A training batch", figure, "The images after augmentation. You should still be able to tell each class."
+    )
 
 
 def plot_curves(curves: Curves, labels: dict[str, str], text: PlotText) -> Plot:

@@ -77,7 +77,9 @@ def run_probe(
         probe_source=None if source.in_memory else source.name,
         probe_overrides=overrides,
     )
-    results = score_models({name: model}, splits, data.config, hardware, list(probes), [], context=context, probes=probes)
+    results = score_models(
+        {name: model}, splits, data.config, hardware, list(probes), [], context=context, probes=probes
+    )
     num_parameters = sum(parameter.numel() for parameter in model.parameters())
     results.training = TrainingSummary(steps=0, finished=True, seconds=seconds, parameters=num_parameters)
     return results

@@ -28,20 +28,27 @@ from vitpe.evaluation.evaluate import DEFAULT_SWEEP_SCALES, score_models
 from vitpe.evaluation.recommend import CommandContext
 from vitpe.evaluation.report.results import RESULT_FILES, Results
 from vitpe.evaluation.results import TrainingSummary
+from vitpe.models.lora import merge_lora
 from vitpe.models.vit import ViT
-from vitpe.sizes import Size, format_size, parse_size, scaled_sizes
+from vitpe.sizes import Size, format_size, scaled_sizes
 from vitpe.training import checks
 from vitpe.training.checkpointing import RunCheckpoint, rescue_weights
 from vitpe.training.classifier import Classifier
 from vitpe.training.compile import create_compiler
 from vitpe.training.create_model import new_model
-from vitpe.training.finetune import StartScore, choose_tuning, compare_with_start, create_finetune_model, restore_fallback, select_trainable, start_finetune
-from vitpe.training.probe import run_probe
-from vitpe.models.lora import merge_lora
-from vitpe.training.monitor import EarlyStopping
+from vitpe.training.finetune import (
+    StartScore,
+    choose_tuning,
+    compare_with_start,
+    create_finetune_model,
+    restore_fallback,
+    select_trainable,
+    start_finetune,
+)
 from vitpe.training.metrics_file import CLASSIFIER_COLUMNS, MetricsFile
-from vitpe.training.monitor import TABLE_COLUMNS, DivergenceError, TrainingMonitor
+from vitpe.training.monitor import TABLE_COLUMNS, DivergenceError, EarlyStopping, TrainingMonitor
 from vitpe.training.plots import training_plots
+from vitpe.training.probe import run_probe
 from vitpe.training.resume import (
     ResumeAtStep,
     SeedEachBatch,
@@ -146,7 +153,7 @@ def finetune(
         run_config, loaded = load_config_and_source(settings | {"source": os.fspath(source)})
     else:
         data_settings = settings.get("data") or {}
-        loaded = open_source(source, data={key: data_settings.get(key) for key in ("mean", "std")})
+        loaded = open_source(source, data={key: data_settings.get(key) for key in ("mean", "std")}, for_training=True)
         run_config = resolve_run(settings | {"source": f"{loaded.name} (in memory)"}, loaded.model)
     return run_training(run_config, loaded, overrides=settings, default_root_dir=default_root_dir)
 
