@@ -121,6 +121,12 @@ def test_an_export_is_not_told_to_export_itself(trained, stripes):
     assert next_step(trained).startswith("Next: vitpe export")
 
 
+def test_scoring_more_images_keeps_the_source_that_is_compared_with(trained, stripes):
+    vitpe.export(trained, "small", size=12)
+    results = vitpe.evaluate([trained, "small"], {"limit_val": 9}, sizes=[12], methods=["rescale"])
+    assert results.recommendation[-1].startswith(f"Next: vitpe eval {trained} small --sizes 12")
+
+
 def test_a_page_of_the_native_size_alone_compares_nothing(trained):
     page = page_of(vitpe.evaluate(trained, sizes=[16]))
     assert "Calibration error" in page
@@ -175,3 +181,11 @@ def test_photos_are_embedded_compactly_and_heat_maps_sharply(in_color):
     heat_map = Figure()
     heat_map.add_subplot().imshow(torch.eye(4))
     assert Plot("", heat_map, "").data_uri.startswith("data:image/svg")
+
+
+def test_chance_for_several_labels_is_the_precision_of_a_random_ranking():
+    rng = np.random.default_rng(0)
+    labels = rng.random((5000, 3)) < [0.1, 0.5, 0]
+    scores = PerImageScores([{"top1": np.zeros(5000, bool), "label": labels}])
+    expected = 100 * metrics.average_precision_score(labels[:, :2], rng.random((5000, 2)))
+    assert scores.chance_score(None) == pytest.approx(expected, abs=1)

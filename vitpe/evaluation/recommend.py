@@ -167,7 +167,9 @@ def _compare_sources(results: SweepResults, test: SignificanceTest) -> list[str]
             rows = [row for row in compared if row.source == source and test.sign(row.versus_baseline) == sign]
             if not rows:
                 continue
-            differences = ", and at ".join(f"{format_size(row.size)}: {row.versus_baseline}" for row in rows)
+            differences = ", and at ".join(
+                f"{format_size(row.size)} by {row.method}: {row.versus_baseline}" for row in rows
+            )
             if sign == 0:
                 # A row's own interval may leave out zero, and the line would seem to contradict it.
                 differences += ", allowing for the number of rows compared"
@@ -195,17 +197,18 @@ class CommandContext:
     probe_source: str | None = None
     probe_overrides: Settings = field(default_factory=dict)
 
-    def format_command(self, command: str, name: str, flags: Sequence[str], omit: Collection[str]) -> str:
-        """Return a shell command on one of the models, with the user's settings as flags.
+    def format_command(self, command: str, names: Sequence[str], flags: Sequence[str], omit: Collection[str]) -> str:
+        """Return a shell command on some of the models, with the user's settings as flags.
 
         Args:
             command: The subcommand of `vitpe`.
-            name: The model's name in the results.
+            names: The models' names in the results.
             flags: The command's own flags.
             omit: Settings to leave out. Those of `data` are named without that prefix.
         """
         settings = {key: value for key, value in flatten(self.overrides) if key.removeprefix("data.") not in omit}
-        return shlex.join(["vitpe", command, self.sources.get(name, name), *flags, *_as_flags(settings)])
+        sources = [self.sources.get(name, name) for name in dict.fromkeys(names)]
+        return shlex.join(["vitpe", command, *sources, *flags, *_as_flags(settings)])
 
 
 def _as_flags(settings: Settings) -> list[str]:
@@ -263,7 +266,7 @@ def suggest_next_step(
         changes = {"size": format_size(model.size), "sweep.sizes": [size], "data.limit_val": num_images}
         step = _probe_step(changes, context, as_python)
     elif verdict == "unclear":
-        step = _evaluation_step(row, num_images, context, as_python)
+        step = _evaluation_step(row, results.native.source, num_images, context, as_python)
     elif verdict == "loses":
         step = _training_step(row, model, num_train_images, context, as_python)
     elif row.method == PROBE_METHOD:
@@ -288,11 +291,11 @@ def _probe_step(changes: Settings, context: CommandContext, as_python: bool) -> 
     return f"vitpe.finetune({source}, {{{', '.join(entries)}}})"
 
 
-def _evaluation_step(row: Row, num_images: int, context: CommandContext, as_python: bool) -> str:
+def _evaluation_step(row: Row, reference: str, num_images: int, context: CommandContext, as_python: bool) -> str:
     if as_python:
         return f"evaluate again with limit_val={num_images}"
     flags = ["--sizes", format_size(row.size), "--methods", row.method, "--data.limit_val", str(num_images)]
-    return context.format_command("eval", row.source, flags, omit=["limit_val"])
+    return context.format_command("eval", [reference, row.source], flags, omit=["limit_val"])
 
 
 def _training_step(row: Row, model: ViT, num_train_images: int, context: CommandContext, as_python: bool) -> str:
@@ -301,10 +304,10 @@ def _training_step(row: Row, model: ViT, num_train_images: int, context: Command
     if can_adapt:
         if as_python:
             return f"vitpe.adapt(model, data, size='{size}')"
-        return context.format_command("adapt", row.source, ["--size", size], omit=_SCORING_ONLY_KEYS)
+        return context.format_command("adapt", [row.source], ["--size", size], omit=_SCORING_ONLY_KEYS)
     if as_python:
         return f"vitpe.finetune(model, {{'size': '{size}'}})"
-    return context.format_command("finetune", row.source, ["--size", size], omit=["native_size"])
+    return context.format_command("finetune", [row.source], ["--size", size], omit=["native_size"])
 
 
 def _export_step(row: Row, model: ViT, context: CommandContext, as_python: bool) -> str:
@@ -323,7 +326,7 @@ def _export_step(row: Row, model: ViT, context: CommandContext, as_python: bool)
     flags += ["--out", str(unused_folder(f"{short_name(row.source)}_{format_size(row.size)}"))]
     # Of the data settings, an export takes only the preprocessing.
     data_keys = {key.removeprefix("data.") for key, _ in flatten(context.overrides) if key.startswith("data.")}
-    return context.format_command("export", row.source, flags, omit=data_keys - set(PREPROCESSING_KEYS))
+    return context.format_command("export", [row.source], flags, omit=data_keys - set(PREPROCESSING_KEYS))
 
 
 def _export_settings(row: Row) -> dict[str, str | float]:

@@ -7,6 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -29,8 +30,8 @@ _MAX_HORIZONTAL_TICKS = 7
 _MAX_LEGEND_COLUMNS = 4
 # These three are in characters.
 _MAX_LABEL_LENGTH = 48
-_LEGEND_WIDTH = 44
-_LEGEND_HANDLE_WIDTH = 5
+_LEGEND_WIDTH = 64
+_LEGEND_HANDLE_WIDTH = 9
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent),
@@ -162,8 +163,11 @@ def legend_label(name: str) -> str:
 def add_legend(figure: Figure) -> None:
     """Add a legend below the plot, in as many columns as fit."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    column_width = max(len(label) for label in labels) + _LEGEND_HANDLE_WIDTH
-    num_columns = max(1, min(_MAX_LEGEND_COLUMNS, _LEGEND_WIDTH // column_width))
+    widths = [len(label) + _LEGEND_HANDLE_WIDTH for label in labels]
+    num_columns = min(_MAX_LEGEND_COLUMNS, len(labels))
+    # matplotlib fills the columns as `array_split` does.
+    while num_columns > 1 and sum(column.max() for column in np.array_split(widths, num_columns)) > _LEGEND_WIDTH:
+        num_columns -= 1
     legend = figure.legend(handles, labels, loc="outside lower center", ncols=num_columns, frameon=False)
     # Labels are users' text, so none is read as mathematics.
     for text in legend.get_texts():

@@ -84,7 +84,9 @@ class MistakeReport:
                 f"{worst.recall:.0f}% of its {worst.num_images:,} images are found."
             )
         label, prediction, count = self.confusions[0]
-        if count == 1 and self.num_wrong > 1:
+        if self.num_wrong == 1:
+            return f"The only mistake is {self.names[label]} taken for {self.names[prediction]}."
+        if count == 1:
             return f"No two of the {self.num_wrong:,} mistakes are alike."
         return (
             f"The commonest mistake is {self.names[label]} taken for {self.names[prediction]}: {count:,} of its "

@@ -86,16 +86,11 @@ def is_native_only(results: SweepResults) -> bool:
 
 
 def advised_rows(results: SweepResults) -> list[Row]:
-    """Return the rows that the advice names, at those sizes where it had a choice. The tables mark them."""
-    if is_near_chance(results.native, results.chance):
+    """Return the rows that the advice names, if it had any choice. The tables mark them."""
+    if len(group_into_series(results)) == 1 or is_near_chance(results.native, results.chance):
         return []
     has_several_sources = len(list_sources(results)) > 1
-    return [
-        row
-        for size, row in choose_rows(results).items()
-        if sum(other.size == size for other in results.rows) > 1
-        and (size != results.native.size or has_several_sources)
-    ]
+    return [row for size, row in choose_rows(results).items() if size != results.native.size or has_several_sources]
 
 
 def describe_metric(results: SweepResults) -> str:
@@ -191,7 +186,7 @@ def _explain_scores(results: SweepResults) -> list[str]:
             line += " Scores are compared image by image."
         lines.append(line)
     if advised_rows(results):
-        lines.append("* marks the one to use at each size: the first, unless another is clearly better.")
+        lines.append("* marks the one to use at each size: the first, unless another of that cost is clearly better.")
     if is_unbalanced(results):
         lines.append("The classes differ in size. Balanced accuracy is the mean of their own accuracies.")
     if _shows_patch_agreement(results):
