@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from sklearn import metrics
 
 import vitpe
-from tests.support.builders import create_tiny, noise, read_csv, write_stripes
+from tests.support.builders import create_tiny, noise, read_csv
 from vitpe.evaluation import sweep
 from vitpe.evaluation.metrics import PerImageScores
 from vitpe.evaluation.report.summary import sweep_plots
@@ -80,8 +81,8 @@ def test_a_good_source_is_named_beside_a_first_one_at_chance(trained, stripes):
     assert results.recommendation[1].startswith("At 16, trained/last.ckpt by timm scores")
 
 
-def test_chance_is_the_expected_agreement_of_cohens_kappa(trained):
-    write_stripes(Path("set"), counts=[("val", 12)])
+def test_chance_is_the_expected_agreement_of_cohens_kappa(trained, stripes):
+    shutil.copytree(stripes / "val", "set/val")
     for number in range(9):
         Path(f"set/val/plain/{number}.png").unlink()
     for number in range(4):
@@ -121,9 +122,13 @@ def test_an_export_is_not_told_to_export_itself(trained, stripes):
     assert next_step(trained).startswith("Next: vitpe export")
 
 
-def test_scoring_more_images_keeps_the_source_that_is_compared_with(trained, stripes):
+def test_scoring_more_images_keeps_the_source_that_is_compared_with(trained, monkeypatch):
+    def verdict(test, row):
+        return "unclear" if row.source == "small" else "loses"
+
+    monkeypatch.setattr("vitpe.evaluation.selection.SignificanceTest.verdict", verdict)
     vitpe.export(trained, "small", size=12)
-    results = vitpe.evaluate([trained, "small"], {"limit_val": 9}, sizes=[12], methods=["rescale"])
+    results = vitpe.evaluate([trained, "small"], {"limit_val": 9}, sizes=[12], methods=["timm"])
     assert results.recommendation[-1].startswith(f"Next: vitpe eval {trained} small --sizes 12")
 
 

@@ -94,7 +94,7 @@ def test_if_every_smaller_size_loses_the_run_is_exported(sweep, trained):
     ],
 )
 def test_a_smaller_size_that_holds_is_fitted_next(sweep, trained, monkeypatch, changes, expected):
-    monkeypatch.setattr("vitpe.evaluation.recommend.SignificanceTest.verdict", lambda test, row: "holds")
+    monkeypatch.setattr("vitpe.evaluation.selection.SignificanceTest.verdict", lambda test, row: "holds")
     results = sweep({(12, 12): vitpe.load(trained, size=12)}, replace(CONTEXT, **changes))
     assert results.recommendation[0].startswith("Images can be as small as 12")
     assert results.recommendation[-1] == f"Next: {expected}"
