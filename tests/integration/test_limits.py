@@ -31,7 +31,7 @@ from pathlib import Path
 
 import vitpe.cli.train
 import vitpe.evaluation.evaluate
-import vitpe.evaluation.predict
+import vitpe.evaluation.prediction_files
 import vitpe.training.train
 from vitpe.cli.main import main
 

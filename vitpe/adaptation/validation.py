@@ -21,8 +21,8 @@ from vitpe.evaluation.metrics import (
     patch_agreement,
     top1_hits,
 )
-from vitpe.evaluation.recommend import Verdict
 from vitpe.evaluation.results import Difference
+from vitpe.evaluation.selection import Verdict
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size
 from vitpe.utils import distributed

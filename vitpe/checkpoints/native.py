@@ -23,6 +23,7 @@ from vitpe.checkpoints.folder import read_json
 from vitpe.checkpoints.source import Source, blocks_to_meta, build_source
 from vitpe.checkpoints.state_dict.weight_sets import unknown_weights_error, weights_choice_notes
 from vitpe.checkpoints.weights_file import damaged_file_error
+from vitpe.choices import PROBE_METHOD
 from vitpe.config import migrations
 from vitpe.errors import UserError, check_format, import_extra
 from vitpe.models.lora import merge_lora_state_dict
@@ -201,7 +202,7 @@ def scores_from_results(results: Mapping[str, Any], model: ViT) -> tuple[Recorde
     split = f"'{results['split']}' in {public_name(results['dataset'])}"
     scores = []
     for row in (results["native"], *results["rows"]):
-        if row["top1"] is None or row["method"] in ("auto", "probe"):
+        if row["top1"] is None or row["method"] in ("auto", PROBE_METHOD):
             continue
         metric = "mean average precision" if row.get("map") else _METRIC_NAMES[row["scored_by"]]
         value = row.get("map") or row["top1"]
