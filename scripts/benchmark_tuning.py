@@ -175,7 +175,7 @@ def main() -> None:
     parser.add_argument("--frozen_epochs", type=int, default=10)
     parser.add_argument("--full_epochs", type=int, default=4)
     parser.add_argument("--head_lr", type=float, default=1e-3, help="of both timm runs")
-    parser.add_argument("--backbone_lr", type=float, default=1e-5, help="of timm's full fine-tune")
+    parser.add_argument("--backbone_lr", type=float, default=3e-7, help="of timm's full fine-tune")
     parser.add_argument("--only", nargs="+", choices=(*TIMM_CONTENDERS, *TUNE_MODES), help="run these, with no table")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()

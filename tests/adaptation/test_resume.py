@@ -34,7 +34,7 @@ def test_an_interrupted_job_writes_a_model_and_resumes_to_the_same_weights(
     interrupt_at(monkeypatch, 25, signal_number)
     interrupted = cli.attempt(*command, "--out", "my job")
     assert interrupted.status == 128 + signal_number
-    assert ("Wrote my job" in interrupted.out) == (signal_number == signal.SIGINT)
+    assert "Wrote my job" in interrupted.out
     results = read_adaptation("my job")
     assert not results["finished"]
     assert results["kept"] == "adapted"

@@ -185,4 +185,4 @@ def test_a_linear_probe_of_20000_classes_holds_no_large_tensor_and_learns_them()
     accuracy = (logits.argmax(1) == test_labels).float().mean()
     confidence = logits.softmax(1).amax(1).mean()
     assert accuracy > 0.95
-    assert 0.3 < confidence < 0.99
+    assert abs(confidence - accuracy) < 0.05

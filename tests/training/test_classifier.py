@@ -338,7 +338,7 @@ def test_a_model_that_is_not_vitpes_trains_and_loads_again(create_model):
         (lambda: vitpe.Classifier(create_tiny(), resolution={"sizes": [9]}), "multiple of the patch"),
         (lambda: vitpe.Classifier(create_tiny(), resolution={"batch_follows": True}), "loaders"),
         (lambda: vitpe.Classifier(nn.Linear(1, 1), patch_drop=0.5), "vitpe.create_model"),
-        (lambda: vitpe.Classifier(nn.Linear(1, 1), name="muon"), "levels"),
+        (lambda: vitpe.Classifier(nn.Linear(1, 1), name="muon"), "layers"),
     ],
 )
 def test_a_wrong_argument_is_refused_at_once(create_classifier, message):

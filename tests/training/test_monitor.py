@@ -5,12 +5,15 @@ import math
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from tests.support.builders import weights
+import vitpe
+from tests.support.builders import create_tiny, weights
 from tests.support.mishaps import suggested
 from tests.training.helpers import saved_step
+from vitpe.data.config import ResolutionConfig
 from vitpe.data.sampler import BatchSchedule, SizeSchedule
 from vitpe.report.page import as_svg
 from vitpe.training import monitor
@@ -18,15 +21,6 @@ from vitpe.training.classifier import Classifier
 from vitpe.training.monitor import TABLE_COLUMNS, TrainingMonitor
 from vitpe.training.plots import training_plots
 from vitpe.training.trainer import TrainingHistory
-
-PLOT_TITLES = [
-    "Loss",
-    "Validation accuracy",
-    "Table: similarity of neighbours",
-    "Table: effective rank",
-    "Table: scale",
-    "Table: structure",
-]
 
 
 def test_the_time_estimate_allows_for_the_sizes_to_come(train, monkeypatch):
@@ -84,21 +78,30 @@ def test_a_runs_report_has_its_training_plots(trained):
 
 
 @pytest.mark.plots
-def test_the_training_plots_draw_every_curve_and_table_map():
+def test_the_training_plots_draw_every_curve_and_table_map_and_a_batch(stripes):
     accuracy_columns = ("val_top1", "val_top1_8", "val_balanced_top1", "val_map")
-    columns = ("train_loss", "val_loss", *accuracy_columns, *TABLE_COLUMNS)
+    columns = ("train_loss", "val_loss", *accuracy_columns, "lr", "images_per_second", *TABLE_COLUMNS)
     curves = {name: ([500, 1000], [index + 1.0, index + 2.0]) for index, name in enumerate(columns)}
     table_maps = {0: torch.rand(4, 4), 1000: torch.rand(4, 4)}
-    history = TrainingHistory(1000, finished=True, seconds=1.0, curves=curves, table_maps=table_maps, best_step=1000)
+    history = TrainingHistory(1000, True, 1.0, curves, table_maps, 1000, start_score=SimpleNamespace(top1=2.5))
+    data = vitpe.ImageDataModule(stripes, batch_size=8, augment={"crop_scale": 1, "crop_ratio": 1})
+    loader = data.plan_training(create_tiny(), ResolutionConfig(), seed=0, max_epochs=1, max_steps=None)
 
-    plots = training_plots(history)
-    assert [plot.title for plot in plots] == PLOT_TITLES
-    lines = [line for plot in plots for line in plot.figure.axes[0].lines]
-    assert [(list(line.get_xdata()), list(line.get_ydata())) for line in lines] == list(curves.values())
+    plots = training_plots(history, loader)
+    assert [plot.is_detail for plot in plots] == [plot.title.startswith("Table") for plot in plots]
+    lines = [(list(line.get_xdata()), list(line.get_ydata())) for plot in plots for line in plot.figure.axes[0].lines]
+    assert lines.pop(6) == ([0, 1000], [2.5, 2.5])
+    assert lines == list(curves.values())
+
+    first_image = loader.split.images.open(next(loader.schedule.plans(0)).indices[0])
+    shown = plots.pop(4).figure.axes[0].images[0].get_array()[1:17, 1:17]
+    assert np.abs(255 * shown - np.asarray(first_image)).max() < 1
 
     texts_by_plot = [
         ("Cross-entropy", "training", "validation"),
-        ("Top-1 (%)", "at its own size", "at 8", "balanced", "mAP"),
+        ("Top-1 (%)", "at its own size", "at 8", "balanced", "mAP", "before fine-tuning"),
+        ("nearest the head",),
+        ("Images per second",),
         ("Mean cosine",),
         ("Directions",),
         ("Times the patch embeddings",),

@@ -48,7 +48,7 @@ MUTABLE_ON_RESUME = (*RUNTIME_KEYS, *(f"data.{key}" for key in (*LOCATION_KEYS, 
 _PRETRAINED_OPTIM: Settings = {"lr": 3e-5, "layer_decay": 0.8, "label_smoothing": 0.0}
 _PRETRAINED_DEFAULTS: Settings = {"data": {"batch_size": 32}, "augment": {"crop_scale": 0.5}}
 # Few parameters need, and bear, a higher learning rate than the whole model.
-_PARTIAL_TUNING_LRS = {"head": 1e-3, "table_norms": 1e-3, "lora": 3e-4, "last_blocks": 1e-4}
+_PARTIAL_TUNING_LRS = {"head": 1e-3, "table_norms": 1e-3, "lora": 3e-4, "last_blocks": 3e-5}
 # The settings that a probe has no use for, by their keys' beginnings. A user who gives one wants a training loop.
 _TRAINING_KEYS = ("optim.", "augment.", "resolution.", "trainer.", "model.drop_path", "tune_blocks", "lora_rank")
 _HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision")

@@ -286,6 +286,7 @@ class _PageReleasingFile:
         self._maps: list[Any] = [array.base for array in arrays if isinstance(array.base, mmap.mmap)]
 
     def write(self, data: bytes) -> int:
+        """Release the pages that have been read, and write `data`."""
         # Windows has no madvise.
         if hasattr(mmap, "MADV_DONTNEED"):
             for memory_map in self._maps:
