@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from vitpe.data.in_memory import holds_data, to_dataset_setting
 from vitpe.errors import UserError, first_line
 from vitpe.utils.settings import Settings, deep_merge, to_jsonable, unflatten
 
@@ -32,17 +33,29 @@ def read_settings(files: ConfigFiles, overrides: Mapping[str, Any] | None = None
 
     Args:
         files: A path or a shipped config's name, a list of those, a mapping of settings, or None.
-        overrides: Settings that win over the files. Their keys may be dotted.
+        overrides: Settings that win over the files. Their keys may be dotted. As in a mapping of settings,
+            `data.dataset` may be a dataset or a mapping of them, which the caller has to keep alive.
     """
     configs = [files] if isinstance(files, str | os.PathLike | Mapping) else files
     layers = []
     for config in configs or ():
         if isinstance(config, Mapping):
-            layers.append(unflatten(config))
+            layers.append(_from_mapping(config))
         else:
             layers.append(read_config(Path(config)))
-    layers.append(unflatten(overrides or {}))
+    layers.append(_from_mapping(overrides or {}))
     return to_jsonable(deep_merge(*layers))
+
+
+def _from_mapping(mapping: Mapping[str, Any]) -> Settings:
+    """Expand dotted keys, and put a token in place of a dataset, so that a later layer replaces its splits whole."""
+    settings = unflatten(mapping)
+    section = settings.get("data")
+    if isinstance(section, dict) and holds_data(section.get("dataset")):
+        section["dataset"] = to_dataset_setting(section["dataset"])
+    elif holds_data(section):
+        raise UserError("data is a section of settings. Give a dataset, or a mapping of splits, as data.dataset.")
+    return settings
 
 
 def read_config(name: str | Path) -> Settings:

@@ -10,5 +10,6 @@ Start at `datamodule.ImageDataModule`, which puts these steps together:
 4. `sampler` says which images each step sees. `train_batches` makes those batches with `augment` and `resize`, and
    `eval_batches` the ones that are scored. Both run in the processes of `workers`, and `loader` serves them.
 
-`summary` is `vitpe check`.
+A user's `Dataset` is a token of `in_memory` in the settings, and `dataset_items` reads its images. `user_transform`
+runs their transform in place of `augment`. `summary` is `vitpe check`.
 """

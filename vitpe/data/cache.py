@@ -5,6 +5,7 @@
 - `cache_on_disk` writes a resized, uncompressed copy of it (`data.cache`), which later runs reuse.
 """
 
+import hashlib
 import io
 import itertools
 import logging
@@ -220,9 +221,9 @@ def cache_on_disk(
         preprocessing: Gives the decoding and the interpolation.
         workers: The number of processes that decode. By default, it follows from the cores.
     """
-    fingerprint = split.images.fingerprint()
-    if fingerprint is None:
+    if isinstance(split.images, ImageArray):
         return split
+    fingerprint = split.images.fingerprint() or hashlib.sha256(split.pixel_hashes.tobytes()).hexdigest()[:16]
     cache = _DiskCache(folder, fingerprint, side, preprocessing)
     if not cache.is_complete():
         try:

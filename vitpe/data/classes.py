@@ -13,6 +13,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 
 from vitpe.choices import ClassOrder
+from vitpe.data.in_memory import is_in_memory
 from vitpe.data.split import DatasetSplits
 from vitpe.errors import UserError, first_few
 
@@ -77,6 +78,11 @@ def match_classes_to_outputs(splits: DatasetSplits, head: HeadSpec) -> tuple[lis
     if len(set(outputs)) < len(outputs):
         duplicates = [name for name, output in zip(classes, outputs, strict=True) if outputs.count(output) > 1]
         raise UserError(f"The data's classes {first_few(duplicates)} name the same output of the model. Merge them.")
+    if _are_loss_targets(splits) and _are_0_to_n(head.classes, num_outputs) and outputs != list(map(int, classes)):
+        raise UserError(
+            f"The dataset's labels could be the indices of the model's outputs, or their names, which are "
+            f"{first_few(head.classes)}. Give the dataset a `classes` attribute, with the name of each label."
+        )
     return [output for output in outputs if output is not None], []
 
 
@@ -209,9 +215,11 @@ def _match_by_order(splits: DatasetSplits, head: HeadSpec) -> tuple[list[int], l
 
 def _possible_orders(splits: DatasetSplits, head: HeadSpec) -> dict[str, tuple[str, ...]]:
     """Return the distinct orders in which training code may have numbered the classes, keyed by their origins."""
+    natural = tuple(sorted(splits.classes, key=natural_key))
+    if _are_loss_targets(splits) and _are_0_to_n(splits.classes, len(splits.classes)):
+        return {"by number": natural}
     if head.class_order == "listed":
         return {}
-    natural = tuple(sorted(splits.classes, key=natural_key))
     by_code_point = tuple(sorted(splits.classes))
     if head.class_order is not None:
         return {head.class_order: natural if head.class_order == "natural" else by_code_point}
@@ -219,13 +227,19 @@ def _possible_orders(splits: DatasetSplits, head: HeadSpec) -> dict[str, tuple[s
         return {"by number": natural}
 
     origins: dict[tuple[str, ...], str] = {}
-    # A new head takes the first order. Where the names are numbers, its output 10 should be class 10.
-    if _are_0_to_n(splits.classes, len(splits.classes)):
+    # A new head takes the first order. Where the names are numbers, its output 10 should be class 10, unless a
+    # dataset in memory has given that class another label, which the user's own loaders serve.
+    if _are_0_to_n(splits.classes, len(splits.classes)) and not is_in_memory(splits.location):
         origins[natural] = "as timm sorts them"
     origins.setdefault(splits.classes, "as the data lists them")
     origins.setdefault(natural, "as timm sorts them")
     origins[by_code_point] = "as torchvision sorts them"
     return {origin: order for order, origin in origins.items()}
+
+
+def _are_loss_targets(splits: DatasetSplits) -> bool:
+    """Return whether the classes are the bare numbers of a dataset in memory, which a loss takes as outputs."""
+    return splits.indexed and is_in_memory(splits.location)
 
 
 def _classes_are_indices(splits: DatasetSplits, head_names: Sequence[str]) -> bool:

@@ -4,23 +4,26 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from vitpe.data.cache import cache_on_disk, preload_bytes, preload_split
 from vitpe.data.classes import head_names_for_training, match_classes_to_outputs
 from vitpe.data.config import DATASET_KEYS, AugmentConfig, DataConfig, ResolutionConfig
 from vitpe.data.eval_batches import EvalTransform
 from vitpe.data.holdout import choose_splits, infer_record, record_images, restore_recorded_order
+from vitpe.data.in_memory import hold_datasets, to_dataset_setting
+from vitpe.data.keywords import DataKeywords
 from vitpe.data.leakage import (
     Leak,
     TooFewImagesToScore,
@@ -35,6 +38,7 @@ from vitpe.data.readers.dataset import fetch_dataset, read_test_split, read_trai
 from vitpe.data.sampler import BatchSchedule, SizeSchedule, balanced_loss_weights, balanced_probabilities
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.data.train_batches import TrainBatches
+from vitpe.data.user_transform import UserTransform
 from vitpe.data.value_range import require_decodable, require_unclipped, value_warnings, with_value_range
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
@@ -56,10 +60,14 @@ class ImageDataModule(LightningDataModule):
     In a Trainer with a vitpe model, it follows that model's size, preprocessing and classes. See `follow`.
 
     Args:
-        dataset: A folder, a label file, parquet files, tar shards, or a dataset's name or Hub id.
+        dataset: A folder, a label file, parquet files, tar shards, or a dataset's name or Hub id. Or a map-style
+            `Dataset` of `(PIL image or uint8 tensor, label)`, or a mapping of `train`, `val` and `test` to those.
         size: 224, "224x320" or (224, 320). By default the model's, or 224 if there is none to follow.
         batch_size: Images in a batch, on each device.
         augment: Keys of a config's `augment` section. Under mixup or cutmix, labels are `[N, classes]` shares.
+        transform: Your own transform for training, in place of `augment`. It gets a whole PIL image, and returns one
+            of `size`: as a PIL image or a uint8 tensor, which is then normalised, or as floats from its own
+            `Normalize`, whose mean and std the model then records.
         keys: Any other keys of a config's `data` section, such as `holdout`, `classes`, `workers` or `mean`.
     """
 
@@ -67,21 +75,30 @@ class ImageDataModule(LightningDataModule):
 
     def __init__(
         self,
-        dataset: str | os.PathLike[str],
+        # LightningCLI tries these in order, and would take any value for a path.
+        dataset: str | Dataset | Mapping[str, Dataset] | os.PathLike[str],
         size: SizeLike | None = None,
         batch_size: int = DataConfig.batch_size,
         *,
         augment: Mapping[str, Any] | None = None,
-        **keys: Any,
+        transform: Callable | None = None,
+        **keys: Unpack[DataKeywords],
     ) -> None:
         super().__init__()
-        self.config = build_config(DataConfig, {"dataset": dataset, "batch_size": batch_size, **keys})
+        settings = {"dataset": to_dataset_setting(dataset), "batch_size": batch_size, **keys}
+        self.config = build_config(DataConfig, settings)
+        self._dataset_holder = hold_datasets(self.config.dataset)
         self.augment_config = build_config(AugmentConfig, dict(augment or {}))
         if self.augment_config.patch_drop:
             raise UserError("A datamodule serves whole images. Give patch_drop to vitpe.Classifier.")
         self._requested_size = None if size is None else parse_size(size)
         self.size = self._requested_size or parse_size(self.default_size)
-        self.preprocessing = self.config.preprocessing(Preprocessing())
+        self._transform = None if transform is None else UserTransform(transform)
+        if transform is not None and augment:
+            raise UserError("transform takes the place of augment. Pass only one of them.")
+        if transform is not None and self.config.cache is not None:
+            raise UserError("A transform gets each image whole, and cache stores them squashed. Pass only one of them.")
+        self.preprocessing = self._choose_preprocessing(Preprocessing(), training=True)
         self.class_weights_were_read = False
         self._splits: DatasetSplits | None = None
         self._decoded_splits: dict[tuple[int, Preprocessing], Split] = {}
@@ -99,6 +116,7 @@ class ImageDataModule(LightningDataModule):
         self._train_loader_state: dict[str, int] | None = None
         # What `plan_training` and `restore_splits` set.
         self._train_sizes: list[Size] = []
+        self._planned_schedule: BatchSchedule | None = None
         self._planned_val_loaders: list[EvalLoader] = []
         self._is_resumed_run = False
 
@@ -135,7 +153,7 @@ class ImageDataModule(LightningDataModule):
     @property
     def splits(self) -> DatasetSplits:
         """The training and validation images, after the holdout and the limits. They are listed on first use."""
-        return self._splits or self._choose_splits()
+        return self._ensure_splits()
 
     @property
     def train_split(self) -> Split:
@@ -162,7 +180,7 @@ class ImageDataModule(LightningDataModule):
                 if isinstance(getattr(module, "preprocessing", None), Preprocessing):
                     self.follow(module, training=stage == "fit")
                     break
-        _ = self.splits
+        self._ensure_splits()
 
     def train_dataloader(self) -> TrainLoader:
         """Return the loader of augmented training batches."""
@@ -232,7 +250,7 @@ class ImageDataModule(LightningDataModule):
         self._model_was_selected = model.provenance.selected and not training
         self.size = self._requested_size or model.size
         model.grid_at(self.size)
-        self.preprocessing = self.config.preprocessing(model.preprocessing)
+        self.preprocessing = self._choose_preprocessing(model.preprocessing, training)
         self._check_preprocessing(model, training)
         if training and self.splits.train:
             self._record_in_model(model, self.splits.train)
@@ -245,6 +263,7 @@ class ImageDataModule(LightningDataModule):
     def keep_holdout_of(self, model: Any) -> None:
         """Hold out the images that a trained model's run did, under whatever names. `follow` does this too."""
         provenance = model.provenance
+        # A record is frozen and is replaced when it changes, so the same object means that this has been done.
         if provenance.images is self._holdout_record:
             return
         self._holdout_record = provenance.images
@@ -256,6 +275,17 @@ class ImageDataModule(LightningDataModule):
             self._record = inferred.with_learned(self._record.other, self._record.learned_pixels)
         if self._splits is None or self._splits.holdout:
             self._choose_splits()
+
+    def _choose_preprocessing(self, inherited: Preprocessing, training: bool) -> Preprocessing:
+        """Apply the keys that are set and, for a model that trains, the normalisation of any transform."""
+        preprocessing = self.config.preprocessing(inherited)
+        if self._transform is None or not training:
+            return preprocessing
+        transformed = self._transform.preprocessing(preprocessing)
+        for key in ("mean", "std"):
+            if getattr(self.config, key) is not None and getattr(transformed, key) != getattr(preprocessing, key):
+                raise UserError(f"{key} differs from that of the transform's Normalize. Leave one of them out.")
+        return transformed
 
     def _check_preprocessing(self, model: Any, training: bool) -> None:
         if self.preprocessing.channels != model.preprocessing.channels:
@@ -337,6 +367,7 @@ class ImageDataModule(LightningDataModule):
             epoch_limit=epoch_limit,
             probabilities=balanced_probabilities(batches.split) if self.config.balance == "sample" else None,
         )
+        self._planned_schedule = schedule
         self._train_loader = TrainLoader(batches, self.size, self._loader_context(), schedule=schedule)
 
         if isinstance(limit_val_batches, float):
@@ -358,7 +389,7 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def _is_planned(self) -> bool:
-        return bool(self._planned_val_loaders)
+        return self._planned_schedule is not None
 
     # Splits
 
@@ -366,7 +397,7 @@ class ImageDataModule(LightningDataModule):
         """Return the `data` settings under which a command or a function sees the same splits."""
         # Images without labels have no splits to train on, but will do for adapting and for agreement.
         with suppress(UserError):
-            _ = self.splits
+            self._ensure_splits()
         defaults = asdict(DataConfig())
         # A seed of 0 is stated too, or the model's own would take its place.
         always_stated = (*DATASET_KEYS, "seed")
@@ -393,6 +424,10 @@ class ImageDataModule(LightningDataModule):
         if test is None or test.name == val.name:
             self._log_once(f"The data has no further split, so testing uses '{val.name}', as validation does.")
         return test or val
+
+    def _ensure_splits(self) -> DatasetSplits:
+        """List the images and choose the splits, unless that has been done."""
+        return self._splits or self._choose_splits()
 
     def _choose_splits(self) -> DatasetSplits:
         stored = self._stored_splits
@@ -440,7 +475,9 @@ class ImageDataModule(LightningDataModule):
         if preprocessing.value_range:
             self._log_once(*value_warnings(train, preprocessing.decoding), level=logging.WARNING)
         max_bytes = preload_bytes(config.memory_gb)
-        split = preload_split(train, max_bytes, _MEMORY_SIDE_FACTOR * side, preprocessing, config.workers)
+        # A user's transform may count in pixels, so its images are not shrunk.
+        short_side = _MEMORY_SIDE_FACTOR * side if self._transform is None else None
+        split = preload_split(train, max_bytes, short_side, preprocessing, config.workers)
         if config.cache is not None:
             folder = Path(config.cache).expanduser()
             cache_side = config.cache_side or round(_CACHE_SIDE_FACTOR * side)
@@ -475,9 +512,13 @@ class ImageDataModule(LightningDataModule):
     def _train_batches(self) -> TrainBatches:
         split = self._with_head_labels(self._decoded_train_split())
         augment = self.augment_config.with_default_flip(self.splits.allows_flip)
-        return TrainBatches(
-            split, augment, self.preprocessing, len(self._label_names), self._train_sizes or [self.size]
-        )
+        preprocessing = self.preprocessing
+        if self._transform is not None:
+            preprocessing = self._transform.preprocessing(preprocessing)
+        sizes = self._train_sizes or [self.size]
+        batches = TrainBatches(split, augment, preprocessing, len(self._label_names), sizes, transform=self._transform)
+        batches.check_transform(self.size)
+        return batches
 
     def _val_loader(self, size: Size, max_images: int | None = None) -> EvalLoader:
         val = self.splits.val

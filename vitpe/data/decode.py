@@ -101,7 +101,11 @@ def decode_image(
         UnreadableImage: The file is damaged, or its values or channels do not suit `decoding`.
     """
     name = name or file
-    raw = read_raw(file, decoding, name, min_side)
+    return convert_raw(read_raw(file, decoding, name, min_side), decoding, name)
+
+
+def convert_raw(raw: Image.Image | np.ndarray, decoding: Decoding, name: object) -> AnyImage:
+    """Turn what `read_raw` returns into an image with values from 0 to 255, in the decoding's channels."""
     if isinstance(raw, np.ndarray):
         return array_to_image(_scale_to_255(raw, decoding, name), decoding.channels, name)
     if decoding.channels > 3:
@@ -125,6 +129,11 @@ def decode_array(content: bytes, decoding: Decoding, name: object, min_side: int
         return pixels
     else:
         image = Image.fromarray(pixels)
+    return reduce_to_array(image, min_side)
+
+
+def reduce_to_array(image: AnyImage, min_side: int | None) -> np.ndarray:
+    """Return an image as `[H, W, C]`, shrunk by a whole factor that leaves each side at least `min_side` long."""
     factor = min(image.size) // min_side if min_side else 1
     if factor > 1:
         image = image.reduce(factor)
@@ -139,7 +148,11 @@ def decode_stored_pixels(content: bytes) -> np.ndarray:
     pixels = _decode_plain_jpeg(content, min_side=None)
     if pixels is not None:
         return pixels
-    raw = read_raw(io.BytesIO(content), Decoding(), all_bits=True)
+    return raw_to_stored_pixels(read_raw(io.BytesIO(content), Decoding(), all_bits=True))
+
+
+def raw_to_stored_pixels(raw: Image.Image | np.ndarray) -> np.ndarray:
+    """Turn what `read_raw` returns into the array that `decode_stored_pixels` describes."""
     if not isinstance(raw, np.ndarray):
         return np.asarray(_to_rgb(raw))
     if raw.dtype == np.uint8 and raw.shape[2] == 1:

@@ -100,7 +100,7 @@ def compute_pixel_hashes(images: "ImageSource", title: str) -> np.ndarray:
 
 
 def _decode_and_hash(images: "ImageSource", title: str) -> np.ndarray:
-    chunks = map_chunks(partial(_pixel_hashes_of, images), len(images))
+    chunks = map_chunks(partial(_pixel_hashes_of, images), len(images), images.workers)
     return _collect(chunks, len(images), title)
 
 

@@ -7,6 +7,7 @@ The file ends with the seeded draw, which is a stored format, and then with the 
 """
 
 import hashlib
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ import numpy as np
 
 from vitpe.data.classes import find_outputs_by_name
 from vitpe.data.config import DataConfig
+from vitpe.data.in_memory import dataset_name, is_in_memory
 from vitpe.data.readers.split_detection import split_role
 from vitpe.data.split import DatasetSplits, Holdout, Split
 from vitpe.data.storage import ImageFiles
@@ -25,9 +27,11 @@ from vitpe.errors import UserError
 from vitpe.utils.image_record import NO_HASH, ImageRecord, is_among, locate_hashes
 from vitpe.utils.private_paths import public_name
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_HOLDOUT = 0.1
 
-# Gives the bytes by which an image is shuffled, from its index. See `ImageSource.holdout_key`.
+# Gives the bytes by which an image is shuffled, from its index. See `Split.holdout_key`.
 HoldoutKey = Callable[[int], bytes]
 
 
@@ -71,7 +75,9 @@ def choose_splits(
         needs = "images that are not copies of each other"
         if whole.groups is not None:
             needs = "groups, or --data.group_column none"
-        raise UserError(f"{config.dataset} has too few images to score. A class needs two or more {needs}.")
+        raise UserError(
+            f"{dataset_name(config.dataset)} has too few images to score. A class needs two or more {needs}."
+        )
     if train:
         train = train.balanced_subset(config.limit_train, config.seed)
     val = val.balanced_subset(config.limit_val, config.seed)
@@ -194,13 +200,14 @@ def infer_record(
     may_be_cut = bool(config.holdout) or not has_two_splits
 
     path = Path(splits.location)
-    dataset_name = public_name(trained_with.get("dataset") or "")
-    is_copy_of_dataset = has_model_classes and has_two_splits and path.name == dataset_name
+    trained_name = public_name(trained_with.get("dataset") or "")
+    is_copy_of_dataset = has_model_classes and has_two_splits and path.name == trained_name
     is_same_dataset = is_copy_of_dataset or splits.location == trained_with.get("dataset")
-    is_split_of_dataset = has_model_classes and not has_two_splits and path.parent.name == dataset_name
+    is_split_of_dataset = has_model_classes and not has_two_splits and path.parent.name == trained_name
 
     if trained_with.get("holdout"):
         if may_be_cut and (is_same_dataset or has_model_classes):
+            _warn_if_drawn_differently(whole, splits.location, trained_with.get("dataset") or "")
             return _redraw_record(whole, trained_with, splits.classes, model_classes, outputs)
         return ImageRecord()
     if may_be_cut and (is_same_dataset or (is_split_of_dataset and split_role(path.name) == "train")):
@@ -208,6 +215,19 @@ def infer_record(
     if is_same_dataset or (is_split_of_dataset and split_role(path.name) == "val"):
         return ImageRecord(scored=(splits.val or whole).content_hashes)
     return ImageRecord()
+
+
+def _warn_if_drawn_differently(split: Split, location: str, trained_on: str) -> None:
+    """Warn if one holdout may be drawn by the images' names, and the other, of a dataset in memory, by their pixels."""
+    if is_in_memory(trained_on):
+        is_drawn_alike = public_name(trained_on) == public_name(location)
+    else:
+        is_drawn_alike = not split.images.is_known_by_pixels
+    if not is_drawn_alike:
+        logger.warning(
+            f"The model has no record of its images, and its holdout was drawn from {public_name(trained_on)}. If "
+            "these are the same pictures in another form, some that are scored may have been trained on."
+        )
 
 
 def _redraw_record(
@@ -276,7 +296,7 @@ def draw_holdout(
         clusters: From `find_clusters`. A cluster stays on one side, and the fraction is then approximate.
         key: What each image is shuffled by, in place of the source's `holdout_key`.
     """
-    key = key or split.images.holdout_key
+    key = key or split.holdout_key
     salt = f"{seed}/".encode()
     digests = [hashlib.sha256(salt + key(index)).digest() for index in range(len(split))]
     order = np.argsort(digests, kind="stable")

@@ -139,6 +139,8 @@ class Split:
     @cached_property
     def content_hashes(self) -> np.ndarray:
         """Each image's content hash. The first use opens every file."""
+        if self.images.is_known_by_pixels:
+            return self.pixel_hashes
         return compute_content_hashes(self.images, f"Identifying {self.name}")
 
     @cached_property
@@ -149,6 +151,12 @@ class Split:
     def remember_pixel_hashes(self, hashes: np.ndarray) -> None:
         """Store the hashes from a pass that has decoded every image anyway, so that `pixel_hashes` need not."""
         vars(self).setdefault("pixel_hashes", hashes)
+
+    def holdout_key(self, index: int) -> bytes:
+        """Return the source's `holdout_key`, or the pixel hash of an image that has no name and no file."""
+        if self.images.is_known_by_pixels:
+            return self.pixel_hashes[index].tobytes()
+        return self.images.holdout_key(index)
 
     def all_hashes(self) -> np.ndarray:
         """Return the content hashes and the pixel hashes of all the images, in one array."""
@@ -225,7 +233,7 @@ class Split:
 
 
 class Holdout(NamedTuple):
-    """One split cut in two, before `data.limit_train` and `data.limit_val`. `share` is the fraction held out."""
+    """One split cut in two, before `data.limit_train` and `data.limit_val`. `fraction` is the share held out."""
 
     train: Split
     val: Split
@@ -242,7 +250,7 @@ class DatasetSplits:
         classes: The name of each class that the labels index.
         indexed: The classes are numbers from a label file, which index a model's outputs, and are not names.
         notes: What the user should know about how the dataset was read.
-        location: The dataset's name, or its absolute path.
+        location: The dataset's name, its absolute path, or its token if it is in memory.
         holdout: Where `train` and `val` come from, if they are parts of one split.
         allows_flip: The dataset's classes are known to survive a left-right flip.
     """
@@ -262,7 +270,7 @@ class DatasetSplits:
         return any(split.multi_label for split in (self.train, self.val) if split)
 
     def relabel(self, classes: Sequence[str], new_indices: Sequence[int]) -> Self:
-        """Return the dataset with other `classes`. `new_indices` is as in `Split.relabelled`."""
+        """Return the dataset with other `classes`. `new_indices` is as in `Split.relabel`."""
         train = self.train.relabel(new_indices, len(classes)) if self.train else self.train
         val = self.val.relabel(new_indices, len(classes)) if self.val else self.val
         return replace(self, train=train, val=val, classes=tuple(classes))

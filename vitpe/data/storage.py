@@ -1,8 +1,8 @@
 """Where a split's images are stored: the `ImageSource` protocol, and its implementations.
 
 `ImageFiles` are files under a folder, `TarMembers` lie within tar shards, `ArrowRows` are the rows of a Hugging Face
-dataset, and an `ImageArray` is decoded already. A new kind of storage implements the protocol, and nothing else has to
-know of it.
+dataset, and an `ImageArray` is decoded already. `dataset_items` has the one for a torch `Dataset`. A new kind of
+storage implements the protocol, and nothing else has to know of it.
 """
 
 import hashlib
@@ -52,7 +52,22 @@ class ImageSource(Protocol):
         """Return a source of the images at these indices, in this order."""
 
     def fingerprint(self) -> str | None:
-        """Return a cache key that changes when any image does, or None if they are decoded and so need no cache."""
+        """Return a cache key that changes when any image does, or None if only their pixels could tell."""
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether `read` gives an image file's bytes, and not pixels."""
+        return True
+
+    @property
+    def is_known_by_pixels(self) -> bool:
+        """Whether an image's content hash is its pixel hash, so that one pass over the images gives both."""
+        return False
+
+    @property
+    def workers(self) -> int | None:
+        """The number of processes that may hash the images, or None for any."""
+        return None
 
     def open(self, index: int, decoding: Decoding = Decoding()) -> AnyImage:
         """Decode an image. Raises `UnreadableImage` for a bad one."""
@@ -180,13 +195,15 @@ class ArrowRows(ImageSource):
     Attributes:
         dataset: A `datasets.Dataset`.
         column: The column whose cells hold an image's bytes, alone or beside its path, or else only the path.
-        rows: Each image's row in the dataset.
+        rows: Each image's row in the dataset's table.
+        is_on_disk: Whether the dataset is known to be just what its files hold.
     """
 
     location: str
     dataset: Any
     column: str
     rows: np.ndarray
+    is_on_disk: bool = True
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out `_cells`. The dataset pickles as the names of its files, but a column of it would be copied."""
@@ -215,7 +232,9 @@ class ArrowRows(ImageSource):
     def take(self, indices: np.ndarray) -> Self:
         return replace(self, rows=self.rows[indices])
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
+        if not self.is_on_disk:
+            return None
         files = [entry["filename"] for entry in self.dataset.cache_files]
         return fingerprint_files(files, f"{files} {self.column}".encode() + self.rows.tobytes())
 
@@ -239,6 +258,10 @@ class ImageArray(ImageSource):
         """Pickle a cache by its file name, so that a spawned worker maps it too, and is not sent every pixel."""
         pixels = _MemmapReference(self.pixels) if self.is_memory_mapped else self.pixels
         return type(self), (pixels, self.original_shapes, self.original_indices)
+
+    @property
+    def is_encoded(self) -> bool:
+        return False
 
     @property
     def is_memory_mapped(self) -> bool:

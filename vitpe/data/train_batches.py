@@ -1,5 +1,6 @@
 """Making a training batch: a worker decodes and crops it from nothing but its plan, and the device augments it."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from vitpe.data.resize import resized_crop
 from vitpe.data.sampler import BatchPlan
 from vitpe.data.split import Split
 from vitpe.data.storage import ImageArray
+from vitpe.data.user_transform import UserTransform, seed_global_rngs
 from vitpe.preprocessing import Preprocessing
 from vitpe.sizes import Size
 from vitpe.utils import host
@@ -27,6 +29,7 @@ from vitpe.utils.hardware import to_device
 IGNORE_INDEX = -100
 # Larger images cost more to copy to the device whole than to crop on the host.
 _MAX_PIXELS_CROPPED_ON_DEVICE = 128 * 128
+_NUM_TRIAL_IMAGES = 8
 
 AugmentFunction = Callable[..., tuple[Tensor, Tensor]]
 
@@ -35,7 +38,7 @@ class RawBatch(NamedTuple):
     """A batch before augmentation, with the `size`, `seed` and `loss_weight` of its plan.
 
     Attributes:
-        images: NHWC pixels, either cropped to `size` already or whole.
+        images: NHWC pixels, either cropped to `size` already or whole. A user's transform may have normalised them.
         boxes: For whole images, the crops to cut on the device.
         unreadable: A message for each image that was left out.
         is_placeholder: No image could be read. Every rank must take every step, so a black one of no weight stands in.
@@ -59,6 +62,7 @@ class TrainBatches:
         num_classes: How many classes the labels choose from.
         sizes: The run's training sizes. Only the largest is blurred, and it decides how far a file is shrunk.
         cache: Where decoded images are kept for later epochs.
+        transform: Takes the place of the crop and of the augmentation, and so of `config`.
     """
 
     split: Split
@@ -67,6 +71,7 @@ class TrainBatches:
     num_classes: int
     sizes: Sequence[Size] = ()
     cache: ImageCache | None = None
+    transform: UserTransform | None = None
 
     @property
     def is_decoded(self) -> bool:
@@ -82,14 +87,14 @@ class TrainBatches:
     def crops_on_device(self) -> bool:
         """Whether whole images are sent to the device, and cropped there."""
         stack = self.split.stacked_images
-        if stack is None:
+        if stack is None or self.transform is not None:
             return False
         return stack.is_memory_mapped or math.prod(stack.pixels.shape[1:3]) <= _MAX_PIXELS_CROPPED_ON_DEVICE
 
     @cached_property
     def min_side(self) -> int | None:
         """The shortest side that a file may be shrunk to as it is decoded, at which no crop has to be enlarged."""
-        if not self.sizes or self.preprocessing.interpolation == "nearest":
+        if not self.sizes or self.transform is not None or self.preprocessing.interpolation == "nearest":
             return None
         longest_side = max(map(max, self.sizes))
         narrowest_crop = math.sqrt(self.config.crop_scale / self.config.crop_ratio)
@@ -107,11 +112,28 @@ class TrainBatches:
             images = torch.from_numpy(stack.pixels[plan.indices])
             labels = self.split.targets(plan.indices)
             return RawBatch(images, labels, boxes, plan.size, plan.seed, plan.loss_weight, unreadable=[])
-        return self._crop_on_host(plan, crop_shape, rng)
+        if self.transform is None:
+            return self._crop_on_host(plan, crop_shape, rng)
+        with seed_global_rngs(plan.seed):
+            return self._crop_on_host(plan, crop_shape, rng)
+
+    def check_transform(self, size: Size) -> None:
+        """Try any transform on a few images, so that a mistake is one line here, and not a worker's traceback."""
+        if self.transform is None:
+            return
+        readable = self.split.iter_readable(np.arange(len(self.split)), [], self.preprocessing.decoding)
+        with seed_global_rngs(0):
+            for _, image in itertools.islice(readable, _NUM_TRIAL_IMAGES):
+                self.transform.check_scale(self.transform(np.asarray(image), size), self.preprocessing)
+
+    @property
+    def _is_normalized_on_host(self) -> bool:
+        return self.transform is not None and self.transform.normalizes
 
     def _crop_on_host(self, plan: BatchPlan, crop_shape: Size | None, rng: np.random.Generator) -> RawBatch:
         image_shape = (*plan.size, self.preprocessing.channels)
-        pixels = np.empty((len(plan.indices), *image_shape), self.preprocessing.decoding.dtype)
+        dtype = "float32" if self._is_normalized_on_host else self.preprocessing.decoding.dtype
+        pixels = np.empty((len(plan.indices), *image_shape), dtype)
         readable: list[int] = []
         unreadable: list[str] = []
         may_cache = self.cache is not None and not host.is_short_of_memory()
@@ -121,8 +143,11 @@ class TrainBatches:
             except UnreadableImage as error:
                 unreadable.append(str(error))
                 continue
-            box = draw_crop_boxes(np.array([image.shape[:2]]), crop_shape, self.config, rng)[0]
-            pixels[len(readable)] = resized_crop(image, box, plan.size, self.preprocessing.interpolation)
+            if self.transform is None:
+                box = draw_crop_boxes(np.array([image.shape[:2]]), crop_shape, self.config, rng)[0]
+                pixels[len(readable)] = resized_crop(image, box, plan.size, self.preprocessing.interpolation)
+            else:
+                pixels[len(readable)] = self.transform(image, plan.size)
             readable.append(index)
 
         if not readable:
@@ -130,7 +155,7 @@ class TrainBatches:
             labels = torch.full_like(self.split.targets([0]), 0 if self.split.multi_label else IGNORE_INDEX)
             return RawBatch(images, labels, None, plan.size, plan.seed, 0.0, unreadable, is_placeholder=True)
         images = torch.from_numpy(pixels[: len(readable)])
-        if images.is_floating_point():
+        if images.is_floating_point() and not self._is_normalized_on_host:
             images.clamp_(0, 255)
         return RawBatch(images, self.split.targets(readable), None, plan.size, plan.seed, plan.loss_weight, unreadable)
 
@@ -146,7 +171,9 @@ class TrainBatches:
 
     def finish(self, batch: RawBatch, compiled_augment: AugmentFunction | None = None) -> tuple[Tensor, Tensor]:
         """Augment and normalize a batch on the device that it is on, and return its NCHW images and its labels."""
-        if batch.is_placeholder:
+        if self._is_normalized_on_host and not batch.is_placeholder:
+            return batch.images.permute(0, 3, 1, 2), batch.labels
+        if batch.is_placeholder or self.transform is not None:
             return self.preprocessing.normalize(batch.images.permute(0, 3, 1, 2)), batch.labels
         is_largest_size = all(math.prod(size) <= math.prod(batch.size) for size in self.sizes)
         config = self.config if is_largest_size else replace(self.config, blur=0)

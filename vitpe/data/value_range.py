@@ -19,7 +19,6 @@ from vitpe.data.config import DataConfig
 from vitpe.data.decode import UnreadableImage, can_convert_channels, is_plain_8_bit, read_raw
 from vitpe.data.high_bit_depth import default_white
 from vitpe.data.split import DatasetSplits, Split
-from vitpe.data.storage import ImageArray
 from vitpe.errors import UserError
 from vitpe.preprocessing import Decoding, Preprocessing
 
@@ -182,7 +181,7 @@ def _min_and_max(sample: list[_ImageStats]) -> tuple[float, float]:
 
 def _sample_stats(split: Split, decoding: Decoding) -> list[_ImageStats]:
     """Return the statistics of evenly spaced images, leaving out the plain 8-bit ones, which their headers tell."""
-    if isinstance(split.images, ImageArray):
+    if not split.images.is_encoded:
         return []
     sample = []
     for index in np.unique(np.linspace(0, len(split) - 1, _SAMPLE_SIZE, dtype=int)):

@@ -1,6 +1,5 @@
 """Turn a `DataConfig` into splits: locate the dataset, run the reader for its format, and assemble the result."""
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from vitpe.data.config import DataConfig
-from vitpe.data.readers import folders, named, shards
+from vitpe.data.in_memory import dataset_name, find_datasets, holds_data, is_in_memory, to_dataset_setting
+from vitpe.data.readers import folders, named, shards, torch_datasets
 from vitpe.data.readers.assemble import Listings, assemble
 from vitpe.data.readers.parsing import LABEL_FILE_SUFFIXES, LabelError, read_class_list
 from vitpe.data.readers.split_detection import SplitError, split_role
@@ -42,7 +42,9 @@ def _read_splits(config: DataConfig, prefer_test: bool = False) -> DatasetSplits
     """
     config = with_absolute_paths(config)
     assert config.dataset is not None
-    if _is_hub_id(config.dataset):
+    if is_in_memory(config.dataset):
+        listings = torch_datasets.read_datasets(config.dataset, config, prefer_test)
+    elif _is_hub_id(config.dataset):
         listings = shards.read_hub(config.dataset, config, prefer_test)
     else:
         path = Path(fetch_dataset(config))
@@ -86,10 +88,14 @@ def _finalize(splits: DatasetSplits, config: DataConfig, label_sources: Collecti
     """Check that the user's label file and group column were used, and fill in `location` and `allows_flip`."""
     assert config.dataset is not None
     if config.label_file not in (None, "none") and config.label_file not in label_sources:
-        raise UserError(f"data.label_file is {config.label_file}, but {config.dataset} took no labels from it.")
+        raise UserError(
+            f"data.label_file is {config.label_file}, but {dataset_name(config.dataset)} took no labels from it."
+        )
     has_groups = any(split.groups is not None for split in (splits.train, splits.val) if split)
     if config.group_column not in (None, "none") and not has_groups:
-        raise UserError(f"data.group_column is '{config.group_column}', but {config.dataset} has no such column.")
+        raise UserError(
+            f"data.group_column is '{config.group_column}', but {dataset_name(config.dataset)} has no such column."
+        )
     allows_flip = splits.allows_flip or named.are_flip_invariant(splits.classes)
     return replace(splits, location=config.dataset, allows_flip=allows_flip)
 
@@ -107,9 +113,11 @@ def read_training_dataset(config: DataConfig) -> DatasetSplits:
     if splits.val and not holdout_replaces_val:
         require_labels(splits.val, splits.notes)
     if not splits.classes:
-        raise UserError(f"{config.dataset} has no classes, since none of its images has a label. Training needs two.")
+        raise UserError(
+            f"{dataset_name(config.dataset)} has no classes, since none of its images has a label. Training needs two."
+        )
     if len(splits.classes) == 1:
-        raise UserError(f"{config.dataset} has one class, {splits.classes[0]}. Training needs two.")
+        raise UserError(f"{dataset_name(config.dataset)} has one class, {splits.classes[0]}. Training needs two.")
     return splits
 
 
@@ -139,6 +147,8 @@ def require_labels(split: Split, notes: Sequence[str] = ()) -> None:
     if split.has_labels:
         return
     folder = split.images.location
+    if not split.images.is_encoded:
+        raise UserError(f"The images of {folder} have no labels. Pass a dataset of (image, label), or leave it out.")
     message = (
         f"The images in {folder} have no labels. Put them in one folder per class, or add a file "
         f"{Path(folder).name}.txt beside that folder with an image's name and its class on each line."
@@ -147,7 +157,7 @@ def require_labels(split: Split, notes: Sequence[str] = ()) -> None:
 
 
 def locate_dataset(dataset: str | None, root: str = "") -> str:
-    """Check a value of `data.dataset`, and return it as a dataset's name, an absolute path or a Hugging Face id.
+    """Check a value of `data.dataset`, and return it as a dataset's name, an absolute path, a Hub id or a token.
 
     Args:
         dataset: What the user gave.
@@ -156,6 +166,9 @@ def locate_dataset(dataset: str | None, root: str = "") -> str:
     names = ", ".join(named.DATASET_NAMES)
     if not dataset:
         raise UserError(f"No data is named. Add --data.dataset with a folder's path or one of: {names}.")
+    if is_in_memory(dataset):
+        find_datasets(dataset)
+        return dataset
     if is_path_token(dataset):
         raise UserError(
             f"The model was trained on '{public_name(dataset)}', on another machine. Name the data with --data.dataset."
@@ -183,8 +196,10 @@ def locate_dataset(dataset: str | None, root: str = "") -> str:
 
 
 def fetch_dataset(config: DataConfig) -> Path | str:
-    """Download the dataset if necessary, and return its path or its Hugging Face id."""
+    """Download the dataset if necessary, and return its path, its Hugging Face id or its token."""
     dataset = locate_dataset(config.dataset, config.root)
+    if is_in_memory(dataset):
+        return dataset
     if dataset in named.DATASET_NAMES:
         return named.find_or_download(dataset, Path(config.root).expanduser().absolute())
     if _is_hub_id(dataset):
@@ -210,18 +225,20 @@ def data_settings(data: Any) -> Settings:
     The dataset is checked at once, so that a mistake in it is reported before any model is downloaded.
 
     Args:
-        data: A path, a dataset's name, one of vitpe's datamodules, a mapping of settings, or None.
+        data: What `to_dataset_setting` takes, one of vitpe's datamodules, a mapping of settings, or None. Only the
+            key `dataset` of a mapping of settings can hold a dataset, so a mapping with one elsewhere is of splits.
     """
-    if isinstance(data, str | os.PathLike):
-        data = {"dataset": data}
-    elif callable(getattr(data, "settings", None)):
-        data = data.settings()
-    elif not isinstance(data, Mapping | None):
-        raise UserError(
-            f"data is a folder, a dataset's name or one of vitpe's datamodules, not a {type(data).__name__}. "
-            "Each size is cut from the images themselves, which a loader has resized already."
-        )
-    settings = to_jsonable(dict(data or {}))
+    if data is None:
+        return {}
+    if callable(getattr(data, "settings", None)) and not holds_data(data):
+        settings = data.settings()
+    elif isinstance(data, Mapping) and not any(holds_data(data[key]) for key in data if key != "dataset"):
+        settings = dict(data)
+    else:
+        settings = {"dataset": data}
+    if settings.get("dataset") is not None:
+        settings["dataset"] = to_dataset_setting(settings["dataset"])
+    settings = to_jsonable(settings)
     if "dataset" in settings:
         locate_dataset(settings["dataset"], settings.get("root") or "")
     return settings
@@ -252,7 +269,7 @@ def _choose_classes(config: DataConfig, classes: tuple[str, ...]) -> list[str]:
     unknown = sorted(wanted - set(classes))
     if unknown:
         raise UserError(
-            f"data.classes names classes that {config.dataset} lacks: {first_few(unknown)}. "
+            f"data.classes names classes that {dataset_name(config.dataset)} lacks: {first_few(unknown)}. "
             f"Its classes are {first_few(classes)}."
         )
     return [name for name in classes if name in wanted]

@@ -7,6 +7,7 @@ which are chosen as those of a label file are.
 import json
 import os
 import re
+import sys
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,7 +53,7 @@ _Sample = tuple[str, dict[str, list[int]], dict[str, str]]
 
 def read_hub(dataset_id: str, config: DataConfig, prefer_test: bool) -> Listings:
     """List the splits of a dataset on the Hugging Face Hub, which is downloaded if necessary."""
-    return _list_splits(load_from_hub(dataset_id), _list_arrow_split, dataset_id, config, prefer_test)
+    return _list_splits(load_from_hub(dataset_id), list_arrow_split, dataset_id, config, prefer_test)
 
 
 def read_saved_dataset(folder: Path, config: DataConfig, prefer_test: bool) -> Listings:
@@ -60,7 +61,7 @@ def read_saved_dataset(folder: Path, config: DataConfig, prefer_test: bool) -> L
     with _datasets_library(f"Cannot read {folder}") as datasets:
         saved = datasets.load_from_disk(folder)
     splits = saved if isinstance(saved, Mapping) else {folder.name: saved}
-    return _list_splits(splits, _list_arrow_split, str(folder), config, prefer_test)
+    return _list_splits(splits, list_arrow_split, str(folder), config, prefer_test)
 
 
 def read_parquet(files: list[Path], origin: Path, config: DataConfig, prefer_test: bool) -> Listings:
@@ -72,7 +73,7 @@ def read_parquet(files: list[Path], origin: Path, config: DataConfig, prefer_tes
     used = [name for name in choose_train_and_val(splits, prefer_test) if name]
     with _datasets_library(f"Cannot read {origin}") as datasets:
         loaded = {name: datasets.Dataset.from_parquet([str(file) for file in splits[name]]) for name in used}
-    listings = _list_splits(loaded, _list_arrow_split, str(origin), config, prefer_test)
+    listings = _list_splits(loaded, list_arrow_split, str(origin), config, prefer_test)
     return listings._replace(notes=unused_split_notes([name for name in splits if name not in used], origin))
 
 
@@ -88,6 +89,18 @@ def load_from_hub(dataset_id: str) -> Any:
 def is_saved_dataset(folder: Path) -> bool:
     """Return whether `save_to_disk` wrote a folder."""
     return any((folder / name).is_file() for name in _SAVE_TO_DISK_FILES) and any(folder.glob("**/*.arrow"))
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """Return whether an object is a `datasets.Dataset`, without importing that library."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def holds_encoded_images(dataset: Any) -> bool:
+    """Return whether an object is a `datasets.Dataset` with a column of image files, and with no transform."""
+    if not is_hugging_face(dataset) or dataset.format["type"] == "custom":
+        return False
+    return any(map(_is_image_field, dataset.data.schema))
 
 
 def parquet_has_images(file: Path) -> bool:
@@ -108,19 +121,19 @@ def _datasets_library(problem: str) -> Iterator[Any]:
         raise UserError(f"{problem}: {first_line(error.__cause__ or error)}") from error
 
 
-def _list_arrow_split(
-    name: str, dataset: Any, origin: Path | str, config: DataConfig, train: Listing | None
+def list_arrow_split(
+    name: str, dataset: Any, origin: Path | str, config: DataConfig, train: Listing | None, is_on_disk: bool = True
 ) -> Listing:
-    """List one split, which is a `datasets.Dataset`."""
+    """List one split, which is a `datasets.Dataset`. `is_on_disk` is as in `ArrowRows`."""
     image_header = _choose_image_column(name, dataset, origin, config)
-    images = ArrowRows(f"{origin} ({name})", dataset, image_header, np.arange(len(dataset)))
+    images = ArrowRows(f"{origin} ({name})", dataset, image_header, _table_rows(dataset), is_on_disk)
     listing = Listing(name, images, label_source=origin)
 
     headers = [
         field.name for field in dataset.data.schema if not _is_image_field(field) and "struct<" not in str(field.type)
     ]
     # A column that is declared or headed as the classes comes before any guess, and spares loading the others.
-    label_headers = [header for header in headers if _declared_classes(dataset, header) or is_label_header(header)]
+    label_headers = [header for header in headers if declared_classes(dataset, header) or is_label_header(header)]
     if config.label_column is None and label_headers:
         first_cells = {header: to_cell(dataset.data.column(header)[0].as_py()) for header in headers}
         headers = label_headers + [
@@ -130,14 +143,22 @@ def _list_arrow_split(
             config = replace(config, label_column=label_headers[0])
 
     columns = {header: _load_column(dataset, header) for header in headers}
-    _add_labels_and_membership(listing, columns, dataset.column_names, config, train)
+    add_labels_and_membership(listing, columns, dataset.column_names, config, train)
     if listing.label_columns is None:
         return listing
     chosen = listing.label_columns.headers
     if len(chosen) == 1:
-        _apply_declared_classes(listing, _declared_classes(dataset, chosen[0]))
+        _apply_declared_classes(listing, declared_classes(dataset, chosen[0]))
     listing.notes.append(f"Read {origin}: images from {image_header}, labels from {first_few(chosen)}.")
     return listing
+
+
+def _table_rows(dataset: Any) -> np.ndarray:
+    """Return a dataset's rows in its table, which `select`, `filter` and `train_test_split` leave as it was."""
+    # The public `flatten_indices` would copy every image.
+    if dataset._indices is None:
+        return np.arange(len(dataset))
+    return dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
 def _choose_image_column(name: str, dataset: Any, origin: Path | str, config: DataConfig) -> str:
@@ -160,7 +181,7 @@ def _is_image_field(field: Any) -> bool:
     return dtype in ("binary", "large_binary") or (dtype.startswith("struct<") and "bytes:" in dtype)
 
 
-def _declared_classes(dataset: Any, header: str) -> list[str]:
+def declared_classes(dataset: Any, header: str) -> list[str]:
     """Return the class names of a column of `ClassLabel`, or of lists of them. Any other column has none."""
     feature = dataset.features[header]
     item_feature = getattr(feature, "feature", feature)
@@ -168,8 +189,9 @@ def _declared_classes(dataset: Any, header: str) -> list[str]:
 
 
 def _load_column(dataset: Any, header: str) -> list[str]:
-    cells = [to_cell(value) for value in dataset.data.column(header).to_pylist()]
-    if _declared_classes(dataset, header):
+    values = dataset.data.column(header).to_pylist()
+    cells = [to_cell(values[row]) for row in _table_rows(dataset).tolist()]
+    if declared_classes(dataset, header):
         # To a `ClassLabel`, -1 is no label.
         return ["" if cell == "-1" else cell for cell in cells]
     return cells
@@ -226,7 +248,7 @@ def _list_tar_split(
         _pad_column(cells, len(member_names))
     members = TarMembers(str(origin), shard_paths, np.array(locations, np.int64), np.array(member_names, np.bytes_))
     listing = Listing(name, members, label_source=origin)
-    _add_labels_and_membership(listing, columns, list(columns), config, train)
+    add_labels_and_membership(listing, columns, list(columns), config, train)
     if listing.label_columns is not None:
         listing.notes.append(f"Read {origin}: labels from each sample's {first_few(listing.label_columns.headers)}.")
     return listing
@@ -379,7 +401,7 @@ def _list_splits(
     return Listings(train, val, unused_split_notes(unused, origin))
 
 
-def _add_labels_and_membership(
+def add_labels_and_membership(
     listing: Listing, columns: Columns, headers: Sequence[str], config: DataConfig, train: Listing | None
 ) -> None:
     """Fill in a listing's labels, splits, folds and groups from `columns`. `headers` names all of its columns."""
