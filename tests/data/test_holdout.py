@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import vitpe
 from tests.support.builders import create_tiny, noise, own_trainer, read_checkpoint, read_csv, read_results, weights
-from tests.support.mishaps import contents, killed_at, suggested
+from tests.support.mishaps import contents, killed_at
 from vitpe.data.holdout import draw_holdout, find_clusters
 from vitpe.data.split import Split
 from vitpe.data.storage import ImageArray
@@ -169,7 +169,7 @@ def test_a_resume_notices_changed_data(cli, trained, stripes, change_data, expec
     before = contents("run")
     message = cli.refusal("train", "--resume", "run", "--data.dataset", "set")
     assert expected in message
-    assert suggested(message) == ["finetune", "run"]
+    assert "cannot be resumed unchanged" in message
     assert contents("run") == before
 
 
