@@ -131,6 +131,28 @@ def test_adapt_needs_no_labels_and_export_scores_a_dataset(stripes):
     assert "ImageFolder (in memory)" in Path("export/README.md").read_text()
 
 
+def test_auto_calibrates_on_a_dataset(stripes):
+    model = tiny_vit(classes=("across", "down", "plain"))
+    images = TensorDataset(tensors(stripes / "train").tensors[0])
+    results = vitpe.evaluate(model, stripes / "val", sizes=[12], methods=["auto"], calibration=images)
+    assert "auto calibrated on 'TensorDataset'." in results.notes
+    vitpe.export(model, "export", size=12, calibration=images)
+    assert len(vitpe.load("export").provenance.images.other)
+
+
+def test_nothing_that_a_run_on_a_dataset_says_holds_its_token(stripes, caplog):
+    caplog.set_level("INFO")
+    run = vitpe.train(RUN, {"data.dataset": tensors(stripes / "train")}, default_root_dir="runs")
+    assert run.results.recommendation[-1].startswith("Next: vitpe.export(")
+    shown = [str(run.folder), caplog.text, *(path.read_text() for path in run.folder.glob("re*.*"))]
+    assert len(shown) > 3 and not any("private" in text for text in shown)
+    folder = run.folder
+    del run
+    gc.collect()
+    with pytest.raises(UserError, match="Pass it again"):
+        vitpe.train(resume=folder)
+
+
 def test_a_later_layer_replaces_the_splits_whole(stripes):
     first, second = (ImageFolder(stripes / name) for name in ("train", "val"))
     settings = read_settings(

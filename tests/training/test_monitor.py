@@ -73,7 +73,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_saves(train, monkeypa
 
 def test_a_runs_report_has_its_training_plots(trained):
     report = (trained / "report.html").read_text()
-    for title in PLOT_TITLES:
+    for title in ("Loss", "Validation accuracy", "Learning rate", "Speed", "A training batch", "Table: "):
         assert title in report
 
 

@@ -6,7 +6,6 @@ out clipped or nearly black. Every check here looks at a small sample of the spl
 
 import hashlib
 import io
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -21,8 +20,6 @@ from vitpe.data.high_bit_depth import default_white
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.errors import UserError
 from vitpe.preprocessing import Decoding, Preprocessing
-
-logger = logging.getLogger(__name__)
 
 _SAMPLE_SIZE = 48
 # Images that reach no further than this towards white are dark. 14 bits in a file of 16 reach a quarter of the way.
@@ -114,14 +111,6 @@ def value_warnings(split: Split, decoding: Decoding) -> list[str]:
     sample = _sample_stats(split, decoding)
     problems = [_channel_problem(split, sample, decoding.channels), _range_problem(split, sample, decoding)]
     return [f"Warning: {problem}" for problem in problems if problem]
-
-
-def warn_about_values(split: Split, decoding: Decoding) -> list[str]:
-    """Log the `value_warnings` of a split as warnings, and return them for the notes of a result."""
-    lines = value_warnings(split, decoding)
-    for line in lines:
-        logger.warning(line)
-    return lines
 
 
 def _channel_problem(split: Split, sample: list[_ImageStats], channels: int) -> str | None:

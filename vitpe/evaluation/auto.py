@@ -8,13 +8,14 @@ attention logits. The best pair is the one whose outputs are most like the model
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitpe.data.config import DataConfig
 from vitpe.data.eval_batches import EvalTransform, read_all_images
+from vitpe.data.in_memory import dataset_name, to_dataset_setting
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -238,15 +239,16 @@ def _standard_error(values: Tensor) -> Tensor:
     return values.std() / len(values) ** 0.5
 
 
-def read_calibration_images(dataset: str | None, root: str = DataConfig.root) -> Split | None:
+def read_calibration_images(data: Any, root: str = DataConfig.root) -> Split | None:
     """Return the training split of a dataset or a folder, or its only split. None and "none" give no images."""
-    if dataset is None or dataset == "none":
+    dataset = "none" if data is None else to_dataset_setting(data)
+    if dataset == "none":
         return None
     splits = read_images(DataConfig(dataset=dataset, root=root))
     images = splits.train or splits.val
     if images is None or len(images) < MIN_CALIBRATION_IMAGES:
         raise UserError(
-            f"{dataset} has too few images to calibrate on. "
+            f"{dataset_name(dataset)} has too few images to calibrate on. "
             f"Give {MIN_CALIBRATION_IMAGES} or more; {MAX_CALIBRATION_IMAGES} are used."
         )
     return images

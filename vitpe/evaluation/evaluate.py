@@ -20,10 +20,11 @@ from vitpe.choices import ALL_METHODS, PROBE_METHOD, check_methods
 from vitpe.config.resolve import resolve_data
 from vitpe.data.classes import are_output_indices, match_classes_to_outputs
 from vitpe.data.config import PREPROCESSING_KEYS, DataConfig
+from vitpe.data.in_memory import is_in_memory
 from vitpe.data.leakage import without_leaks
 from vitpe.data.readers.dataset import data_settings, require_labels
 from vitpe.data.split import DatasetSplits, Split
-from vitpe.data.value_range import warn_about_values
+from vitpe.data.value_range import value_warnings
 from vitpe.errors import UserError
 from vitpe.evaluation.auto import MIN_CALIBRATION_IMAGES, ResizePlanner, read_calibration_images
 from vitpe.evaluation.error_analysis import analyze_errors
@@ -59,7 +60,7 @@ def evaluate(
     sizes: Sequence[SizeLike] = (),
     methods: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
-    calibration: str | os.PathLike[str] | None = None,
+    calibration: Any = None,
     knn: bool = False,
     mask_logits: bool = False,
     native_size: SizeLike | None = None,
@@ -73,8 +74,9 @@ def evaluate(
 
     Args:
         model: A model or a SOURCE, or a list of them, of which the first is the reference for the rest.
-        data: A datamodule, a folder, a dataset's name or `data` settings. By default, what the model was trained with.
-            Its validation split is scored, without the images that the model learned from or was chosen by.
+        data: A datamodule, a folder, a dataset's name, a `Dataset`, a mapping of splits to those, or `data` settings.
+            By default, what the model was trained with. Its validation split is scored, without the images that the
+            model learned from or was chosen by.
         sizes: By default, half to twice the native size.
         methods: By default, the model's own convention, crop, auto and rescale.
         out: A folder to save the results in.
@@ -163,6 +165,9 @@ def score_models(
     if probes is not None:
         assert len(models) == 1
         methods = [PROBE_METHOD]
+    if is_in_memory(config.dataset):
+        # No command can open that data.
+        context = replace(context, in_memory=list(models))
     is_val_limited = config.limit_val == len(splits.val)
     if "auto" not in methods:
         calibration = None
@@ -278,12 +283,10 @@ def _check_sizes(models: list[ViT], sizes: list[Size], methods: Sequence[str]) -
             model.grid_at(size)
 
 
-def _choose_calibration_images(
-    calibration: str | os.PathLike[str] | None, splits: DatasetSplits, config: DataConfig
-) -> Split | None:
+def _choose_calibration_images(calibration: Any, splits: DatasetSplits, config: DataConfig) -> Split | None:
     """Return the images that the user named for `auto`, or else the training split if it is large enough."""
     if calibration is not None:
-        return read_calibration_images(os.fspath(calibration), config.root)
+        return read_calibration_images(calibration, config.root)
     if splits.train and len(splits.train) >= MIN_CALIBRATION_IMAGES:
         return splits.train
     return None
@@ -341,8 +344,12 @@ def _data_notes(models: list[ViT], val: Split) -> list[str]:
     notes = []
     for decoding in dict.fromkeys(model.preprocessing.decoding for model in models):
         if decoding.value_range:
-            notes += warn_about_values(val, decoding)
-    if not val.has_labels:
+            notes += value_warnings(val, decoding)
+    for note in notes:
+        logger.warning(note)
+    if not (val.has_labels or val.images.is_encoded):
+        notes.append("The dataset has no labels, so only agreement is scored.")
+    elif not val.has_labels:
         notes.append(
             "The images have no labels, so only agreement is scored. For accuracy, put them in class folders or add "
             f"{Path(val.images.location).name}.txt beside their folder, with a file name and a class on each line."

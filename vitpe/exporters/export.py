@@ -68,7 +68,7 @@ def export(
     method: str | None = None,
     span: SizeLike | None = None,
     temperature: float | None = None,
-    calibration: str | os.PathLike[str] | None = None,
+    calibration: Any = None,
     table_only: bool = False,
     with_preprocessing: bool = False,
     score_on: Any = None,
@@ -88,7 +88,7 @@ def export(
         method: A resampling convention, auto or patch. By default, auto, or with `table_only` the model's convention.
         span: The grid to which the table is resampled before it is cropped, as `evaluate` reports it for auto.
         temperature: A factor on the attention logits, as `evaluate` reports it for auto.
-        calibration: Images on which auto chooses its settings.
+        calibration: A folder, a name or a `Dataset` of images, on which auto chooses its settings.
         table_only: Write only the table and its grid, for `load_table`.
         with_preprocessing: For ONNX, write a graph that takes a decoded image of any size, and gives probabilities.
         score_on: Labelled data, as for `evaluate`, on which to score the exported model for its card.
@@ -100,12 +100,12 @@ def export(
         raise UserError(
             "A table alone has one format, and no score. Leave out --table-only, or --format and --score_on."
         )
-    _check_resize_options(method, span, temperature, calibrates=bool(calibration), table_only=table_only)
+    _check_resize_options(method, span, temperature, calibrates=calibration is not None, table_only=table_only)
 
     with _lock_output(out, table_only) as out_path:
         # Load the model, and the images on which auto calibrates.
         hardware = choose_hardware(device, precision)
-        images = read_calibration_images(None if calibration is None else os.fspath(calibration))
+        images = read_calibration_images(calibration)
         source = open_source(model, architecture, preprocessing, native_size, allow_unpooled=not images)
         logger.info(source.report())
         original = source.model

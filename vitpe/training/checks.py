@@ -8,6 +8,7 @@ import torch
 from vitpe.checkpoints.source import Source
 from vitpe.config.schema import RunConfig
 from vitpe.data.config import DataConfig
+from vitpe.data.in_memory import is_in_memory
 from vitpe.errors import UserError, first_few
 from vitpe.models.spec import ModelSpec
 from vitpe.models.vit import ViT, forward_flops
@@ -78,7 +79,7 @@ def suggest_cpu_recipes(config: RunConfig, model: ViT) -> None:
     epochs = max(config.trainer.max_epochs or 0, 0)
     if _FORWARD_PASSES_PER_STEP * forward_flops(model, model.size) * epochs < _MAX_FLOPS_ON_CPU:
         return
-    data_flags = ["--data.dataset", config.data.dataset or ""]
+    data_flags = ["--data.dataset", "FOLDER" if is_in_memory(config.data.dataset) else config.data.dataset or ""]
     if config.data.root != DataConfig.root:
         data_flags += ["--data.root", config.data.root]
     recipes = {"cifar10_cpu.yaml": "a small model at 32 px, in minutes"}

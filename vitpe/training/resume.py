@@ -18,6 +18,7 @@ from vitpe.config.resolve import MUTABLE_ON_RESUME, config_changes, stored_confi
 from vitpe.config.schema import RunConfig
 from vitpe.data.config import LABEL_KEYS, LOCATION_KEYS, DataConfig
 from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.in_memory import is_in_memory
 from vitpe.data.loader import ScheduledBatch
 from vitpe.data.readers.dataset import locate_dataset, read_dataset
 from vitpe.data.readers.split_detection import SplitError
@@ -53,6 +54,8 @@ def config_for_checkpoint(config: RunConfig, checkpoint: Source, folder: RunFold
     try:
         locate_dataset(config.data.dataset)
     except UserError as error:
+        if is_in_memory(config.data.dataset):
+            raise
         raise UserError(
             f"The run's data, {config.data.dataset}, is not there. If it has moved, add --data.dataset with its place."
         ) from error

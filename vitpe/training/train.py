@@ -19,6 +19,7 @@ from vitpe.config.parsing import ConfigFiles, read_settings
 from vitpe.config.resolve import resolve_run, resolved_config, resume_config
 from vitpe.config.schema import RunConfig
 from vitpe.data.datamodule import ImageDataModule
+from vitpe.data.in_memory import dataset_name
 from vitpe.data.leakage import TooFewImagesToScore
 from vitpe.data.loader import TrainLoader
 from vitpe.data.readers.dataset import locate_dataset
@@ -216,7 +217,8 @@ def run_training(
 
         hardware = config.trainer.start_hardware().with_auto_precision(reference_model)
         if resume_from is None:
-            out = config.out or _default_out(default_root_dir, source.name if source else config.data.dataset, size)
+            origin = source.name if source else dataset_name(config.data.dataset)
+            out = config.out or _default_out(default_root_dir, origin, size)
             folder = stack.enter_context(RunFolder.lock(out, "train", RUN_FILES))
         if hardware.device.type == "cpu" and checkpoint is None and source is None:
             checks.suggest_cpu_recipes(config, reference_model)
@@ -460,11 +462,11 @@ def _with_absolute_source(config: RunConfig, source: Source) -> RunConfig:
     return replace(config, source=str(path.resolve()))
 
 
-def _default_out(root: str | os.PathLike[str] | None, origin: str | None, size: Size) -> Path | None:
+def _default_out(root: str | os.PathLike[str] | None, origin: str, size: Size) -> Path | None:
     """Return a new folder in `root`, named after the run's source or dataset."""
     if root is None:
         return None
-    name = Path(root).expanduser() / f"{short_name(origin or '')}_{format_size(size)}"
+    name = Path(root).expanduser() / f"{short_name(origin)}_{format_size(size)}"
     return distributed.run_on_rank_zero(lambda: unused_folder(str(name)))
 
 
