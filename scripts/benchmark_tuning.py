@@ -39,15 +39,15 @@ def run_timm(contender: str, args: argparse.Namespace) -> dict[str, Any]:
     hardware = choose_hardware().with_auto_precision(model)
     model.to(hardware.device)
 
-    def loader(split: str, **options: Any) -> Any:
+    def loader(split: str, batch_size: int, **options: Any) -> Any:
         dataset = create_dataset("", root=str(args.out / "data" / split))
-        return loops.create_timm_loader(dataset, BATCH_SIZE, hardware, **options, **resolve_model_data_config(model))
+        return loops.create_timm_loader(dataset, batch_size, hardware, **options, **resolve_model_data_config(model))
 
     @torch.no_grad()
     def features(split: str) -> tuple[Any, Any]:
         model.eval()
         batches = []
-        for images, labels in loader(split):
+        for images, labels in loader(split, args.eval_batch_size):
             with hardware.autocast():
                 pooled = model.forward_head(model.forward_features(images.to(hardware.device)), pre_logits=True)
             batches.append((pooled.float(), labels.to(hardware.device)))
@@ -58,7 +58,7 @@ def run_timm(contender: str, args: argparse.Namespace) -> dict[str, Any]:
         features("test")
     if contender in ("start_up", "forward_pass"):
         return {"hardware": str(hardware)}
-    train_loader = loader("train", is_training=True, scale=CROP_SCALE, color_jitter=None)
+    train_loader = loader("train", BATCH_SIZE, is_training=True, scale=CROP_SCALE, color_jitter=None)
     return train_timm(model, train_loader, lambda: features("test"), hardware, contender == "timm_frozen", args)
 
 
@@ -80,7 +80,7 @@ def train_timm(
     else:
         groups.append({"params": backbone, "lr": args.backbone_lr})
     optimizer = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
-    epochs = args.frozen_epochs if is_frozen else args.full_epochs
+    epochs = args.frozen_epochs if is_frozen else args.epochs
     steps = epochs * len(loader)
     scheduler = CosineLRScheduler(optimizer, steps, warmup_t=steps // 10, t_in_epochs=False)
 
@@ -125,6 +125,9 @@ def measure(contender: str, args: argparse.Namespace) -> dict[str, Any]:
     else:
         command = ["-m", "vitpe", "finetune", args.source, "--data.dataset", str(args.out / "data")]
         command += ["--tune", contender, "--sweep.sizes", "[]", "--augment.flip", "0.5", "--out", str(run_folder)]
+        command += ["--size", args.size]
+        if contender != "probe":
+            command += ["--trainer.max_epochs", str(args.epochs)]
 
     start_time = time.perf_counter()
     child = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True)
@@ -172,8 +175,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--per_class", type=int, default=10, help="training images of each class")
-    parser.add_argument("--frozen_epochs", type=int, default=10)
-    parser.add_argument("--full_epochs", type=int, default=4)
+    parser.add_argument("--size", default="224")
+    parser.add_argument("--eval_batch_size", type=int, default=8, help="of timm; a CPU is quickest with a small one")
+    parser.add_argument("--frozen_epochs", type=int, default=10, help="of timm's head on a frozen backbone")
+    parser.add_argument("--epochs", type=int, default=4, help="of timm's full fine-tune, and of vitpe's modes")
     parser.add_argument("--head_lr", type=float, default=1e-3, help="of both timm runs")
     parser.add_argument("--backbone_lr", type=float, default=3e-7, help="of timm's full fine-tune")
     parser.add_argument("--only", nargs="+", choices=(*TIMM_CONTENDERS, *TUNE_MODES), help="run these, with no table")
@@ -184,7 +189,7 @@ def main() -> None:
         return
 
     if not (args.out / "source").exists():
-        export = ["-m", "vitpe", "export", args.source, "--out", str(args.out / "source")]
+        export = ["-m", "vitpe", "export", args.source, "--size", args.size, "--out", str(args.out / "source")]
         subprocess.run([sys.executable, *export], check=True)
     if not (args.out / "data").exists():
         from benchmark_finetune import copy_few_shot

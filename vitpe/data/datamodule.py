@@ -239,11 +239,12 @@ class ImageDataModule(LightningDataModule):
 
     # Following a model
 
-    def follow(self, model: Any, training: bool = True) -> None:
+    def follow(self, model: Any, training: bool = True, *, preload: bool = True) -> None:
         """Serve what a vitpe model expects. Call this yourself only if you take the loaders out by hand.
 
         What you told the datamodule wins. A model that is `training` records the size, the preprocessing, the class
-        names and the images, so that its checkpoints and exports are true.
+        names and the images, so that its checkpoints and exports are true. `preload` also decodes its training images
+        into memory now, if they fit.
         """
         self.keep_holdout_of(model)
         self._model_is_training = training
@@ -253,7 +254,7 @@ class ImageDataModule(LightningDataModule):
         self.preprocessing = self._choose_preprocessing(model.preprocessing, training)
         self._check_preprocessing(model, training)
         if training and self.splits.train:
-            self._record_in_model(model, self.splits.train)
+            self._record_in_model(model, self.splits.train, preload)
 
         self._head_classes = model.classes
         if model.classes:
@@ -300,15 +301,18 @@ class ImageDataModule(LightningDataModule):
                 message += " The model now records the former."
             warnings.warn(message, stacklevel=3)
 
-    def _record_in_model(self, model: Any, train: Split) -> None:
+    def _record_in_model(self, model: Any, train: Split, preload: bool) -> None:
         """Write the classes, the preprocessing and the record of images into a model that is about to train."""
         class_names = head_names_for_training(self.splits, model.spec) if model.classes else None
         if class_names:
             model.classes = class_names
         self.preprocessing = with_value_range(train, self.preprocessing)
         model.spec = replace(model.spec, size=self.size, preprocessing=self.preprocessing, multi_label=self.multi_label)
-        # First, since decoding the images also gives the pixel hashes for the record.
-        self._decoded_train_split()
+        if preload:
+            # First, since decoding the images also gives the pixel hashes for the record.
+            self._decoded_train_split()
+        else:
+            self._check_train_images(train)
         model.provenance = replace(
             model.provenance,
             data=to_jsonable(asdict(self.config)),
@@ -471,9 +475,7 @@ class ImageDataModule(LightningDataModule):
         if (side, preprocessing) in self._decoded_splits:
             return self._decoded_splits[side, preprocessing]
 
-        require_decodable(train, preprocessing)
-        if preprocessing.value_range:
-            self._log_once(*value_warnings(train, preprocessing.decoding), level=logging.WARNING)
+        self._check_train_images(train)
         max_bytes = preload_bytes(config.memory_gb)
         # A user's transform may count in pixels, so its images are not shrunk.
         short_side = _MEMORY_SIDE_FACTOR * side if self._transform is None else None
@@ -487,6 +489,11 @@ class ImageDataModule(LightningDataModule):
         train.require_enough_readable(len(train) - len(split), config.max_unreadable)
         self._decoded_splits = {(side, preprocessing): split}
         return split
+
+    def _check_train_images(self, train: Split) -> None:
+        require_decodable(train, self.preprocessing)
+        if self.preprocessing.value_range:
+            self._log_once(*value_warnings(train, self.preprocessing.decoding), level=logging.WARNING)
 
     # Loaders
 

@@ -61,9 +61,11 @@ class _ImageRef(NamedTuple):
     image_index: int
 
     def name(self) -> str:
+        """Return the image's name, for a message."""
         return self.split.images.name(self.image_index)
 
     def class_names(self, classes: tuple[str, ...]) -> list[str]:
+        """Return the names of the image's labels."""
         label = self.split.labels[self.image_index]
         if self.split.multi_label:
             return [classes[index] for index in np.flatnonzero(label)]

@@ -45,7 +45,7 @@ def run_probe(
         overrides: The settings that the user gave, for the command that the results suggest.
     """
     start_time = time.monotonic()
-    data.follow(model)
+    data.follow(model, preload=False)
     splits = data.scorable_splits()
     train = data.train_split
     probes = {size: _model_at_size(size, config, source, model, hardware) for size in config.sweep.size_list}
