@@ -124,10 +124,9 @@ def measure(contender: str, args: argparse.Namespace) -> dict[str, Any]:
         command = [__file__, *sys.argv[1:], "--child", contender]
     else:
         command = ["-m", "vitpe", "finetune", args.source, "--data.dataset", str(args.out / "data")]
-        command += ["--tune", contender, "--sweep.sizes", "[]", "--augment.flip", "0.5", "--out", str(run_folder)]
-        command += ["--size", args.size]
+        command += ["--tune", contender, "--sweep.sizes", "[]", "--size", args.size, "--out", str(run_folder)]
         if contender != "probe":
-            command += ["--trainer.max_epochs", str(args.epochs)]
+            command += ["--trainer.max_epochs", str(args.epochs), "--augment.flip", "0.5"]
 
     start_time = time.perf_counter()
     child = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True)

@@ -65,6 +65,12 @@ def test_metrics_are_logged_for_each_stage_and_loader(wrap, name):
     assert "val_top1" in logged
 
 
+def test_a_metric_of_several_values_is_refused_by_name():
+    module = vitpe.Classifier(create_tiny(), metrics={"f1": MulticlassF1Score(3, average=None)})
+    with pytest.raises(ValueError, match="f1 gives several values"):
+        own_trainer().validate(module, random_loader())
+
+
 def test_a_checkpoint_with_metrics_opens_without_them():
     trainer = own_trainer()
     trainer.fit(vitpe.Classifier(create_tiny(), metrics={"f1": MulticlassF1Score(3)}), random_loader(), random_loader())

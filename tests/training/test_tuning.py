@@ -9,11 +9,13 @@ import pytest
 import timm
 import torch
 from torch.testing import assert_close
+from torchvision.datasets import ImageFolder
 
 import vitpe
 from tests.support.builders import assert_same_outputs, read_results, save_timm, tiny_timm, weights
 from tests.support.mishaps import at_batch, suggested
 from tests.training.helpers import assert_same_weights, fake_val_top1, saved_step
+from vitpe.errors import UserError
 from vitpe.models.vit import ViT
 
 IMAGES = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -176,3 +178,22 @@ def test_early_stopping_finishes_a_run_and_a_resume_adds_nothing(cli, train, mon
 def test_sweep_sizes_are_taken_as_the_sizes_of_eval_are(train, flags, sizes):
     train("--sweep.sizes", *flags, "--trainer.max_steps", 1)
     assert [row["size"] for row in read_results("run")["rows"]] == sizes
+
+
+def test_a_probe_says_when_it_has_too_few_images_to_calibrate(finetune):
+    assert any("not calibrated" in note for note in finetune(tune="probe", **{"data.limit_train": 3}).results.notes)
+    assert not any("not calibrated" in note for note in finetune(tune="probe").results.notes)
+
+
+def test_a_key_of_another_mode_is_never_silently_ignored(finetune, caplog):
+    with pytest.raises(UserError, match="lora_rank goes with --tune lora"):
+        finetune(lora_rank=4)
+    finetune(tune="probe", **{"optim.lr": 0.1})
+    assert "does not use optim.lr" in caplog.text
+
+
+def test_data_in_place_of_the_overrides_is_told_where_to_go(backbone, stripes):
+    photos = ImageFolder(stripes / "train")
+    for overrides in (photos, str(stripes), {"train": photos}):
+        with pytest.raises(UserError, match=r"data\.dataset"):
+            vitpe.finetune(backbone, overrides)

@@ -10,7 +10,7 @@ import yaml
 
 from vitpe.data.in_memory import holds_data, to_dataset_setting
 from vitpe.errors import UserError, first_line
-from vitpe.utils.settings import Settings, deep_merge, to_jsonable, unflatten
+from vitpe.utils.settings import Settings, deep_merge, flatten, to_jsonable, unflatten
 
 ConfigFiles = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]] | None
 
@@ -36,6 +36,8 @@ def read_settings(files: ConfigFiles, overrides: Mapping[str, Any] | None = None
         overrides: Settings that win over the files. Their keys may be dotted. As in a mapping of settings,
             `data.dataset` may be a dataset or a mapping of them, which the caller has to keep alive.
     """
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise UserError('The overrides are a dictionary of settings. Give your data as {"data.dataset": ...}.')
     configs = [files] if isinstance(files, str | os.PathLike | Mapping) else files
     layers = []
     for config in configs or ():
@@ -55,6 +57,11 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Settings:
         section["dataset"] = to_dataset_setting(section["dataset"])
     elif holds_data(section):
         raise UserError("data is a section of settings. Give a dataset, or a mapping of splits, as data.dataset.")
+    for key, value in flatten(settings):
+        if holds_data(value):
+            raise UserError(
+                f"{key} cannot be a {type(value).__name__}. Give a dataset, or its splits, as data.dataset."
+            )
     return settings
 
 

@@ -67,7 +67,7 @@ def resolve_run(overrides: Settings, source_model: "ViT | None" = None) -> RunCo
         overrides: The keys that the user set, in config files or flags.
         source_model: For a fine-tune, the model that `source` names. Its recipe and data become the defaults.
     """
-    if overrides.get("tune", "auto") == "auto" and (source_model is None or _has_training_keys(overrides)):
+    if overrides.get("tune", "auto") == "auto" and (source_model is None or training_keys(overrides)):
         overrides = overrides | {"tune": "all"}
     if source_model is not None:
         return build_config(RunConfig, deep_merge(_defaults_from_source(source_model, overrides), overrides))
@@ -79,8 +79,9 @@ def resolve_run(overrides: Settings, source_model: "ViT | None" = None) -> RunCo
     return build_config(RunConfig, deep_merge({"model": default_position_settings(config.model.name)}, overrides))
 
 
-def _has_training_keys(overrides: Settings) -> bool:
-    return any(key.startswith(_TRAINING_KEYS) and key not in _HARDWARE_KEYS for key, _ in flatten(overrides))
+def training_keys(overrides: Settings) -> list[str]:
+    """Return the keys among the overrides that only a training loop uses."""
+    return [key for key, _ in flatten(overrides) if key.startswith(_TRAINING_KEYS) and key not in _HARDWARE_KEYS]
 
 
 def _defaults_from_source(model: "ViT", overrides: Settings) -> Settings:

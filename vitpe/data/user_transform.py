@@ -77,6 +77,11 @@ class UserTransform:
             raise UserError(
                 f"The transform returns a {type(output).__name__}. It has to return one PIL image or one CHW tensor."
             )
+        if output.ndim == 3 and output.shape[1:] == size and len(output) != channels:
+            raise UserError(
+                f"The transform turns {channels} channels into {len(output)}. Leave that step out, and give the "
+                f"datamodule channels={len(output)}."
+            )
         if output.shape != (channels, *size):
             raise UserError(
                 f"The transform returns an image of shape {list(output.shape)}, and the datamodule serves "

@@ -44,8 +44,12 @@ def check_finetune(config: RunConfig, source: Source) -> Size:
     size = prepare_source(source, config.model, config.size, config.method, preprocessing)
     _check_sizes(config, source.model, size)
     depth = len(source.model.adapter.blocks)
-    if config.tune_blocks is not None and (config.tune != "last_blocks" or config.tune_blocks > depth):
-        raise UserError(f"tune_blocks goes with --tune last_blocks, and this model has {depth} blocks.")
+    if config.tune_blocks is not None and config.tune != "last_blocks":
+        raise UserError("tune_blocks goes with --tune last_blocks.")
+    if config.tune_blocks is not None and config.tune_blocks > depth:
+        raise UserError(f"tune_blocks is {config.tune_blocks}, and this model has {depth} blocks.")
+    if config.lora_rank != RunConfig.lora_rank and config.tune != "lora":
+        raise UserError("lora_rank goes with --tune lora.")
     return size
 
 

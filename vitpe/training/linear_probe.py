@@ -162,6 +162,15 @@ def linear_probe(
     return {"weight": scale * weight / std, "bias": scale * (bias - weight @ mean / std)}
 
 
+def can_fit_temperature(train: Split) -> bool:
+    """Return whether enough images can be held out, each with its class still in the other folds."""
+    folds = torch.from_numpy(assign_folds(train))
+    labels = train.targets(list(range(len(train))))
+    num_classes = int(labels.max()) + 1
+    held_out = [_held_out_indices(labels, folds == fold, num_classes, len(train)) for fold in range(_NUM_FOLDS)]
+    return sum(map(len, held_out)) >= _MIN_CALIBRATION_IMAGES
+
+
 def _held_out_indices(labels: Tensor, in_fold: Tensor, num_classes: int, max_images: int) -> Tensor:
     """Return up to `max_images` of a fold's images, without those of a class that the other folds lack."""
     if in_fold.all():

@@ -1,6 +1,7 @@
 """The loss of a `Classifier`, and the torchmetrics that it logs for each validation or test loader."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -133,7 +134,10 @@ class EvalMetrics(nn.ModuleDict):
         update("loss", mean, losses)
         for measure, metric in self._user_metrics.items():
             if len(logits):
-                update(measure, metric.clone, *_user_metric_inputs(logits, labels, multi_label))
+                inputs = _user_metric_inputs(logits, labels, multi_label)
+                if f"{stage}_{measure}{suffix}" not in self:
+                    _require_scalar(measure, metric, inputs)
+                update(measure, metric.clone, *inputs)
             else:
                 names.append(f"{stage}_{measure}{suffix}")
                 self._get_or_create(names[-1], metric.clone, logits.device)
@@ -177,6 +181,21 @@ class EvalMetrics(nn.ModuleDict):
 def _in_high_precision(create: Callable[[], Metric], device: torch.device) -> Metric:
     """Create a metric in float64 where the device has it. In float32, a sum depends on the number of ranks."""
     return create().set_dtype(torch.float32 if device.type == "mps" else torch.float64)
+
+
+def _require_scalar(name: str, metric: Metric, inputs: Sequence[Tensor]) -> None:
+    """Refuse, at its first batch, a metric whose value Lightning could not log after the last."""
+    # Some metrics warn or raise if one batch is too few images.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = metric.clone().to(inputs[0].device)(*inputs)
+    except ValueError:
+        return
+    if not (isinstance(value, Tensor) and value.numel() == 1):
+        raise UserError(
+            f"The metric {name} gives several values, and Lightning logs one. Average it, or compute it in a "
+            "callback, from the logits that on_validation_batch_end gets."
+        )
 
 
 def _user_metric_inputs(logits: Tensor, labels: Tensor, multi_label: bool) -> tuple[Tensor, Tensor]:

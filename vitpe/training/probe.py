@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 
 from vitpe.checkpoints.source import Source
+from vitpe.config.resolve import training_keys
 from vitpe.config.schema import RunConfig
 from vitpe.data.datamodule import ImageDataModule
+from vitpe.errors import first_few
 from vitpe.evaluation.evaluate import score_models
 from vitpe.evaluation.recommend import CommandContext
 from vitpe.evaluation.report.results import Results
@@ -18,7 +20,7 @@ from vitpe.models.vit import ViT
 from vitpe.sizes import Size, format_size
 from vitpe.training.checkpointing import weights_checkpoint, write_checkpoint
 from vitpe.training.create_model import model_from_source
-from vitpe.training.linear_probe import fit_heads
+from vitpe.training.linear_probe import can_fit_temperature, fit_heads
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
 from vitpe.utils.private_paths import shareable_name
@@ -44,6 +46,8 @@ def run_probe(
         model: The source at the run's size, with a new head.
         overrides: The settings that the user gave, for the command that the results suggest.
     """
+    if unused_keys := training_keys(overrides):
+        logger.warning(f"Warning: a probe has no training loop, so it does not use {first_few(unused_keys)}.")
     start_time = time.monotonic()
     data.follow(model, preload=False)
     splits = data.scorable_splits()
@@ -80,6 +84,11 @@ def run_probe(
     results = score_models(
         {name: model}, splits, data.config, hardware, list(probes), [], context=context, probes=probes
     )
+    if not can_fit_temperature(train):
+        results.notes.append(
+            "The probabilities are not calibrated, and are likely too low: too few classes have a second training "
+            "image on which to fit a temperature."
+        )
     num_parameters = sum(parameter.numel() for parameter in model.parameters())
     results.training = TrainingSummary(steps=0, finished=True, seconds=seconds, parameters=num_parameters)
     return results

@@ -168,6 +168,16 @@ def test_targets_spare_the_pass_through_subsets_and_concatenations():
     assert np.array_equal(pixels_of(splits.train), np.stack([chosen[index][0] for index in range(len(chosen))]))
 
 
+def test_a_label_that_a_subclass_corrects_is_followed():
+    class Corrected(Items):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image, 2 if index == 3 else label
+
+    dataset = Corrected(lambda index: (PIXELS[index % 60], index % 3), 600, targets=torch.arange(600) % 3)
+    assert names(read(dataset)) == [str(dataset[index][1]) for index in range(600)]
+
+
 def test_targets_that_the_items_contradict_are_not_believed():
     labels = [5 if index == 7 else LABELS[index] for index in range(60)]
     targets = [3 if index == 7 else LABELS[index] for index in range(60)]

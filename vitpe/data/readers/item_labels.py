@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torchvision.datasets import DatasetFolder
+from torch.utils.data import Dataset
+from torchvision.datasets import DatasetFolder, VisionDataset
 
 from vitpe.data.classes import resolve_class_names
 from vitpe.data.config import DataConfig
@@ -236,13 +237,26 @@ def _columns_from_targets(items: DatasetItems, header: str, targets: list[Any]) 
         cells = _transformed_cells(items.dataset, targets)
     except Exception:  # The dataset gives its transform something else than its targets.
         return None
-    index_by_label = {cell: index for index, cell in enumerate(cells)}
-    spaced = np.linspace(0, len(cells) - 1, _NUM_SPACED_PROBES, dtype=int).tolist()
-    probes = sorted({*spaced, *list(index_by_label.values())[:_MAX_PROBED_LABELS]})
-    for index, row in zip(probes, _rows_of(items, probes), strict=True):
+    if _overrides_getitem(items.dataset):
+        # It may correct a few of the labels that it inherits, which a sample would miss.
+        probes = list(range(len(cells)))
+        rows = _read_rows(items)
+    else:
+        index_by_label = {cell: index for index, cell in enumerate(cells)}
+        spaced = np.linspace(0, len(cells) - 1, _NUM_SPACED_PROBES, dtype=int).tolist()
+        probes = sorted({*spaced, *list(index_by_label.values())[:_MAX_PROBED_LABELS]})
+        rows = _rows_of(items, probes)
+    for index, row in zip(probes, rows, strict=True):
         if row is not None and row.get(header) != cells[index]:
             return None
     return {header: cells}
+
+
+def _overrides_getitem(dataset: Any) -> bool:
+    """Return whether a dataset replaces the `__getitem__` of a class that makes items itself."""
+    # The `__getitem__` of the two abstract bases only raises.
+    bases = [base for base in type(dataset).__mro__ if base not in (Dataset, VisionDataset)]
+    return sum("__getitem__" in vars(base) for base in bases) > 1
 
 
 # Class names
