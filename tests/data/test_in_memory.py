@@ -142,12 +142,15 @@ def test_auto_calibrates_on_a_dataset(stripes):
 
 def test_nothing_that_a_run_on_a_dataset_says_holds_its_token(stripes, caplog):
     caplog.set_level("INFO")
-    run = vitpe.train(RUN, {"data.dataset": tensors(stripes / "train")}, default_root_dir="runs")
+    dataset = {"train": tensors(stripes / "train"), "val": tensors(stripes / "val")}
+    run = vitpe.train(
+        RUN, {"data.dataset": dataset, "trainer.max_steps": 40, "optim.lr": 3e-3}, default_root_dir="runs"
+    )
     assert run.results.recommendation[-1].startswith("Next: vitpe.export(")
     shown = [str(run.folder), caplog.text, *(path.read_text() for path in run.folder.glob("re*.*"))]
     assert len(shown) > 3 and not any("private" in text for text in shown)
     folder = run.folder
-    del run
+    del run, dataset
     gc.collect()
     with pytest.raises(UserError, match="Pass it again"):
         vitpe.train(resume=folder)

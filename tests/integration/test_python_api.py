@@ -211,7 +211,7 @@ def test_an_adapted_model_exports_to_stock_timm(trained, stripes):
     ("job", "message"),
     [
         (lambda: vitpe.evaluate(torch.nn.Linear(2, 2), "fashion_sample"), "not a timm VisionTransformer"),
-        (lambda: vitpe.evaluate(create_tiny(), torch.utils.data.DataLoader([])), "not a DataLoader"),
+        (lambda: vitpe.evaluate(create_tiny(), torch.utils.data.DataLoader([])), "Pass the DataLoader's dataset"),
         (lambda: vitpe.evaluate(create_tiny()), "No data is named"),
         (lambda: vitpe.export(create_tiny(), "out", format="coreml"), "coreml"),
         (lambda: vitpe.train("quickstart.yaml", {"trainer.epochs": 1}), "trainer.max_epochs"),

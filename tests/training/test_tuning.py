@@ -153,7 +153,7 @@ def test_last_blocks_trains_those_with_the_norm_and_the_head(finetune, backbone,
 
 @pytest.mark.parametrize("overrides", [{"tune": "last_blocks", "tune_blocks": 4}, {"tune": "lora", "tune_blocks": 1}])
 def test_a_count_of_blocks_that_cannot_apply_is_refused(finetune, overrides):
-    with pytest.raises(ValueError, match="this model has 3 blocks"):
+    with pytest.raises(ValueError, match=r"this model has 3 blocks|goes with --tune last_blocks"):
         finetune(**overrides)
 
 

@@ -38,7 +38,6 @@ the learning rate. --print_config shows what a command comes to.
 
 examples:
   vitpe finetune runs/quickstart --size 48 --out runs/quickstart48
-  vitpe finetune facebook/dinov2-small --data.dataset imagenette --size 112
   vitpe finetune facebook/dinov2-small --data.dataset photos --tune probe --sweep.sizes 56 112
 """
 _COMPARE_DESCRIPTION = """Train variants of one config over several seeds, and compare them across sizes in one report.

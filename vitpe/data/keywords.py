@@ -10,6 +10,8 @@ from vitpe.utils.settings import field_docs
 
 
 class DataKeywords(TypedDict, total=False):
+    """The fields of `DataConfig` that a datamodule does not name itself."""
+
     mean: Sequence[float] | None
     std: Sequence[float] | None
     crop_pct: float | None
@@ -44,6 +46,6 @@ class DataKeywords(TypedDict, total=False):
 
 
 # LightningCLI takes each key's help from here. `DataConfig` has the text, the defaults and the checks.
-DataKeywords.__doc__ = "The fields of `DataConfig` that a datamodule does not name itself.\n\nArgs:\n" + "\n".join(
+DataKeywords.__doc__ = f"{DataKeywords.__doc__}\n\nArgs:\n" + "\n".join(
     f"    {key}: {text}" for key, text in field_docs(DataConfig).items() if key in DataKeywords.__annotations__
 )
