@@ -54,7 +54,8 @@ def test_train_py_reports_a_mistake_without_a_traceback():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_help_shows_an_example_and_the_common_options_on_one_screen(command, capsys):
+def test_each_help_shows_an_example_and_the_common_options_on_one_screen(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     text = read_help(capsys, command)
     assert f"\n  vitpe {command} " in text
     first_screen, _, _ = text.partition("other options")

@@ -203,8 +203,7 @@ class RunConfig:
         out: The run folder, which is never overwritten. Unset: a new folder under runs/.
         source: Start from these weights.
         method: How the source is resized before training. Unset: auto.
-        tune: What trains: probe (a new head, from one pass), head, table_norms, lora, last_blocks or all. auto is
-            probe where a new head should do, and else all.
+        tune: What trains: probe, head, table_norms, lora, last_blocks or all. auto picks probe or all.
         tune_blocks: How many blocks last_blocks trains. Unset: a third.
         lora_rank: The rank of lora's updates.
         new_head: Replace the source's head even if it has outputs for the data's classes.
