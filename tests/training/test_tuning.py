@@ -151,9 +151,15 @@ def test_last_blocks_trains_those_with_the_norm_and_the_head(finetune, backbone,
     assert {parts[2] for parts in changed if parts[1] == "blocks"} == blocks
 
 
-@pytest.mark.parametrize("overrides", [{"tune": "last_blocks", "tune_blocks": 4}, {"tune": "lora", "tune_blocks": 1}])
-def test_a_count_of_blocks_that_cannot_apply_is_refused(finetune, overrides):
-    with pytest.raises(ValueError, match=r"this model has 3 blocks|goes with --tune last_blocks"):
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"tune": "last_blocks", "tune_blocks": 4}, "this model has 3 blocks"),
+        ({"tune": "lora", "tune_blocks": 1}, "goes with --tune last_blocks"),
+    ],
+)
+def test_a_count_of_blocks_that_cannot_apply_is_refused(finetune, overrides, message):
+    with pytest.raises(ValueError, match=message):
         finetune(**overrides)
 
 
