@@ -190,7 +190,7 @@ def teacher_timer(model: ViT, images: Tensor) -> Timer:
 
 def student_timer(model: ViT, images: Tensor) -> Timer:
     """Return a timer of a forward and backward pass, in which only the table, tokens, norms and biases train."""
-    student, _ = create_student(model, TrainableWeights(num_blocks=0, lora_rank=None), seed=0)
+    student, _ = create_student(model, TrainableWeights(), seed=0)
 
     def time_pass() -> float:
         student.zero_grad()

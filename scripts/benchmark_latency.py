@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="labelled images to score")
     parser.add_argument("--sizes", nargs="*", type=int, default=[], help="for timm's interpolation")
     parser.add_argument("--merges", nargs="*", type=int, default=[], help="tokens to merge in each block")
+    parser.add_argument("--decreasing", nargs="*", type=int, default=[], help="the same on average, most in the first")
     parser.add_argument("--adapted", nargs="*", default=[])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--batch_size", type=int, default=8)
@@ -112,6 +113,9 @@ def create_candidates(source: ViT, options: argparse.Namespace) -> list[Candidat
     for num_merges in options.merges:
         model = TokenMerging(native.model, num_merges)
         candidates.append(Candidate("token merging", f"{num_merges} a block", model, native.transform))
+    for num_merges in options.decreasing:
+        model = TokenMerging(native.model, num_merges, decreasing=True)
+        candidates.append(Candidate("token merging, decreasing", f"{num_merges} a block", model, native.transform))
     for adapted_dir in options.adapted:
         candidates.append(load_in_timm("vitpe adapt", adapted_dir))
     return candidates

@@ -17,20 +17,24 @@ class TokenMerging(nn.Module):
 
     Args:
         model: A stock timm `VisionTransformer` with a class token.
-        num_merges: The number of tokens that each block removes.
+        num_merges: The number of tokens that a block removes, on average.
+        decreasing: Remove twice that in the first block and none in the last, as the paper does for more speed.
     """
 
-    def __init__(self, model: Any, num_merges: int) -> None:
+    def __init__(self, model: Any, num_merges: int, decreasing: bool = False) -> None:
         super().__init__()
         self.model = model
-        self.num_merges = num_merges
+        depth = len(model.blocks)
+        self.schedule = [num_merges] * depth
+        if decreasing:
+            self.schedule = [round(2 * num_merges * (1 - block / (depth - 1))) for block in range(depth)]
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits for a batch of normalised images."""
         model = self.model
         tokens = model.norm_pre(model._pos_embed(model.patch_embed(images)))
         patch_counts = tokens.new_ones(tokens.shape[:2])
-        for block in model.blocks:
+        for block, num_merges in zip(model.blocks, self.schedule, strict=True):
             attn = block.attn
             qkv = attn.qkv(block.norm1(tokens)).unflatten(-1, (3, attn.num_heads, -1))
             queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
@@ -39,7 +43,7 @@ class TokenMerging(nn.Module):
             attn_bias = patch_counts.log()[:, None, None]
             attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=attn_bias)
             tokens = tokens + block.ls1(attn.proj(attended.transpose(1, 2).flatten(2)))
-            tokens, patch_counts = merge_tokens(tokens, patch_counts, keys.mean(1), self.num_merges)
+            tokens, patch_counts = merge_tokens(tokens, patch_counts, keys.mean(1), num_merges)
             tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
         return model.forward_head(model.norm(tokens))
 

@@ -79,6 +79,7 @@ def test_only_a_long_job_is_decayed_towards_its_start(trained, monkeypatch, num_
     The distance is in multiples of that peak, and weight decay limits it to 20.
     """
     peak_lr = 2e-3
+    monkeypatch.setattr("vitpe.adaptation.module._BASE_NUM_SAMPLES", 80 * num_epochs)
     initial_bias = vitpe.load(trained).backbone.norm.bias
     distances = []
 

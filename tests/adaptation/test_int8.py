@@ -45,5 +45,5 @@ def test_int8_is_used_only_under_auto_precision_and_if_it_keeps_the_features(
     assert type(model.backbone.blocks[0].attn.qkv) is nn.Linear
 
     # The teacher's share of the budget comes from the cost of the plain models, so each view is repeated.
-    num_samples = 20 * 16
+    num_samples = 20 * 32
     assert results["lessons"] < num_samples / 2

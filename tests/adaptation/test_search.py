@@ -1,8 +1,8 @@
 """`adapt` to a budget of accuracy or of compute."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -91,8 +91,8 @@ class FakeValidationSet:
         similarity = torch.tensor([-abs(model.patch[0] - 3.0)])
         return ValidationMetrics(agreement=1 - loss, similarity=similarity, expected_loss=loss, outputs=None)
 
-    def calibration(self):
-        return SimpleNamespace(choose=lambda size: initial_resize(self.teacher, size))
+    def calibrate(self, size):
+        return initial_resize(self.teacher, size)
 
 
 @pytest.mark.parametrize(("within", "compute", "rows"), [(0, None, 11), (2.1, None, 9), (99, None, 2), (2.1, 0.2, 6)])
@@ -117,3 +117,21 @@ def test_every_candidate_is_smaller_and_costs_what_the_search_says(rows, columns
     share = forward_flops(resized, resized.size) / forward_flops(model, model.size)
     assert compute_share(model, grid, patch) == pytest.approx(share)
     assert share < 1
+
+
+def test_with_labels_the_search_measures_each_loss(trained, monkeypatch):
+    monkeypatch.setattr("vitpe.adaptation.validation.expected_accuracy_loss", lambda outputs, *_: torch.ones(1))
+    estimated = vitpe.adapt(trained, within=2, steps=1, labels=False, data={"limit_val": 1})
+    measured = vitpe.adapt(trained, within=2, steps=1)
+    assert {candidate["loss"] for candidate in estimated.provenance.history["adapted"]["candidates"]} == {100}
+    results = measured.provenance.history["adapted"]
+    images_lost = [candidate["loss"] * results["held_out"] / 100 for candidate in results["candidates"]]
+    assert images_lost == pytest.approx([round(count) for count in images_lost])
+    assert max(images_lost) < results["held_out"]
+
+
+def test_within_asks_for_labels_where_an_image_may_have_several():
+    model = tiny_vit((48, 48))
+    model.spec = replace(model.spec, multi_label=True)
+    with pytest.raises(ValueError, match="needs labelled images"):
+        search(FakeValidationSet(model), within=2, compute=None)

@@ -28,7 +28,7 @@ def test_the_keys_of_plan_json(trained, monkeypatch):
 
     request = stored["request"]
     assert_keys(request, "source architecture native_size data goal setting")
-    assert_keys(request["goal"], "size patch within compute minutes steps flip batch_size")
+    assert_keys(request["goal"], "size patch within compute minutes steps passes flip labels batch_size")
     assert_keys(
         request["data"],
         """
@@ -40,11 +40,22 @@ def test_the_keys_of_plan_json(trained, monkeypatch):
     )
 
     plan = stored["plan"]
-    assert_keys(plan, "move held scored agreement closeness candidates timetable budget")
+    assert_keys(
+        plan,
+        """
+        move held scored agreement closeness candidates uses_labels allows_crops teacher setup_passes timetable budget
+        """,
+    )
     assert_keys(plan["move"], "size kernel span temperature patch")
     assert_keys(plan["agreement"], "timm auto")
     assert_keys(plan["candidates"][0], "size patch compute loss closeness")
-    assert_keys(plan["timetable"], "batch_size lessons steps_per_round steps_per_epoch cropped")
+    assert_keys(
+        plan["timetable"],
+        """
+        batch_size lessons steps_per_round steps_per_epoch num_samples trainable cropped last_round_share crowded_share
+        """,
+    )
+    assert_keys(plan["timetable"]["trainable"], "depth_share lora_rank lr_scale")
     assert_keys(plan["budget"], "steps seconds")
 
 
@@ -55,7 +66,7 @@ def test_the_keys_of_an_exports_adapted_entry(trained):
         stored,
         """
         native_size size images held_out steps auto agreement kept patch compute measure lessons learned hardware
-        finished within candidates final by_labels less_accurate
+        finished within candidates final by_labels less_accurate teacher_size used_labels crowded_share passes
         """,
     )
     assert_keys(stored["agreement"], "timm auto adapted")
@@ -82,6 +93,10 @@ RESULTS_AT_A_SIZE = AdaptResults(
     compute=0.28,
     measure="class",
     num_views=140,
+    teacher_size=(12, 16),
+    used_labels=False,
+    crowded_share=0.0,
+    passes=900,
     learned="the table, tokens, norms and biases",
     hardware="CPU, float32",
     finished=False,

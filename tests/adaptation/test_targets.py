@@ -27,7 +27,7 @@ def test_tokens_are_cropped_and_flipped_with_their_image(seed):
     rng = np.random.default_rng(seed)
     targets = TeacherTargets(
         images=coordinate_maps(6, 32, 48),
-        outputs=torch.zeros(6),
+        classes=torch.zeros(6),
         features=torch.zeros(6),
         tokens=coordinate_maps(6, 8, 12),
     )
@@ -55,12 +55,13 @@ def test_the_student_gets_crops_only_if_they_barely_change_the_teachers_output(m
     def make_and_check_batch(data, step):
         batch = make_batch(data, step)
         targets = data.targets_at(step)
-        # A crop keeps its view's outputs, which tell where it came from.
-        views = targets.take(torch.cdist(batch.outputs, targets.outputs).argmin(1))
+        # A crop keeps its view's features, which tell where it came from.
+        views = targets.take(torch.cdist(batch.features, targets.features).argmin(1))
         uncropped_tokens = pool_to_grid(views.tokens, data.grid).float()
         were_cropped.append(not torch.allclose(batch.tokens, uncropped_tokens, atol=0.01))
         return batch
 
     monkeypatch.setattr(DistillationDataModule, "batch", make_and_check_batch)
+    monkeypatch.setattr("vitpe.adaptation.schedule._MIN_REPEATS_FOR_CROPS", 1)
     vitpe.adapt(tiny_vit(), "images", size=20, steps=2, flip=False)
     assert were_cropped == [expect_crops, expect_crops]

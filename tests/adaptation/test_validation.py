@@ -46,7 +46,7 @@ def test_patch_agreement_matches_timms_features(stripes):
     assert f"{expected:.1f}" in printed_row
 
 
-def test_the_expected_loss_is_a_little_above_the_true_loss_of_a_calibrated_model():
+def test_the_expected_loss_is_within_a_third_of_the_true_loss_of_a_calibrated_model():
     native_logits = 4 * torch.randn(40_000, 10)
     labels = torch.multinomial(native_logits.softmax(1), 1)[:, 0]
     noisy_logits = native_logits + 2 * torch.randn_like(native_logits)
@@ -56,4 +56,12 @@ def test_the_expected_loss_is_a_little_above_the_true_loss_of_a_calibrated_model
 
     true_loss = accuracy(native_logits) - accuracy(noisy_logits)
     expected_loss = expected_accuracy_loss(noisy_logits, native_logits, are_logits=True).mean()
-    assert true_loss <= expected_loss < 1.3 * true_loss
+    assert expected_loss == pytest.approx(true_loss, rel=1 / 3)
+
+
+def test_a_model_that_is_as_good_as_the_native_one_is_expected_to_lose_under_two_points():
+    true_logits = 4 * torch.randn(40_000, 10)
+    native_logits = true_logits + 0.5 * torch.randn_like(true_logits)
+    other_logits = true_logits + 0.5 * torch.randn_like(true_logits)
+    assert (native_logits.argmax(1) != other_logits.argmax(1)).float().mean() > 0.1
+    assert abs(expected_accuracy_loss(other_logits, native_logits, are_logits=True).mean()) < 0.02

@@ -12,7 +12,9 @@ import vitpe
 from tests.support.builders import read_adaptation, read_csv, read_results
 from tests.support.mishaps import zero
 from tests.support.stored import holds, wave
+from vitpe.adaptation.module import DistillationModule
 from vitpe.adaptation.state import load_state
+from vitpe.adaptation.student import TrainableWeights
 from vitpe.data.config import DataConfig
 from vitpe.errors import UserError
 from vitpe.preprocessing import Preprocessing
@@ -27,9 +29,9 @@ def _copy_stored_files(_fresh_folder_and_seed):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
 
 
-def assert_stored_logits(source, tolerance=1e-4):
+def assert_stored_logits(source):
     expected = torch.tensor(EXPECTED["logits"][source])
-    assert_close(vitpe.load(source)(wave(16, 16))[0], expected, atol=tolerance, rtol=0)
+    assert_close(vitpe.load(source)(wave(16, 16))[0], expected, atol=1e-4, rtol=0)
 
 
 def scored_images(folder):
@@ -61,10 +63,36 @@ def test_a_stored_checksum_still_finds_damage():
         vitpe.load("timm")
 
 
-def test_an_interrupted_adaptation_resumes_to_its_result(cli):
+def test_an_interrupted_adaptation_goes_on_from_its_step_its_weights_and_its_optimizer(cli, monkeypatch):
+    stored = torch.load("adapting/adaptation/last.ckpt")
+    training_step = DistillationModule.training_step
+    steps = []
+
+    def check_first_step(module, *args):
+        if not steps:
+            weights = module.state_dict()
+            assert_close({key: weights[key] for key in stored["state_dict"]}, dict(stored["state_dict"]))
+            assert_close(module.trainer.optimizers[0].state_dict()["state"], stored["optimizer_states"][0]["state"])
+        steps.append(module.global_step)
+        return training_step(module, *args)
+
+    monkeypatch.setattr(DistillationModule, "training_step", check_first_step)
     cli("adapt", "--resume", "adapting")
-    assert read_adaptation("adapting")["steps"] == 40
-    assert_stored_logits("adapting", tolerance=1e-3)
+    assert 0 < stored["global_step"] < 40
+    assert steps == list(range(stored["global_step"], 40))
+    assert not read_adaptation("adapting")["used_labels"]
+    assert read_adaptation("adapting")["finished"]
+
+
+@pytest.mark.parametrize(
+    ("num_images", "trainable"),
+    [("1,515", TrainableWeights()), ("1,516", TrainableWeights(0.4, 16)), ("20,016", TrainableWeights(1.0, None))],
+)
+def test_a_stored_job_trains_the_weights_that_it_began_with(num_images, trainable):
+    path = Path("adapting/adaptation/plan.json")
+    path.write_text(path.read_text().replace("52 images", f"{num_images} images"))
+    _, state = load_state(Path("adapting"))
+    assert state.schedule.trainable == trainable
 
 
 def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms.v2 import functional as TF
@@ -9,9 +10,9 @@ from torchvision.transforms.v2 import functional as TF
 from tests.support.builders import tiny_vit
 from tests.support.pretend_gpu import META, MIXES_DEVICES, WAITS, MetaHardware, Watch, watch_training
 from tests.support.recipes import GPU_RECIPES, QUICK_RECIPE, RECIPE_CASES
-from vitpe.adaptation.budget import DistillationSchedule
 from vitpe.adaptation.data import DistillationDataModule
 from vitpe.adaptation.module import DistillationModule
+from vitpe.adaptation.schedule import DistillationSchedule
 from vitpe.adaptation.student import TrainableWeights, create_student
 from vitpe.adaptation.targets import TargetStream, TeacherTargets, forward_activations
 from vitpe.config.parsing import read_config
@@ -59,23 +60,31 @@ def test_a_step_stays_on_the_device_and_never_waits_unless_it_logs(name, run_rec
 
 
 @pytest.mark.parametrize(("size", "dense"), [(8, False), (32, True)])
-def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size, dense):
+def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size, dense, monkeypatch):
     num_images = 20
     batch_size = 8
     teacher = tiny_vit()
     pixels = torch.randint(256, (num_images, 3, 16, 16), dtype=torch.uint8)
     with torch.no_grad():
         activations = forward_activations(teacher, pixels, dense)
+    activations = activations._replace(outputs=activations.outputs.softmax(1))
     targets = TeacherTargets(*(tensor.to(META) for tensor in (pixels, *activations)))
 
     start = resize_model(teacher, initial_resize(teacher, (size, size)))
     # The targets are given, so no image is read.
     split = Split.from_files("train", "", ["unread.png"])
-    stream = TargetStream(teacher, start, split, DataConfig(), MetaHardware(META, torch.float32), dense, flip=True)
-    schedule = DistillationSchedule(batch_size, num_views=[num_images], steps_per_round=None, steps_per_epoch=5)
-    data = DistillationDataModule(stream, start, schedule, first_round=targets)
+    stream = TargetStream(
+        teacher, start, split, DataConfig(), MetaHardware(META, torch.float32), dense=dense, flip=True
+    )
+    trainable = TrainableWeights(depth_share=0.5, lora_rank=4)
+    schedule = DistillationSchedule(
+        batch_size, [num_images], None, steps_per_epoch=5, num_samples=40, trainable=trainable, cropped=True
+    )
+    # A round's weights are worked out once, on the host, which a tensor with no values cannot reach.
+    monkeypatch.setattr("vitpe.adaptation.data.balancing_weights", lambda *_: np.ones(num_images))
+    data = DistillationDataModule(stream, start, schedule, first_round=targets, progress=lambda: 0.5)
 
-    student, param_groups = create_student(start, TrainableWeights(num_blocks=1, lora_rank=4), seed=0)
+    student, param_groups = create_student(start, trainable, seed=0)
     module = DistillationModule(
         student,
         param_groups,
@@ -84,6 +93,7 @@ def test_a_step_of_adapt_stays_on_the_device_and_never_waits(size, dense):
         progress=lambda: 0.5,
         global_batch_size=batch_size,
         num_images=num_images,
+        num_samples=40,
     ).to(META)
 
     with Watch() as watch:

@@ -1,4 +1,4 @@
-"""`vitpe.adapt`: a new size without labels. `run_adaptation` is the whole job, from the teacher to the export."""
+"""`vitpe.adapt`: distilling a model to a new size. `run_adaptation` is the whole job, from source to export."""
 
 import logging
 import math
@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.distill import DistillationResult, distill
 from vitpe.adaptation.report import PAGE, card_score, require_within_budget, summary_lines, write_adaptation_page
-from vitpe.adaptation.search import affordable_grids, image_size, search
+from vitpe.adaptation.search import affordable_grids
 from vitpe.adaptation.splits import AdaptSplits, read_splits, require_enough_images, shuffle_splits
+from vitpe.adaptation.start import choose_start, passes_after_training, read_validation_set
 from vitpe.adaptation.state import (
     SUBFOLDER,
     AdaptConfig,
@@ -24,7 +26,8 @@ from vitpe.adaptation.state import (
     job_fingerprint,
     load_state,
 )
-from vitpe.adaptation.validation import MIN_VAL_IMAGES, ValidationSet, check_labels, final_score, mean_percent
+from vitpe.adaptation.student import TrainableWeights, training_flops
+from vitpe.adaptation.validation import ValidationSet, check_labels, final_score
 from vitpe.checkpoints import native
 from vitpe.checkpoints.folder import read_json
 from vitpe.checkpoints.load import ModelLike, open_source
@@ -34,15 +37,14 @@ from vitpe.data.config import LOCATION_KEYS
 from vitpe.data.leakage import TooFewImagesToScore, without_leaks
 from vitpe.data.readers.dataset import data_settings
 from vitpe.errors import UserError
-from vitpe.evaluation.inference import is_for_patch_features
 from vitpe.evaluation.seen_images import find_model_leaks, record_as_learned
 from vitpe.exporters.card import remove_card
 from vitpe.exporters.export import write_export
 from vitpe.exporters.formats import MODEL_FILES, TIMM
 from vitpe.exporters.timm import check_timm_support
-from vitpe.models.resize import plan_resize, resize_model, with_patch_size
+from vitpe.models.resize import resize_model
 from vitpe.models.vit import ViT, forward_flops, relative_cost
-from vitpe.sizes import Size, SizeLike, format_size, parse_size, patch_grid
+from vitpe.sizes import SizeLike, format_size, parse_size, patch_grid
 from vitpe.training.checkpointing import rescue_weights
 from vitpe.utils import distributed
 from vitpe.utils.global_state import restore_global_state
@@ -56,18 +58,6 @@ from vitpe.utils.signals import exit_status, is_sigterm
 logger = logging.getLogger(__name__)
 
 _JOB_FILES = (*MODEL_FILES, *(f"{SUBFOLDER}/{name}" for name in (LAST, BEST, METRICS, PAGE)))
-# Validation's share of the images and of the time. A search rests on those images, so it gets more.
-_VAL_SHARE = 0.1
-_SEARCH_VAL_SHARE = 0.2
-_MAX_VAL_IMAGES = 512
-# How often each validation image is run at the new size, and what a size that is still to be searched is taken to cost.
-_EXPECTED_VALIDATIONS = 5
-_EXPECTED_SEARCH_COMPUTE = 0.5
-_TEST_TIME_SHARE = 0.15
-# The cost of scoring one test image, in passes of the teacher.
-_EXPECTED_TEST_PASSES = 1.5
-_MIN_TEST_IMAGES = 100
-_MAX_TEST_IMAGES = 10_000
 
 
 class AdaptTerminated(SystemExit):
@@ -88,8 +78,10 @@ def adapt(
     compute: float | None = None,
     patch: SizeLike | None = None,
     minutes: float | None = None,
+    passes: float | None = None,
     steps: int | None = None,
     flip: bool | None = None,
+    labels: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
     native_size: SizeLike | None = None,
@@ -99,7 +91,7 @@ def adapt(
     devices: int | None = None,
     num_nodes: int = 1,
 ) -> ViT:
-    """Distill a model into a copy at another size, without labels, as `vitpe adapt` does.
+    """Distill a model into a copy at another size, with or without labels, as `vitpe adapt` does.
 
     The copy is on the CPU and in eval mode. Its `provenance.history["adapted"]` says how well it agrees with the first.
     After Ctrl-C it is the best model so far, and `finished` there is False.
@@ -111,10 +103,12 @@ def adapt(
         within: In place of a size, search for the cheapest model that loses no more than this many points.
         compute: In place of a size, search for the best model at this share of the native compute, such as 0.33.
         patch: With `size`, a new patch size.
-        minutes: The time to take. By default at most 9.4, unless `steps` is given.
+        minutes: The time to take. By default at most 9.4, unless `passes` or `steps` is given.
+        passes: The compute to take, counted in forward passes of the source at its native size. It repeats exactly.
         steps: Training steps. Unlike a time budget, this repeats exactly.
         flip: Mirror images at random. By default, only for a named dataset, or a model of ImageNet's or CIFAR-10's
             classes.
+        labels: Learn from the labels too. By default, if they name the model's classes.
         out: A folder to export the result to.
         resume: The `out` of an interrupted job, which continues unchanged. If that was given a model, give it again.
         native_size: This and the arguments after it are as for `evaluate`.
@@ -127,7 +121,9 @@ def adapt(
         "compute": compute,
         "minutes": minutes,
         "steps": steps,
+        "passes": passes,
         "flip": flip,
+        "labels": labels,
         "native_size": None if native_size is None else format_size(parse_size(native_size)),
         "architecture": _with_absolute_paths(architecture),
     }
@@ -156,11 +152,12 @@ def adapt(
             raise UserError(
                 f"That job began from a model in memory. Resume it with: vitpe.adapt(model, resume={str(resume)!r})"
             )
-        if config.minutes is None and config.steps is not None:
-            deadline = None
-        else:
-            deadline = start_time + 60 * (config.minutes or ADAPT_MINUTES)
-        return run_adaptation(teacher_source, config, state, folder, hardware, deadline)
+        minutes = config.minutes if config.has_length else ADAPT_MINUTES
+        limits = Limits(
+            passes=None if config.passes is None else config.passes / distributed.world_size(),
+            deadline=None if minutes is None else start_time + 60 * minutes,
+        )
+        return run_adaptation(teacher_source, config, state, folder, hardware, limits)
 
 
 def run_adaptation(
@@ -169,13 +166,13 @@ def run_adaptation(
     state: AdaptState | None,
     folder: RunFolder,
     hardware: Hardware,
-    deadline: float | None,
+    limits: Limits,
 ) -> ViT:
     """Load the teacher and the images, choose the student's start, distill, score and export.
 
     Args:
         state: That of a job that resumes.
-        deadline: When the whole job has to end, on `time.monotonic`'s clock.
+        limits: What the whole job may take.
     """
     is_resumed = state is not None
     source = distributed.rank_zero_first(
@@ -195,19 +192,18 @@ def run_adaptation(
     splits = shuffle_splits(splits)
     require_enough_images(splits, teacher, config.is_search)
 
-    seconds_left = None if deadline is None else deadline - time.monotonic()
-    val_set = _validation_set(teacher.to(hardware.device), splits, config, state, hardware, seconds_left)
-    state = state or distributed.run_on_rank_zero(lambda: _choose_start(val_set, splits, config, seconds_left))
+    val_set = read_validation_set(teacher.to(hardware.device), splits, config, state, hardware, limits)
+    state = state or distributed.run_on_rank_zero(lambda: choose_start(val_set, splits, config, limits))
     initial = resize_model(teacher, state.resize)
     train = splits.train.take(np.arange(state.num_val_images, len(splits.train)))
     logger.info(
         f"Starting from auto at {format_size(initial.size)} ({state.resize}). {len(val_set)} images are held out."
     )
-    if deadline is not None:
-        deadline -= _seconds_after_training(initial, val_set, state)
+    closing_passes = passes_after_training(initial, val_set, state)
+    limits = limits.without(state.setup_passes + closing_passes, seconds=closing_passes * val_set.seconds_per_image)
 
     with folder.resume_hint_on_failure():
-        outcome = distill(initial, train, val_set, config, splits.config, state, folder.path, deadline)
+        outcome = distill(initial, train, val_set, config, splits, state, folder.path, limits)
         results = _summarize(outcome, initial, len(train), val_set, config, state)
         images_read = splits.train.take(np.arange(state.num_val_images + results.images))
         record_as_learned(teacher, images_read)
@@ -247,76 +243,6 @@ def _check_target(model: ViT, config: AdaptConfig) -> None:
         raise UserError(f"{format_size(config.size)} is the model's own size already. Give another --size.")
 
 
-def _size_at_native_patch(model: ViT, size: Size, patch: Size | None) -> Size:
-    """Return the size that gives the same grid without a change of patch."""
-    return image_size(patch_grid(size, patch or model.patch), model.patch)
-
-
-def _validation_set(
-    teacher: ViT,
-    splits: AdaptSplits,
-    config: AdaptConfig,
-    state: AdaptState | None,
-    hardware: Hardware,
-    seconds_left: float | None,
-) -> ValidationSet:
-    """Hold out the first training images: as many as before for a resumed job, and else a share of images and time."""
-    dense = False
-    compute = _EXPECTED_SEARCH_COMPUTE
-    if config.size is not None:
-        size = _size_at_native_patch(teacher, config.size, config.patch)
-        dense = is_for_patch_features(teacher, size)
-        compute = forward_flops(teacher, size) / forward_flops(teacher, teacher.size)
-
-    share = _SEARCH_VAL_SHARE if config.is_search else _VAL_SHARE
-    max_images = min(max(round(share * len(splits.train)), MIN_VAL_IMAGES), _MAX_VAL_IMAGES)
-    max_seconds = None
-    if state is not None:
-        max_images = state.num_val_images
-    elif seconds_left is not None:
-        max_seconds = share * seconds_left / (1 + _EXPECTED_VALIDATIONS * compute)
-    images = splits.train.take(np.arange(max_images))
-    return ValidationSet.compute(teacher, images, hardware, splits.config.workers, dense, max_seconds)
-
-
-def _choose_start(
-    val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfig, seconds_left: float | None
-) -> AdaptState:
-    """Calibrate `auto` at the given size, or search for one, and score it beside timm's plain interpolation."""
-    teacher = val_set.teacher
-    if config.size is None:
-        resize, candidates = search(val_set, config.within, config.compute)
-    else:
-        calibrated = val_set.calibration().choose(_size_at_native_patch(teacher, config.size, config.patch))
-        resize = with_patch_size(calibrated, teacher, config.patch or teacher.patch)
-        candidates = []
-    initial = resize_model(teacher, resize)
-    interpolated = plan_resize(teacher, image_size(initial.grid_at(initial.size), teacher.patch), "timm")
-    timm_metrics = val_set.evaluate(resize_model(teacher, with_patch_size(interpolated, teacher, initial.patch)))
-    auto_metrics = val_set.evaluate(initial)
-
-    num_test_images = len(splits.test or ())
-    if splits.config.limit_val is None:
-        affordable = math.inf
-        if seconds_left is not None:
-            affordable = _TEST_TIME_SHARE * seconds_left / (_EXPECTED_TEST_PASSES * val_set.seconds_per_image)
-        num_test_images = int(min(num_test_images, max(affordable, _MIN_TEST_IMAGES), _MAX_TEST_IMAGES))
-    return AdaptState(
-        resize=resize,
-        num_val_images=val_set.num_drawn,
-        num_test_images=num_test_images,
-        agreement={"timm": mean_percent(timm_metrics.agreement), "auto": mean_percent(auto_metrics.agreement)},
-        similarity=mean_percent(auto_metrics.similarity),
-        candidates=candidates,
-    )
-
-
-def _seconds_after_training(initial: ViT, val_set: ValidationSet, state: AdaptState) -> float:
-    """Estimate the time of three last validations, and of running the teacher and two students on the test images."""
-    compute = relative_cost(initial, val_set.teacher)
-    return val_set.seconds_per_image * (3 * len(val_set) * compute + state.num_test_images * (1 + 2 * compute))
-
-
 def _summarize(
     outcome: DistillationResult,
     initial: ViT,
@@ -350,13 +276,32 @@ def _summarize(
         compute=relative_cost(initial, teacher),
         measure=measure,
         num_views=num_views,
-        learned=str(outcome.trainable),
+        teacher_size=state.teacher.size if state.teacher else teacher.size,
+        used_labels=state.uses_labels,
+        crowded_share=state.schedule.crowded_share if state.schedule else 0.0,
+        passes=round(_count_passes(initial, val_set, state, outcome.steps)),
+        learned=str(state.schedule.trainable if state.schedule else TrainableWeights()),
         hardware=hardware,
         finished=outcome.interruption is None,
         within=config.within,
         candidates=state.candidates,
         curves=outcome.curves,
     )
+
+
+def _count_passes(initial: ViT, val_set: ValidationSet, state: AdaptState, steps: int) -> float:
+    """Count the native passes of a whole job on all its ranks, apart from any work that a resume did again."""
+    source = val_set.teacher
+    passes = distributed.world_size() * (state.setup_passes + passes_after_training(initial, val_set, state))
+    schedule = state.schedule
+    if schedule is None:
+        return passes
+    teacher_size = state.teacher.size if state.teacher else source.size
+    training = steps * schedule.batch_size * training_flops(initial, schedule.trainable)
+    validation = math.ceil(steps / schedule.steps_per_epoch) * len(val_set) * forward_flops(initial, initial.size)
+    teaching = schedule.views_seen(steps) * forward_flops(source, teacher_size)
+    flops = teaching + distributed.world_size() * (training + validation)
+    return passes + flops / forward_flops(source, source.size)
 
 
 def _add_final_scores(
@@ -416,7 +361,8 @@ def _export(model: ViT, results: AdaptResults, source_name: str, out: Path, is_r
     # An interrupted job's card would outlive its model.
     if is_resumed:
         remove_card(out)
-    origin = f"Adapted from size {format_size(results.native_size)}, without labels, to give the source's outputs."
+    labels = "with" if results.used_labels else "without"
+    origin = f"Adapted from size {format_size(results.native_size)}, {labels} labels, to give the source's outputs."
     write_export(model, TIMM, out, source_name, [origin, *summary_lines(results)], replace=is_resumed)
     write_adaptation_page(out / SUBFOLDER / PAGE, results, public_name(source_name))
     if results.finished:

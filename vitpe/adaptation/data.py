@@ -1,6 +1,6 @@
 """The student's datamodule, which serves random crops of the teacher's targets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
-from vitpe.adaptation.budget import DistillationSchedule
+from vitpe.adaptation.class_targets import balancing_weights, weighted_order
+from vitpe.adaptation.schedule import DistillationSchedule
 from vitpe.adaptation.targets import TargetStream, TeacherTargets, random_boxes, random_flip_mask
 from vitpe.adaptation.validation import ValidationSet
 from vitpe.data.config import AugmentConfig
@@ -22,8 +23,7 @@ from vitpe.utils.hardware import to_device
 
 _STUDENT_CROPS = AugmentConfig(crop_scale=0.55, crop_ratio=1.2)
 _NO_CROPS = AugmentConfig(crop_scale=1, crop_ratio=1)
-_MIN_CROP_TEST_IMAGES = 32
-_CROP_TEST_SHARE = 0.5
+_NUM_CROP_TEST_IMAGES = 32
 # Training closes about half of the student's gap, and cannot come nearer than its targets are right.
 _MAX_CROP_ERROR_SHARE = 0.4
 
@@ -36,18 +36,26 @@ class DistillationDataModule(LightningDataModule):
         student: Gives the size and the grid.
         schedule: The batch size and the rounds.
         first_round: The first round's targets, if they have been computed already.
+        progress: Returns the share of the budget that is spent.
     """
 
     def __init__(
-        self, stream: TargetStream, student: ViT, schedule: DistillationSchedule, first_round: TeacherTargets | None
+        self,
+        stream: TargetStream,
+        student: ViT,
+        schedule: DistillationSchedule,
+        first_round: TeacherTargets | None,
+        progress: Callable[[], float],
     ) -> None:
         super().__init__()
+        self.progress = progress
         self.stream = stream
         self.schedule = schedule
         self.size = student.size
         self.grid = coarser_grid(student.grid_at(student.size), stream.grid)
         self._round = 0
         self._targets = first_round
+        self._weights: np.ndarray | None = None
 
     def train_dataloader(self) -> "_StepLoader":
         """Return a loader of the batches from the Trainer's step to the end of its epoch."""
@@ -65,13 +73,17 @@ class DistillationDataModule(LightningDataModule):
     def targets_at(self, step: int) -> TeacherTargets:
         """Return the targets of a step's round, computing them if they are not the ones in memory."""
         round_index, _ = self.schedule.round_of(step)
-        if self._targets is None or round_index != self._round:
+        has_time = self.progress() <= 1 - self.schedule.last_round_share
+        if self._targets is None or (round_index != self._round and has_time):
             num_views = self.schedule.num_views[distributed.rank()]
             self._targets = None  # Two rounds need not fit in the memory.
             self._targets, _ = self.stream.compute(round_index * num_views, num_views)
             self._round = round_index
+            self._weights = None
         if self._targets is None:
             raise self.stream.split.nothing_readable_error()
+        if self._weights is None:
+            self._weights = balancing_weights(self._targets.classes, self.stream.teacher.spec)
         return self._targets
 
     def batch(self, step: int) -> TeacherTargets:
@@ -79,7 +91,7 @@ class DistillationDataModule(LightningDataModule):
         stream = self.stream
         preprocessing = stream.teacher.preprocessing
         targets = self.targets_at(step)
-        batch = targets.take(to_device(self._indices(step, len(targets.outputs)), stream.hardware.device))
+        batch = targets.take(to_device(self._indices(step), stream.hardware.device))
         # A patch's feature also says where it is, so it does not hold for a crop or a mirror image.
         if stream.dense:
             return batch.crop(None, self.size, self.grid, preprocessing.interpolation)
@@ -92,15 +104,16 @@ class DistillationDataModule(LightningDataModule):
             batch = batch.flip(random_flip_mask(batch.images, rng))
         return batch
 
-    def _indices(self, step: int, num_targets: int) -> torch.Tensor:
-        """Return a step's indices into its round, which is shuffled anew for each pass over it."""
+    def _indices(self, step: int) -> torch.Tensor:
+        """Return a step's indices into its round, which is drawn anew for each pass over it."""
+        assert self._weights is not None
         round_index, step_in_round = self.schedule.round_of(step)
         samples = np.arange(step_in_round * self.schedule.batch_size, (step_in_round + 1) * self.schedule.batch_size)
-        passes, offsets = np.divmod(samples, num_targets)
+        passes, offsets = np.divmod(samples, len(self._weights))
         orders = {}
         for pass_index in set(passes):
             rng = np.random.default_rng([self.stream.config.seed, distributed.rank(), round_index, pass_index, 1])
-            orders[pass_index] = rng.permutation(num_targets)
+            orders[pass_index] = weighted_order(self._weights, rng)
         return torch.tensor([orders[pass_index][offset] for pass_index, offset in zip(passes, offsets, strict=True)])
 
 
@@ -131,11 +144,12 @@ def should_crop(val_set: ValidationSet, student_similarity: float, seed: int) ->
     if val_set.dense:
         return False
     teacher = val_set.teacher
-    count = max(_MIN_CROP_TEST_IMAGES, round(_CROP_TEST_SHARE * len(val_set)))
+    count = _NUM_CROP_TEST_IMAGES
     images = val_set.images(teacher.size)[:count].float()
     boxes = random_boxes(images, None, _STUDENT_CROPS, np.random.default_rng(seed))
     crops = crop_batch(images, boxes, teacher.size, teacher.preprocessing.interpolation).round().clamp(0, 255).byte()
     crop_outputs = infer(teacher, crops, val_set.hardware)
+    val_set.passes += len(crops)
     crop_error = (
         1 - output_similarity(crop_outputs, val_set.teacher_output.outputs[:count], bool(teacher.classes)).mean().item()
     )

@@ -2,24 +2,27 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from vitpe.adaptation import int8
-from vitpe.adaptation.budget import BudgetMonitor, default_batch_size, default_steps, plan_distillation
-from vitpe.adaptation.data import DistillationDataModule, should_crop
+from vitpe.adaptation.budget import BudgetMonitor, Limits
+from vitpe.adaptation.data import DistillationDataModule
 from vitpe.adaptation.module import DistillationModule
+from vitpe.adaptation.schedule import default_batch_size, default_steps, plan_distillation
+from vitpe.adaptation.splits import AdaptSplits
 from vitpe.adaptation.state import SUBFOLDER, AdaptConfig, AdaptState, save_state
-from vitpe.adaptation.student import TrainableWeights, choose_trainable, create_student, merged_copy
+from vitpe.adaptation.student import create_student, merged_copy
 from vitpe.adaptation.targets import TargetStream, TeacherTargets
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.checkpoints.weights_file import read_weights_file
 from vitpe.config.schema import TrainerConfig
-from vitpe.data.config import DataConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.models.vit import ViT, relative_cost
+from vitpe.models.resize import resize_model
+from vitpe.models.vit import ViT
+from vitpe.sizes import format_size
 from vitpe.training.checkpointing import RunCheckpoint
 from vitpe.training.metrics_file import Curves, MetricsFile
 from vitpe.training.monitor import DivergenceError
@@ -49,7 +52,6 @@ class DistillationResult:
     model: ViT
     agreement: float
     steps: int
-    trainable: TrainableWeights
     used_int8: bool
     curves: Curves
     interruption: BaseException | None
@@ -60,49 +62,61 @@ def distill(
     train: Split,
     val_set: ValidationSet,
     config: AdaptConfig,
-    data_config: DataConfig,
+    splits: AdaptSplits,
     state: AdaptState,
     out: Path,
-    deadline: float | None,
+    limits: Limits,
 ) -> DistillationResult:
     """Train a student, from the job's last checkpoint if it has one. If interrupted, return the best model so far.
 
     Args:
-        initial: The resized teacher, which is left as it was.
+        initial: The resized source, which is left as it was.
         train: The training images.
         val_set: The held-out images, with the teacher and the hardware.
         config: The job's arguments.
-        data_config: Its seed, workers and memory limit.
+        splits: Give the data settings, and the model's output for each class.
         state: A new job's gets its schedule and its budget here. It is saved before training.
         out: The job's folder.
-        deadline: When training has to end, on `time.monotonic`'s clock.
+        limits: What the teacher and the student may take.
     """
     hardware = val_set.hardware
     folder = out / SUBFOLDER
-    trainable = choose_trainable(initial, len(train))
-    teacher = _quantize_if_faster(val_set.teacher, val_set)
-    base = initial if trainable.lora_rank is None else _quantize_if_faster(initial, val_set)
-    student, param_groups = create_student(base, trainable, data_config.seed)
-    stream = TargetStream(teacher, initial, train, data_config, hardware, val_set.dense, bool(config.flip))
+    source = val_set.teacher
+    exact_teacher = source if state.teacher is None else resize_model(source, state.teacher)
+    teacher = _quantize_if_faster(exact_teacher, val_set)
+    stream = TargetStream(
+        teacher,
+        initial,
+        train,
+        splits.config,
+        hardware,
+        dense=val_set.dense,
+        flip=bool(config.flip),
+        class_outputs=splits.class_outputs if state.uses_labels else None,
+    )
     metrics_file = MetricsFile(folder, ("val_agreement", "val_closeness"))
 
     steps = 0
+    base = initial
     monitor = None
     interruption = None
     try:
         save_state(out, config, state)
         first_round = None
         if state.schedule is None:
-            first_round = _complete_state(stream, initial, val_set, config, state, deadline)
+            first_round = _complete_state(stream, initial, val_set, config, state, limits)
             save_state(out, config, state)
         assert state.schedule is not None and state.budget is not None
 
         monitor = BudgetMonitor(_TRAINER_CONFIG, [metrics_file], state.budget)
         last = _read_checkpoint(folder / LAST)
         steps = last["global_step"] if last else 0
-        has_time = state.budget.seconds is None or state.budget.seconds > 0
-        if has_time and not (last and monitor.is_spent_in(last)):
-            data = DistillationDataModule(stream, initial, state.schedule, first_round)
+        if not state.budget.is_empty and not (last and monitor.is_spent_in(last)):
+            trainable = state.schedule.trainable
+            if trainable.lora_rank is not None or not trainable.depth_share:
+                base = _quantize_if_faster(initial, val_set)
+            student, param_groups = create_student(base, trainable, splits.config.seed)
+            data = DistillationDataModule(stream, initial, state.schedule, first_round, monitor.progress)
             del first_round  # The datamodule frees it before it computes the next.
             module = DistillationModule(
                 student,
@@ -112,9 +126,10 @@ def distill(
                 progress=monitor.progress,
                 global_batch_size=state.schedule.batch_size * distributed.world_size(),
                 num_images=len(train),
+                num_samples=state.schedule.num_samples,
             )
             logger.info(
-                f"Learning from {'crops of ' if state.schedule.cropped else ''}{sum(state.schedule.num_views):,} views "
+                f"Learning from the source at {format_size(teacher.size)}, on {sum(state.schedule.num_views):,} views "
                 f"at a time, in batches of {state.schedule.batch_size}: {trainable}."
             )
             checkpointer = RunCheckpoint(folder, _TRAINER_CONFIG.checkpoint_minutes, "val_closeness", state.similarity)
@@ -127,15 +142,16 @@ def distill(
             logger.warning("The loss became NaN or infinite, so training ended. Under fp16, try --precision 32-true.")
 
     # Lightning has moved the student to the CPU, and with it the weights that it shares with these two.
-    val_set.teacher.to(hardware.device)
+    source.to(hardware.device)
     initial.to(hardware.device)
-    model, agreement = _choose_best(initial, list(_saved_models(student, initial, folder)), val_set, state)
+    model, agreement = _choose_best(
+        initial, list(_saved_models(initial, state, folder)), val_set, state, stream.class_outputs
+    )
     return DistillationResult(
         model=model,
         agreement=agreement,
         steps=max(steps, monitor.step if monitor else 0),
-        trainable=trainable,
-        used_int8=teacher is not val_set.teacher or base is not initial,
+        used_int8=teacher is not exact_teacher or base is not initial,
         curves=distributed.run_on_rank_zero(metrics_file.curves),
         interruption=interruption,
     )
@@ -154,49 +170,59 @@ def _complete_state(
     val_set: ValidationSet,
     config: AdaptConfig,
     state: AdaptState,
-    deadline: float | None,
+    limits: Limits,
 ) -> TeacherTargets:
     """Give a new job's state its schedule and its budget, and return the first round of targets."""
-    cropped = distributed.run_on_rank_zero(lambda: should_crop(val_set, state.similarity, stream.config.seed))
     batch_size = config.batch_size or default_batch_size(initial, val_set.hardware.device)
-    steps = config.steps
-    if config.steps is None and config.minutes is None:
-        steps = default_steps(stream, batch_size)
-    first_round, state.schedule, state.budget = plan_distillation(
-        stream,
-        student_cost=relative_cost(initial, val_set.teacher),
-        batch_size=batch_size,
-        num_val_images=len(val_set),
-        steps=steps,
-        deadline=deadline,
-        cropped=cropped,
+    steps = config.steps if config.has_length else default_steps(stream, batch_size)
+    first_round, schedule, state.budget = plan_distillation(
+        stream, val_set.teacher, initial, batch_size=batch_size, num_val_images=len(val_set), steps=steps, limits=limits
     )
+    cropped = schedule.cropped and state.allows_crops
+    state.schedule = replace(schedule, cropped=cropped)
     return first_round
 
 
-def _saved_models(student: ViT, initial: ViT, folder: Path) -> Iterator[ViT]:
-    """Yield the best and the last checkpoint as plain models, without a repeat and without the untrained start."""
+def _saved_models(initial: ViT, state: AdaptState, folder: Path) -> Iterator[ViT]:
+    """Yield the checkpoints to choose from as plain models, without a repeat and without the untrained start."""
+    if state.schedule is None:
+        return
     by_step = {}
-    for name in (BEST, LAST):
+    # The best checkpoint is the one nearest the teacher, which labels are meant to improve on.
+    for name in (LAST,) if state.uses_labels else (BEST, LAST):
         checkpoint = _read_checkpoint(folder / name)
         if checkpoint and checkpoint["global_step"] > 0:
             by_step[checkpoint["global_step"]] = checkpoint["state_dict"]
     for state_dict in by_step.values():
+        student, _ = create_student(initial, state.schedule.trainable, seed=0)
         weights = {key.removeprefix("student."): value for key, value in state_dict.items()}
         student.load_state_dict(weights, strict=False)
-        yield merged_copy(student.to(initial.device), initial)
+        yield merged_copy(student, initial)
 
 
-def _choose_best(initial: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState) -> tuple[ViT, float]:
-    """Return the model whose outputs are nearest the teacher's, and the agreement of the best trained one."""
+def _choose_best(
+    initial: ViT, trained: list[ViT], val_set: ValidationSet, state: AdaptState, class_outputs: list[int] | None
+) -> tuple[ViT, float]:
+    """Return the model whose outputs are nearest the teacher's, and the agreement of the best trained one.
+
+    A student that learned from labels, by `class_outputs`, also wins if it gets more of them right than `initial`.
+    """
     if not trained:
         return initial, state.agreement["auto"]
     metrics = [val_set.evaluate(model) for model in trained]
+
+    def choose() -> tuple[int, bool]:
+        similarities = [mean_percent(scores.similarity) for scores in metrics]
+        best = similarities.index(max(similarities))
+        is_nearer = similarities[best] > state.similarity
+        if is_nearer or class_outputs is None:
+            return best, is_nearer
+        initial_hits = val_set.hits(val_set.evaluate(initial).outputs, class_outputs)
+        return best, bool(val_set.hits(metrics[best].outputs, class_outputs).sum() > initial_hits.sum())
+
     # The ranks' kernels may round differently, so the first decides for all.
-    similarities = distributed.run_on_rank_zero(lambda: [mean_percent(scores.similarity) for scores in metrics])
-    best = similarities.index(max(similarities))
-    model = trained[best] if similarities[best] > state.similarity else initial
-    return model, mean_percent(metrics[best].agreement)
+    best, beats_initial = distributed.run_on_rank_zero(choose)
+    return trained[best] if beats_initial else initial, mean_percent(metrics[best].agreement)
 
 
 def _read_checkpoint(path: Path) -> Any:

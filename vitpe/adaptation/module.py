@@ -9,27 +9,29 @@ import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor
 
+from vitpe.adaptation.class_targets import log_probabilities
 from vitpe.adaptation.targets import TeacherTargets, forward_activations
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.evaluation.inference import pool_to_grid
 from vitpe.models.vit import ViT
 from vitpe.training.optim import can_fuse_optimizer, clip_gradients
 
-KD_TEMPERATURE = 2.0
 FEATURE_LOSS_WEIGHT = 4.0
-TOKEN_LOSS_WEIGHT = 20.0
+TOKEN_LOSS_WEIGHT = 12.0
 
 _WARMUP_SHARE = 0.05
 # The learning rates are for this many images in a step, and grow with the square root of that, up to a limit.
-_BASE_BATCH_SIZE = 12
+_BASE_BATCH_SIZE = 20
 _MAX_LR_SCALE = 2
+# They are also for this many samples in all, and fall with the cube root of any more.
+_BASE_NUM_SAMPLES = 5_000
 # In epochs over the images: when weight decay begins, and its time constant at the peak learning rate.
 _EPOCHS_WITHOUT_DECAY = 50
 _DECAY_EPOCHS = 20
 
 
 class DistillationModule(LightningModule):
-    """Trains the student to match the teacher's logits, if it has any, its pooled features and its patch tokens.
+    """Trains the student to match the class targets, if it has a head, and the teacher's features and patch tokens.
 
     A few hundred images give a few hundred logit vectors, but tens of thousands of tokens.
 
@@ -41,6 +43,7 @@ class DistillationModule(LightningModule):
         progress: Returns the share of the budget that is spent. The learning rate decays to zero over it.
         global_batch_size: The images in a step, over all ranks.
         num_images: The number of training images.
+        num_samples: How many samples the whole job is expected to train on.
     """
 
     # The mean and standard deviation of each token channel, and the features' mean variance. Checkpoints store them.
@@ -58,6 +61,7 @@ class DistillationModule(LightningModule):
         progress: Callable[[], float],
         global_batch_size: int,
         num_images: int,
+        num_samples: int,
     ) -> None:
         super().__init__()
         self.student = student
@@ -67,6 +71,7 @@ class DistillationModule(LightningModule):
         self.strict_loading = False
         self._epochs_per_step = global_batch_size / num_images
         lr_scale = min(math.sqrt(global_batch_size / _BASE_BATCH_SIZE), _MAX_LR_SCALE)
+        lr_scale /= max(num_samples / _BASE_NUM_SAMPLES, 1) ** (1 / 3)
         self._peak_lrs = [lr_scale * group["lr"] for group in param_groups]
         self._trainable = [parameter for group in param_groups for parameter in group["params"]]
         self._initial_values = [parameter.detach().clone() for parameter in self._trainable]
@@ -85,22 +90,13 @@ class DistillationModule(LightningModule):
         loss = TOKEN_LOSS_WEIGHT * (1 - F.cosine_similarity(student_tokens, teacher_tokens, dim=2).mean())
         loss = loss + FEATURE_LOSS_WEIGHT * F.mse_loss(activations.features, batch.features) / self.feature_variance
         if self.student.classes:
-            student_log_probs = self._log_probabilities(activations.outputs)
-            teacher_log_probs = self._log_probabilities(batch.outputs)
-            divergence = F.kl_div(student_log_probs, teacher_log_probs, log_target=True, reduction="batchmean")
-            loss = loss + KD_TEMPERATURE**2 * divergence
+            log_probs = log_probabilities(activations.outputs, self.student.spec)
+            loss = loss + F.kl_div(log_probs, batch.classes, reduction="batchmean")
         return loss
 
     def _standardize(self, tokens: Tensor) -> Tensor:
         """Standardize each channel of `[N, blocks * D, H, W]` tokens, and return them as `[N, blocks, D, H, W]`."""
         return ((tokens - self.centre) / self.spread).unflatten(1, (-1, self.student.embed_dim))
-
-    def _log_probabilities(self, logits: Tensor) -> Tensor:
-        logits = logits / KD_TEMPERATURE
-        if not self.student.spec.uses_sigmoid:
-            return logits.log_softmax(1)
-        # A softmax would let all the logits drift together, which changes every sigmoid.
-        return torch.cat([F.logsigmoid(logits), F.logsigmoid(-logits)], dim=1)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         metrics = self.val_set.evaluate(self.student)

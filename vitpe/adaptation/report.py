@@ -14,6 +14,7 @@ from vitpe.training.plots import PlotText, plot_curves
 
 PAGE = "report.html"
 _TABLE_WIDTH = 60
+_MIN_CROWDED_SHARE_TO_MENTION = 0.3
 
 _AGREEMENT_DEFINITIONS = {
     "class": "the percentage of images that get the same class",
@@ -63,7 +64,7 @@ def _candidates_table(results: AdaptResults) -> Table:
             format_size(candidate.size),
             format_size(candidate.patch),
             f"{candidate.compute:.0%}",
-            f"{candidate.loss:.1f}",
+            f"{candidate.loss:z.1f}",
             "(chosen)" if is_chosen else "",
         )
     return table
@@ -80,6 +81,16 @@ def summary_lines(results: AdaptResults) -> list[str]:
     """Return the sentences that say what the model costs, whether training helped, and how it scored."""
     shape = f"size {format_size(results.size)} with patch {format_size(results.patch)}"
     lines = [f"The model takes {shape}, for {results.compute:.0%} of the native compute."]
+    teachers = f"the source at {format_size(results.teacher_size)}"
+    if results.used_labels:
+        teachers += " and the labels"
+    if results.steps:
+        lines.append(f"It learned from {teachers}, on {results.images:,} images, in {results.passes:,} native passes.")
+    if results.crowded_share >= _MIN_CROWDED_SHARE_TO_MENTION:
+        lines.append(
+            f"{results.crowded_share:.0%} of the images show only a few of the model's classes, and were drawn less "
+            "often. Images of the other classes would do more for those."
+        )
     if not results.finished:
         lines.append("The job was interrupted, and this is the best model so far.")
     elif results.less_accurate:
@@ -113,7 +124,7 @@ def _final_score_sentence(final: FinalScore) -> str:
     if final.measure == "estimated top-1":
         return (
             f"{images}, top-1 changes by an estimated {final.change} points. With no labels, that rests on the model's "
-            "own confidence, and can be several times the true loss. "
+            "own confidence, and is good to about 2 points or a third of the loss, on images like these. "
             f"It cannot fall by more than the {100 - final.agreement:.1f}% whose class changes."
         )
     return f"{images}, the features' cosine changes by {final.change} points."
@@ -125,6 +136,8 @@ def _budget_sentence(final: FinalScore, within: float | None) -> str:
         return f"They are too few to tell whether it is within {points}. Score more with vitpe eval."
     if final.measure == "estimated top-1":
         points += " by that estimate"
+    if final.verdict == "holds" and final.measure == "estimated top-1":
+        return f"That is within {points}. To be sure, score labelled images with vitpe eval."
     if final.verdict == "holds":
         return f"That is within {points}."
     return f"It loses more than {points}."
@@ -148,7 +161,7 @@ def card_score(results: AdaptResults) -> str | None:
 
 
 def require_within_budget(results: AdaptResults, out: Path | None) -> None:
-    """Raise if the model is measured to lose more than `--within` allows. An estimate may be far too high."""
+    """Raise if the model is measured to lose more than `--within` allows. An estimate is no proof of that."""
     final = results.final
     if final is None or final.verdict != "loses" or final.measure == "estimated top-1":
         return

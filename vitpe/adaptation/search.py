@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.errors import UserError
 from vitpe.evaluation.auto import initial_resize
-from vitpe.models.resize import ResizeSpec, resize_model, with_patch_size
+from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, with_patch_size
 from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size, format_size
 
@@ -31,29 +31,41 @@ class Candidate:
     similarity: float
 
 
-def search(val_set: ValidationSet, within: float | None, compute: float | None) -> tuple[ResizeSpec, list[Candidate]]:
+def search(
+    val_set: ValidationSet, within: float | None, compute: float | None, class_outputs: list[int] | None = None
+) -> tuple[ResizeSpec, list[Candidate]]:
     """Choose the grid that meets the budget, and then the patch size whose outputs are nearest the teacher's.
 
     Args:
         val_set: The images to compare on, and the teacher.
         within: Take the smallest grid that is expected to lose at most this many points, or else the largest.
         compute: Try only grids within this share of the native compute.
+        class_outputs: The model's output for each class, to measure losses by the labels. With None they are estimated.
 
     Returns:
         The resize to start training from, and the candidates, cheapest first.
     """
     model = val_set.teacher
+    if within is not None and class_outputs is None and model.spec.uses_sigmoid and len(model.classes) > 1:
+        raise UserError(
+            "--within needs labelled images for this model: where an image may have several labels, the loss cannot be "
+            "estimated without them. Give some, or use --compute or --size."
+        )
     candidates: dict[ResizeSpec, Candidate] = {}
 
     def evaluate(resize: ResizeSpec) -> Candidate:
         if resize not in candidates:
             resized = resize_model(model, resize)
             metrics = val_set.evaluate(resized)
+            loss = mean_percent(metrics.expected_loss)
+            if class_outputs is not None:
+                native_hits = val_set.hits(val_set.teacher_output.outputs, class_outputs)
+                loss = 100 * float(native_hits.mean() - val_set.hits(metrics.outputs, class_outputs).mean())
             candidates[resize] = Candidate(
                 size=resize.size,
                 patch=resized.patch,
                 compute=compute_share(model, resized.grid_at(resize.size), resized.patch),
-                loss=mean_percent(metrics.expected_loss),
+                loss=loss,
                 similarity=mean_percent(metrics.similarity),
             )
         return candidates[resize]
@@ -64,19 +76,23 @@ def search(val_set: ValidationSet, within: float | None, compute: float | None) 
     # The loss falls as the grid grows, so a binary search finds the smallest that will do.
     while within is not None and low < high:
         middle = (low + high) // 2
-        untrained = evaluate(initial_resize(model, image_size(grids[middle], model.patch)))
+        size = image_size(grids[middle], model.patch)
+        # Calibrating would cost several times as much, and mostly ends near the better of these two.
+        guesses = (initial_resize(model, size), plan_resize(model, size, "timm"))
+        untrained = max(map(evaluate, guesses), key=lambda candidate: candidate.similarity)
         if untrained.loss * (1 - _RECOVERED_SHARE) <= within:
             high = middle
         else:
             low = middle + 1
     grid = grids[high]
 
-    calibrated = val_set.calibration().choose(image_size(grid, model.patch))
+    calibrated = val_set.calibrate(image_size(grid, model.patch))
     patches = [patch for patch in candidate_patches(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
     resizes = [with_patch_size(calibrated, model, patch) for patch in patches]
     best = max(resizes, key=lambda resize: evaluate(resize).similarity)
-    # A calibrated resize replaces the first guess at its size.
-    by_shape = {(candidate.size, candidate.patch): candidate for candidate in candidates.values()}
+    # Of the resizes to one shape, the nearest to the teacher is listed.
+    nearest_last = sorted(candidates.values(), key=lambda candidate: candidate.similarity)
+    by_shape = {(candidate.size, candidate.patch): candidate for candidate in nearest_last}
     return best, sorted(by_shape.values(), key=lambda candidate: candidate.compute)
 
 

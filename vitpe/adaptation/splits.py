@@ -30,7 +30,7 @@ _MAX_UNREADABLE_LISTED = 10
 
 @dataclass(frozen=True)
 class AdaptSplits:
-    """The images of a job. Labels are never trained on.
+    """The images of a job.
 
     Attributes:
         config: The resolved data settings, with the dataset's full path.

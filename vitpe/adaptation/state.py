@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from jsonargparse import ArgumentError, ArgumentParser
 
-from vitpe.adaptation.budget import Budget, DistillationSchedule
+from vitpe.adaptation.budget import Budget
+from vitpe.adaptation.schedule import DistillationSchedule
 from vitpe.adaptation.search import Candidate
 from vitpe.adaptation.validation import FinalScore, LabelAccuracy
 from vitpe.checkpoints.folder import read_json
@@ -43,7 +44,7 @@ _STORED_KEYS = {
 }
 _FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
 # The fields of `AdaptConfig` that plan.json groups under "goal".
-_GOAL_FIELDS = ("size", "patch", "within", "compute", "minutes", "steps", "flip", "batch_size")
+_GOAL_FIELDS = ("size", "patch", "within", "compute", "minutes", "steps", "passes", "flip", "labels", "batch_size")
 _MAX_FINGERPRINTED_IMAGES = 10_000
 
 
@@ -68,13 +69,16 @@ class AdaptConfig:
     compute: float | None = None
     minutes: float | None = None
     steps: int | None = None
+    passes: float | None = None
     flip: bool | None = None
+    labels: bool | None = None
     batch_size: int | None = None
     fingerprint: str = ""
 
     def __post_init__(self) -> None:
         require_range("--minutes", self.minutes, 0.01)
         require_range("--steps", self.steps, 1)
+        require_range("--passes", self.passes, 1)
         require_range("--within", self.within, 0, 100)
         if self.compute is not None and not 0 < self.compute < 1:
             raise UserError(f"--compute is {self.compute}, but is a share of the native compute, such as 0.33.")
@@ -85,6 +89,11 @@ class AdaptConfig:
             )
         if self.is_search and self.patch is not None:
             raise UserError("The search chooses the patch size. Leave --patch out, or give it with --size.")
+
+    @property
+    def has_length(self) -> bool:
+        """Whether the user said how long to train."""
+        return any(limit is not None for limit in (self.minutes, self.steps, self.passes))
 
     @property
     def is_search(self) -> bool:
@@ -103,6 +112,10 @@ class AdaptState:
         agreement: That of "timm" and "auto" with the teacher on the validation images, in percent.
         similarity: That of "auto", which training has to beat.
         candidates: What a search tried.
+        uses_labels: Whether the student learns from the labels too.
+        allows_crops: Whether a crop of an image keeps the teacher's output nearly enough.
+        teacher: How the source is resized to teach, or None if it teaches at its native size.
+        setup_passes: The native passes that all these choices took.
         schedule: None until the teacher has computed its first targets.
         budget: What is left for the student after that.
     """
@@ -113,6 +126,10 @@ class AdaptState:
     agreement: dict[str, float]
     similarity: float
     candidates: list[Candidate]
+    uses_labels: bool = False
+    allows_crops: bool = True
+    teacher: ResizeSpec | None = None
+    setup_passes: float = 0.0
     schedule: DistillationSchedule | None = None
     budget: Budget | None = None
 
@@ -129,6 +146,10 @@ class AdaptResults:
         kept: "adapted", or "auto" if that was better.
         compute: As a share of the native model's.
         measure: What agrees: the "class", or by their mean cosine, the "features" or the "patch features".
+        teacher_size: The size that the source taught at.
+        used_labels: Whether the student learned from the labels too.
+        crowded_share: The share of the images that are of a few, too common classes.
+        passes: What the whole job cost, in native passes.
         learned: Which weights were trained, in words.
         finished: False if it was interrupted.
         candidates: What a search tried. `final` is the score that ends one.
@@ -148,6 +169,10 @@ class AdaptResults:
     compute: float
     measure: str
     num_views: int
+    teacher_size: Size
+    used_labels: bool
+    crowded_share: float
+    passes: int
     learned: str
     hardware: str
     finished: bool
@@ -177,7 +202,8 @@ class AdaptResults:
 
 def _with_sizes(values: Settings) -> Settings:
     """Turn the lists that JSON gives for sizes back into tuples."""
-    return values | {key: parse_size(values[key]) for key in ("native_size", "size", "patch") if key in values}
+    keys = ("native_size", "size", "patch", "teacher_size")
+    return values | {key: parse_size(values[key]) for key in keys if key in values}
 
 
 def save_state(out: Path, config: AdaptConfig, state: AdaptState) -> None:
@@ -199,13 +225,13 @@ def load_state(out: Path) -> tuple[AdaptConfig, AdaptState]:
         raise UserError(f"{out} holds nothing to resume. Give the --out of an interrupted vitpe adapt.")
     stored = read_json(path)
     check_format(stored, FORMAT, path)
-    stored = migrations.upgrade_adapt_state(stored)
 
     # The parser checks the type of every field.
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--request", type=AdaptConfig)
     parser.add_argument("--plan", type=AdaptState)
     try:
+        stored = migrations.upgrade_adapt_state(stored)
         request = dict(stored["request"])
         request |= request.pop("goal")
         request["fingerprint"] = request.pop("setting", "")
@@ -213,7 +239,7 @@ def load_state(out: Path) -> tuple[AdaptConfig, AdaptState]:
         parsed = parser.instantiate(parser.parse_object(values))
     except UserError:
         raise
-    except (ArgumentError, KeyError, TypeError, ValueError) as error:
+    except (ArgumentError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Start again with another --out.") from error
     return parsed.request, parsed.plan
 

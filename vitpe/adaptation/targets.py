@@ -1,4 +1,4 @@
-"""The teacher's targets: views of the training images, with its activations for them at the native size."""
+"""The teacher's targets: views of the training images, with its activations for them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitpe.adaptation.class_targets import label_targets, log_probabilities
 from vitpe.data.augment import draw_crop_boxes
 from vitpe.data.cache import preload_bytes
 from vitpe.data.config import AugmentConfig, DataConfig
@@ -72,10 +73,13 @@ def forward_activations(model: ViT, pixels: Tensor, dense: bool) -> Activations:
 
 
 class TeacherTargets(NamedTuple):
-    """NCHW `images` from 0 to 255, with the teacher's `Activations` for each."""
+    """NCHW `images` from 0 to 255, with the teacher's `Activations` for each, and `classes` in place of its logits.
+
+    Those are class targets, or have no columns if the model has no head.
+    """
 
     images: Tensor
-    outputs: Tensor
+    classes: Tensor
     features: Tensor
     tokens: Tensor
 
@@ -86,7 +90,7 @@ class TeacherTargets(NamedTuple):
     def crop(self, boxes: Tensor | None, size: Size, grid: Size, interpolation: str) -> "TeacherTargets":
         """Cut the images to `size` and the tokens to `grid` by the same boxes, so that they still match."""
         if boxes is None:
-            boxes = F.pad(self.outputs.new_ones(len(self.outputs), 2), (2, 0))  # (0, 0, 1, 1) is the whole image.
+            boxes = F.pad(self.features.new_ones(len(self.features), 2), (2, 0))  # (0, 0, 1, 1) is the whole image.
             tokens = pool_to_grid(self.tokens, grid)
         else:
             tokens = crop_batch(self.tokens.float(), boxes, grid, "bilinear")
@@ -120,18 +124,29 @@ class TargetStream:
     View `n` is a function of `n` and the seed, so none has to be stored for a resume. Each rank has its own images.
 
     Args:
-        teacher: The model at its native size.
+        teacher: The source, at the size that it teaches at.
         student: The model at its new size.
         split: The training images of all ranks.
         config: The seed, the workers and the memory limit.
         hardware: Where the teacher runs.
         dense: As for `forward_activations`.
         flip: Whether images may be flipped.
+        class_outputs: The index of the model's output for each class of the data, or None to use no labels.
     """
 
     def __init__(
-        self, teacher: ViT, student: ViT, split: Split, config: DataConfig, hardware: Hardware, dense: bool, flip: bool
+        self,
+        teacher: ViT,
+        student: ViT,
+        split: Split,
+        config: DataConfig,
+        hardware: Hardware,
+        *,
+        dense: bool,
+        flip: bool,
+        class_outputs: list[int] | None = None,
     ) -> None:
+        self.class_outputs = class_outputs
         self.teacher = teacher
         self.split = split.take(np.arange(distributed.rank(), len(split), distributed.world_size()))
         self.config = config
@@ -149,14 +164,14 @@ class TargetStream:
         self.grid = coarser_grid(teacher.grid_at(teacher.size), (2 * rows + 2, 2 * columns + 2))
 
     def compute(
-        self, first_view: int, num_views: int, is_late: Callable[[int], bool] | None = None
+        self, first_view: int, num_views: int, is_enough: Callable[[int], bool] | None = None
     ) -> tuple[TeacherTargets | None, int]:
         """Run the teacher on a range of views, or on as many of them as the memory and the time allow.
 
         Args:
             first_view: The number of the first view.
             num_views: The most views to compute.
-            is_late: Given how many are done, returns whether to stop.
+            is_enough: Given how many are done, returns whether to stop.
 
         Returns:
             The targets, or None if no image was readable, and how many views were passed, readable or not.
@@ -165,14 +180,14 @@ class TargetStream:
         num_done = 0
         free_bytes = preload_bytes(self.config.memory_gb)
         with progress_bar() as bar:
-            task = bar.add_task("Reading at the native size", total=None if is_late else num_views, detail="views")
+            task = bar.add_task("Running the teacher", total=None if is_enough else num_views, detail="views")
             for targets, num_passed in self._batches(first_view, first_view + num_views):
                 if targets is not None:
                     batches.append(targets)
                     free_bytes -= sum(tensor.nbytes for tensor in targets)
                 num_done += num_passed
                 bar.update(task, completed=num_done)
-                if batches and (free_bytes < 0 or (is_late and is_late(num_done))):
+                if batches and (free_bytes < 0 or (is_enough and is_enough(num_done))):
                     break
         if not batches:
             return None, num_done
@@ -198,37 +213,50 @@ class TargetStream:
         position = start
         for batch in read_batches(batches, None, self.config.workers, device, numbers=range(len(batches))):
             views = [to_device(view, device) for view in batch.views]
+            labels = None
+            if self.class_outputs is not None:
+                labels = to_device(label_targets(batch.labels, self.class_outputs, self.teacher.spec), device)
             first_index = int(batch.indices[0])
             if epoch > 0:
                 rng = np.random.default_rng([self.config.seed, distributed.rank(), epoch, first_index])
-                views = self._random_views(views[0], rng)
+                views, labels = self._random_views(views[0], labels, rng)
             batch_start = first_index - (first_index - start) % self.batch_size
             batch_stop = min(batch_start + self.batch_size, stop)
-            yield self._targets(native_images=views[0], images=views[-1]), batch_stop - position
+            yield self._targets(teacher_images=views[0], images=views[-1], labels=labels), batch_stop - position
             position = batch_stop
         yield None, stop - position
 
-    def _random_views(self, large_images: Tensor, rng: np.random.Generator) -> list[Tensor]:
-        """Return close crops and mixups, at the native size and the stored one. They show the teacher new things."""
+    def _random_views(
+        self, large_images: Tensor, labels: Tensor | None, rng: np.random.Generator
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Return close crops and mixups, at the teacher's size and the stored one, and their labels' class targets."""
         interpolation = self.teacher.preprocessing.interpolation
         boxes = random_boxes(large_images, None, _VIEW_CROPS, rng)
         images = crop_batch(large_images.float(), boxes, self.view_size, interpolation)
         if self.flip:
             images = hflip(images, random_flip_mask(images, rng))
         mixup_weights = torch.from_numpy(0.5 * (rng.random(len(images)) < _MIXUP_PROBABILITY)).float()
-        images = images.lerp(images.roll(1, 0), to_device(mixup_weights.view(-1, 1, 1, 1), images.device))
+        mixup_weights = to_device(mixup_weights, images.device)
+        images = images.lerp(images.roll(1, 0), mixup_weights.view(-1, 1, 1, 1))
+        if labels is not None:
+            labels = labels.lerp(labels.roll(1, 0), mixup_weights.view(-1, 1))
 
         views = [images]
         if self.view_size != self.teacher.size:
             views.insert(0, resize_batch(images, self.teacher.size, interpolation))
         if large_images.is_floating_point():
-            return [view.clamp(0, 255) for view in views]
-        return [view.round().clamp(0, 255).byte() for view in views]
+            return [view.clamp(0, 255) for view in views], labels
+        return [view.round().clamp(0, 255).byte() for view in views], labels
 
     @torch.no_grad()
-    def _targets(self, native_images: Tensor, images: Tensor) -> TeacherTargets:
-        chunks = native_images.split(inference_batch_size(self.teacher, self.hardware))
+    def _targets(self, teacher_images: Tensor, images: Tensor, labels: Tensor | None) -> TeacherTargets:
+        chunks = teacher_images.split(inference_batch_size(self.teacher, self.hardware))
         with self.hardware.autocast():
             activations = [forward_activations(self.teacher, chunk, self.dense) for chunk in chunks]
         outputs, features, tokens = map(torch.cat, zip(*activations, strict=True))
-        return TeacherTargets(images, outputs, features, pool_to_grid(tokens, self.grid).half())
+        classes = outputs[:, :0]
+        if self.teacher.classes:
+            classes = log_probabilities(outputs, self.teacher.spec).exp()
+        if labels is not None:
+            classes += labels
+        return TeacherTargets(images, classes, features, pool_to_grid(tokens, self.grid).half())

@@ -23,7 +23,8 @@ from vitpe.evaluation.metrics import (
 )
 from vitpe.evaluation.results import Difference
 from vitpe.evaluation.selection import Verdict
-from vitpe.models.vit import ViT
+from vitpe.models.resize import ResizeSpec
+from vitpe.models.vit import ViT, forward_flops, relative_cost
 from vitpe.sizes import Size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
@@ -62,6 +63,7 @@ class ValidationSet:
         dense: Patch features are compared, and not logits or pooled features.
         num_drawn: How many images were drawn for it, readable or not.
         seconds_per_image: The teacher's pace, on the slowest rank.
+        passes: What this rank has computed on these images so far, in native passes.
     """
 
     teacher: ViT
@@ -73,6 +75,7 @@ class ValidationSet:
     seconds_per_image: float
 
     def __post_init__(self) -> None:
+        self.passes = float(len(self))
         self._cached_images: dict[Size, Tensor] = {}
 
     @classmethod
@@ -114,16 +117,25 @@ class ValidationSet:
             self._cached_images = {size: read_all_images(self.split, EvalTransform(size, self.teacher.preprocessing))}
         return self._cached_images[size]
 
-    def calibration(self) -> Calibrator:
-        """Return `auto`'s calibration on the first images, with the teacher's outputs that are known already."""
+    def calibrate(self, size: Size) -> ResizeSpec:
+        """Return `auto`'s resize to a size, calibrated on the first images."""
         count = min(len(self), _MAX_CALIBRATION_IMAGES)
         teacher_output = ModelOutput(*(tensor[:count] for tensor in self.teacher_output))
-        return Calibrator(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
+        calibrator = Calibrator(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
+        resize = calibrator.choose(size)
+        self.passes += calibrator.flops / forward_flops(self.teacher, self.teacher.size)
+        return resize
+
+    def hits(self, logits: Tensor, class_outputs: list[int]) -> np.ndarray:
+        """Return whether the logits of each image give its label, by the model's output for each class of the data."""
+        labels = self.split.targets(np.arange(len(self)))
+        return top1_hits(logits.cpu(), labels, torch.tensor(class_outputs)).numpy()
 
     def evaluate(self, model: ViT) -> ValidationMetrics:
         """Run a model at its own size, and compare its outputs with the teacher's."""
         grid = _feature_grid(self.teacher, self.dense)
         output = infer_with_patches(model, self.images(model.size), self.hardware, grid)
+        self.passes += len(self) * relative_cost(model, self.teacher)
         if self.dense:
             cosines = patch_agreement(output.patches, self.teacher_output.patches)
             return ValidationMetrics(cosines, cosines, 1 - cosines, output.outputs)
@@ -171,9 +183,9 @@ def check_labels(
     split = val_set.split
     start_logits = val_set.evaluate(initial).outputs
     adapted_logits = val_set.evaluate(adapted).outputs
-    native_hits = _top1_hits(val_set.teacher_output.outputs, split, class_outputs)
-    start_hits = _top1_hits(start_logits, split, class_outputs)
-    adapted_hits = _top1_hits(adapted_logits, split, class_outputs)
+    native_hits = val_set.hits(val_set.teacher_output.outputs, class_outputs)
+    start_hits = val_set.hits(start_logits, class_outputs)
+    adapted_hits = val_set.hits(adapted_logits, class_outputs)
     change = paired_difference(adapted_hits, start_hits, groups=split.group_indices)
 
     is_worse = change.points < 0
@@ -231,8 +243,8 @@ def final_score(
         change = paired_difference(np.zeros(len(split)), losses, padded=bool(model.classes), groups=split.group_indices)
     else:
         measure = "top-1"
-        hits = _top1_hits(metrics.outputs, split, class_outputs)
-        native_hits = _top1_hits(test_set.teacher_output.outputs, split, class_outputs)
+        hits = test_set.hits(metrics.outputs, class_outputs)
+        native_hits = test_set.hits(test_set.teacher_output.outputs, class_outputs)
         top1 = _accuracy(hits)
         native_top1 = _accuracy(native_hits)
         change = paired_difference(hits, native_hits, groups=split.group_indices)
@@ -250,10 +262,6 @@ def _budget_verdict(change: Difference, num_images: int, within: float) -> Verdi
     if z < -critical_z():
         return "loses"
     return "unclear"
-
-
-def _top1_hits(logits: Tensor, split: Split, class_outputs: list[int]) -> np.ndarray:
-    return top1_hits(logits.cpu(), split.targets(np.arange(len(split))), torch.tensor(class_outputs)).numpy()
 
 
 def _accuracy(hits: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Distill a model at its native size into the same model at a new size. No labels are needed.
+"""Distill a model at its native size into the same model at a new size. Labels help, and are not needed.
 
 Give a size, or a budget for which it searches sizes and patch sizes. The result is a folder that stock timm opens,
 and that every vitpe command takes as SOURCE. Ctrl-C writes the best model so far.
@@ -36,10 +36,10 @@ def run(arguments: list[str]) -> None:
     parser.add("--compute", "Search for the best model at this share of the native compute, such as 0.33.", type=float)
     parser.add("--patch", "With --size, a new patch size.", common=False)
     parser.add("--out", "The folder to write. By default, a new one under runs/.")
-    parser.add(
-        "--minutes", f"The time to take. By default at most {ADAPT_MINUTES}, unless --steps is given.", type=float
-    )
-    parser.add("--steps", "Training steps. Unlike a time budget, this repeats exactly.", type=int)
+    parser.add("--minutes", f"The time to take. By default at most {ADAPT_MINUTES}.", type=float)
+    parser.add("--passes", "In place of a time, the compute to take, in native forward passes.", type=float)
+    parser.add("--steps", "In place of a time, the training steps to take.", type=int, common=False)
+    parser.add("--no_labels", "Do not learn from the images' labels.", action="store_true", common=False)
     parser.add("--resume", "Continue the interrupted job in this folder, unchanged.")
     flip_help = "Mirror the images at random. By default, only for a named dataset or a model of ImageNet or CIFAR-10."
     parser.add("--flip", flip_help, action="store_true")
@@ -59,6 +59,8 @@ def run(arguments: list[str]) -> None:
         options["out"] = unused_folder(f"runs/{name}")
     if options.pop("no_flip", False):
         options["flip"] = False
+    if options.pop("no_labels", False):
+        options["labels"] = False
     options["architecture"] = options.pop("model", None)
     options.setdefault("devices", 1)
 

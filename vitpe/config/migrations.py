@@ -5,7 +5,8 @@ Readers pass stored values through these functions, and otherwise know only the 
 - to a model: `class_order`, `concat_mean_patch`, and the preprocessing's `orientation`, `transparency` and
   `crop_rounding`;
 - to the record of images: the hashes of their pixels;
-- to the data settings: `group_column`, and a `memory_gb` that may be None.
+- to the data settings: `group_column`, and a `memory_gb` that may be None;
+- to an `adapt` job: its `passes` and `labels`, its teacher's size, and which weights train.
 
 What needs a dataset to be read stays beside its subject: format 1's holdout is redrawn at the end of `data/holdout.py`,
 and `training/resume.py` finds out whether a run ignored a split column.
@@ -46,9 +47,21 @@ def upgrade_recipe(recipe: Settings) -> Settings:
 
 def upgrade_adapt_state(stored: Settings) -> Settings:
     """Upgrade the content of an unfinished `adapt`'s plan.json."""
-    if stored["format"] == 1:
-        return deep_merge({"request": {"data": _FORMAT_1_DATA}}, stored)
-    return stored
+    if stored["format"] > 1:
+        return stored
+    defaults: Settings = {"request": {"data": _FORMAT_1_DATA, "goal": {"labels": False}}}
+    if stored["plan"].get("timetable"):
+        # Format 1 chose what trains by the number of images, which only its fingerprint holds.
+        fingerprint = stored["request"]["setting"]
+        num_images = int(fingerprint.split()[3].replace(",", "")) - stored["plan"]["held"]
+        if num_images < 1_500:
+            trainable: Settings = {}
+        elif num_images < 20_000:
+            trainable = {"depth_share": 0.4, "lora_rank": 16}
+        else:
+            trainable = {"depth_share": 1.0}
+        defaults["plan"] = {"timetable": {"trainable": trainable, "num_samples": 0, "cropped": True}}
+    return deep_merge(defaults, stored)
 
 
 def upgrade_transformers_metadata(metadata: Mapping[str, Any]) -> Settings:

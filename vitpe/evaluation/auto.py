@@ -85,12 +85,16 @@ class Calibrator:
         split: A few dozen images, which need no labels.
         hardware: The device and precision to run at.
         native: The model's outputs on those images at its native size, if they are known already.
+
+    Attributes:
+        flops: The operations of all the candidates that it has run.
     """
 
     def __init__(self, model: ViT, split: Split, hardware: Hardware, native: ModelOutput | None = None) -> None:
         self.model = model
         self.split = split
         self.hardware = hardware
+        self.flops = 0
         self._native = native
 
     def choose(self, size: Size) -> ResizeSpec:
@@ -125,6 +129,7 @@ class Calibrator:
         @cache
         def similarity_to_native(resize: ResizeSpec) -> Tensor:
             resized = infer_with_patches(resize_model(model, resize), images, self.hardware, native_grid)
+            self.flops += len(images) * forward_flops(model, size)
             if is_for_patch_features(model, size):
                 return patch_agreement(resized.patches, native.patches)
             return output_similarity(resized.outputs, native.outputs, are_logits=bool(model.spec.classes))

@@ -23,6 +23,8 @@ _TOP_K = 5
 _NUM_CALIBRATION_BINS = 15
 _NUM_JACKKNIFE_BLOCKS = 20
 _MIN_TIMED_BATCHES = 3
+# In logits. It is fitted to true losses, which scripts/benchmark_estimate.py measures.
+_WINNERS_MARGIN = 0.7
 
 
 @dataclass
@@ -332,7 +334,8 @@ def output_similarity(outputs: Tensor, native: Tensor, are_logits: bool) -> Tens
 def expected_accuracy_loss(outputs: Tensor, native: Tensor, are_logits: bool) -> Tensor:
     """Estimate for each image, without labels, the accuracy that is lost against the native outputs.
 
-    Where the two models differ, one of their two classes is taken to be right, at the odds that the native model gives.
+    Where the two models differ, one of their two classes is taken to be right, at the odds that the native model gives,
+    less a constant: it overrates the class that it chose. So where it was nearly undecided, a change counts as a gain.
     For features, the loss is one less their cosine.
     """
     if not are_logits:
@@ -340,7 +343,8 @@ def expected_accuracy_loss(outputs: Tensor, native: Tensor, are_logits: bool) ->
     predictions = expand_binary_logits(outputs).argmax(1, keepdim=True)
     native = expand_binary_logits(native)
     margins = native.amax(1) - native.gather(1, predictions)[:, 0]
-    return (margins / 2).tanh()
+    differs = predictions[:, 0] != native.argmax(1)
+    return differs * ((margins - _WINNERS_MARGIN) / 2).tanh()
 
 
 def patch_agreement(patches: Tensor, native: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 class LoRALinear(nn.Module):
     """A frozen linear layer with a learned low-rank update.
 
-    The update is scaled by the norm of the layer's rows, so that one learning rate suits models of any scale.
+    The update is scaled by the norm of the layer's rows, so that one learning rate suits models of any scale, and
+    by `alpha`.
     """
 
     def __init__(self, layer: Any, rank: int, generator: torch.Generator) -> None:
@@ -19,6 +20,7 @@ class LoRALinear(nn.Module):
         out_features, in_features = layer.weight.shape
         device = layer.weight.device
         self.layer = layer
+        self.alpha = 1.0
         self.scale = _update_scale(layer.weight)
         self.down = nn.Parameter((torch.randn(rank, in_features, generator=generator) / in_features**0.5).to(device))
         self.up = nn.Parameter(torch.zeros(out_features, rank, device=device))
@@ -27,14 +29,14 @@ class LoRALinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The merged weight."""
-        return torch.addmm(self.layer.weight, self.up, self.down, alpha=self.scale)
+        return torch.addmm(self.layer.weight, self.up, self.down, alpha=self.alpha * self.scale)
 
     @property
     def bias(self) -> Tensor | None:
         return self.layer.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.layer(inputs) + F.linear(F.linear(inputs, self.down) * self.scale, self.up)
+        return self.layer(inputs) + F.linear(F.linear(inputs, self.down) * (self.alpha * self.scale), self.up)
 
 
 def _update_scale(weight: Tensor) -> float:
