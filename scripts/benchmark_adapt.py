@@ -9,6 +9,7 @@ gets a row in table.md. A model that is in --out already is not trained again, a
 
 import argparse
 import itertools
+import json
 import tempfile
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def adapt(folder: Path, size: int, passes: int, labels: bool, options: argparse.
     elif not folder.exists():
         settings = {"size": size, "passes": passes, "labels": labels, "precision": options.precision}
         vitpe.adapt(options.source, options.train, out=folder, **settings)
-    results = vitpe.load(folder).provenance.history["adapted"]
+    results = json.loads((folder / "config.json").read_text())["vitpe"]["adapted"]
     return f"{results['passes']:,} passes, {results['images']:,} images, teacher at {results['teacher_size'][0]} px"
 
 

@@ -34,6 +34,7 @@ class FakeValidationSet:
         pytest.param(lambda rows: 0.9 if rows > 9 else 0.7, 16, 50_000, 2_500, 44, id="the cheapest is too far off"),
         pytest.param(lambda rows: 0.7, 16, 50_000, 2_500, None, id="all are too far off"),
         pytest.param(lambda rows: 0.9, 40, 50_000, 2_500, None, id="the student is nearly as large"),
+        pytest.param(lambda rows: 0.9, 16, 50_000, 40_000, 44, id="a larger one can read every image"),
         pytest.param(lambda rows: 0.9, 16, 500, 2_500, None, id="few images"),
         pytest.param(lambda rows: 0.9, 16, 50_000, 300, None, id="a short job"),
     ],

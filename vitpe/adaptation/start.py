@@ -1,5 +1,6 @@
 """What a job decides before it trains: the held-out images, the student's start, the teacher and the labels."""
 
+import itertools
 import logging
 import time
 
@@ -37,12 +38,12 @@ _MIN_TEST_IMAGES = 100
 _MAX_TEST_IMAGES = 10_000
 
 # The sizes that a teacher is tried at, as the most that each may cost of the native compute.
-_TEACHER_COMPUTE_SHARES = (1 / 3, 0.55)
+_TEACHER_COMPUTE_SHARES = (1 / 3, 0.55, 1)
 _MIN_TEACHER_COST_OVER_STUDENT = 2.5
 # A teacher may be this share as far from the native outputs as the untrained student is.
 _MAX_TEACHER_ERROR_SHARE = 0.35
-# A job that can run all its images at the native size for this share of its budget has no use for a cheaper teacher.
-_NATIVE_TEACHER_BUDGET_SHARE = 0.3
+# A job that can run all its images through a larger teacher for this share of its budget has no use for a cheaper one.
+_MAX_TEACHER_BUDGET_SHARE = 0.7
 # Calibrating a teacher costs about a tenth of this many native passes.
 _MIN_PASSES_TO_CALIBRATE_TEACHER = 1_000
 # Labels are the model's own classes only if it beats guessing on them, by this share of the way to a perfect score.
@@ -124,7 +125,7 @@ def choose_teacher(
 ) -> ResizeSpec | None:
     """Return the cheapest resize of the source that is still a good teacher, or None for its native size.
 
-    A smaller teacher reads more images for the same compute.
+    A smaller teacher reads more images for the same compute, until there are no more to read.
 
     Args:
         val_set: The held-out images, with the source and its native outputs.
@@ -134,10 +135,11 @@ def choose_teacher(
         passes: The job's budget, in native passes.
     """
     source = val_set.teacher
-    if passes < _MIN_PASSES_TO_CALIBRATE_TEACHER or num_images <= _NATIVE_TEACHER_BUDGET_SHARE * passes:
+    if passes < _MIN_PASSES_TO_CALIBRATE_TEACHER:
         return None
-    for share in _TEACHER_COMPUTE_SHARES:
-        if share < _MIN_TEACHER_COST_OVER_STUDENT * relative_cost(student, source):
+    for share, next_share in itertools.pairwise(_TEACHER_COMPUTE_SHARES):
+        affords_next = num_images * next_share <= _MAX_TEACHER_BUDGET_SHARE * passes
+        if affords_next or share < _MIN_TEACHER_COST_OVER_STUDENT * relative_cost(student, source):
             continue
         resize = val_set.calibrate(image_size(affordable_grids(source, share)[-1], source.patch))
         similarity = mean_percent(val_set.evaluate(resize_model(source, resize)).similarity)
