@@ -1,6 +1,5 @@
-# One table for 16 to 64 px on CIFAR-10, for a CPU.
+# One model for 16 to 64 px on CIFAR-10, for a CPU.
 #   vitpe train --config cifar10_any_size.yaml
-# Measured on two cores, in float32: 66.7% top-1 at 16 px, 73.9% at 32 and 74.0% at 64, in 5 minutes.
 size: 32
 out: runs/cifar10_any_size
 model:
@@ -16,8 +15,7 @@ data:
 augment:
   crop_scale: 0.8
   crop_ratio: 1.1
-  # Enlarged patches are smooth. With blur, a short run loses 0.4 to 0.9 points from 32 to 64 px, not 3.3 to 3.8.
-  # Only the largest size is blurred, since blurring every size costs a point at 16 px.
+  # Enlarged patches are smooth. Blurring the largest training size prepares the model for sizes above it.
   blur: 1.0
 resolution:
   sizes: [16, 24, 32, 48]
@@ -31,7 +29,7 @@ optim:
   weight_decay: 0.15
   schedule: linear
 trainer:
-  # Eight epochs gain 2 to 3 points at 32 px, but leave 16 px more than 8 points behind it.
+  # A longer run gains more at 32 px than at 16.
   max_epochs: 5
   limit_val_batches: 2
 sweep:

@@ -1,6 +1,5 @@
 # A 0.3M-parameter ViT on CIFAR-10, for six epochs on a CPU.
 #   vitpe train --config cifar10_cpu.yaml
-# Measured on two cores, in float32: 77.9% top-1 in 6 minutes.
 size: 32
 out: runs/cifar10_cpu
 model:
@@ -8,7 +7,7 @@ model:
   args: {patch_size: 4, embed_dim: 96, depth: 4, num_heads: 3, mlp_ratio: 2}
   position: learned_1d
   table_init: sincos
-  # This suits Muon: a short run scores 57.5 on held-out images, against 56.4 with timm's initialisation.
+  # This suits Muon better than timm's initialisation does.
   mlp_init: fan_in
 data:
   dataset: cifar10
@@ -24,7 +23,7 @@ resolution:
 optim:
   name: muon
   lr: 8e-3
-  # A short run needs less than the default: 0.85 scores 62.4 on held-out images, 0.7 as much, and 0.95 only 56.8.
+  # A short run needs less momentum than the default.
   muon_momentum: 0.85
   weight_decay: 0.15
   schedule: linear

@@ -1,9 +1,5 @@
-# Take a model that was pretrained at 224 to 384, for one GPU. The rate, decay, length and crop are DeiT III's.
+# Take a model that was pretrained at 224 to 384, for one GPU. The optimiser, length and crop are DeiT III's.
 #   vitpe finetune deit3_small_patch16_224.fb_in1k --config finetune_384.yaml --data.dataset /path/to/imagenet
-# Measured with finetune's defaults in place of these settings: ViT-B/16 goes from 93.3% at 224 to 96.7% at 384 on
-# Flowers-102, from one image of each class, in 85 minutes on one core.
-#   python scripts/benchmark_finetune.py google/vit-base-patch16-224 --size 384 --per_class 1 --data flowers --out runs/b
-# Unrun: these settings themselves, ImageNet, and any GPU.
 size: 384
 model:
   drop_path: 0.1

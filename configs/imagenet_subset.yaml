@@ -1,9 +1,5 @@
 # ViT-S/16 at 224 on 100 of ImageNet's classes, for one GPU.
 #   python train.py --config imagenet_subset.yaml --data.dataset /path/to/imagenet
-# Measured only at a CPU's scale, with 0.5M parameters at 64 px, for 25 epochs of 30 images a class:
-# 10.9% top-1 in 200 s on one core, where timm's recipe has 6.2% in the same time.
-#   python scripts/benchmark_imagenet.py --data imagenet --out runs/imagenet_100
-# Unrun: ViT-S/16 at 224, all of each class's images, and any GPU.
 # For a published subset, add --data.classes with a file of its WordNet ids.
 # If decoding holds the GPU back, add --data.cache with a folder on a fast disk that has 31 GB free.
 size: 224

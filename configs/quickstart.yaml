@@ -1,6 +1,5 @@
-# A tiny ViT on the built-in sample, for a CPU and no network.
+# A tiny ViT on the built-in sample of Fashion-MNIST, for a CPU and no network.
 #   vitpe train --config quickstart.yaml
-# Measured on two cores: 88.2% top-1 in 63 seconds.
 size: 28
 out: runs/quickstart
 model:

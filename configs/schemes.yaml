@@ -1,6 +1,5 @@
-# The seven position schemes and the any-size recipe on CIFAR-10. docs/position-schemes.md has the outcome.
+# The seven position schemes and the any-size recipe on CIFAR-10.
 #   vitpe compare --config schemes.yaml --out studies/schemes
-# Measured on one core: 51.4% (none) to 58.9% (bias) top-1 at 20 px, and 52 to 69 seconds for each of the 27 runs.
 # It trains at 20 px, below the images' 32, so that a larger test size holds real detail.
 # To train for longer, edit all three max_steps: a variant's keys win over a flag.
 seeds: [0, 1, 2]

@@ -1,6 +1,5 @@
-# Three short trials for each position scheme, on a holdout. schemes.yaml has the best of each.
+# A search over three settings of each position scheme, on a holdout.
 #   vitpe compare --config schemes_tuning.yaml --out studies/tuning
-# Measured on one core, for the variant "learned_1d 0.5": 48.9% top-1 in 16 seconds.
 seeds: [0]
 variants:
   learned_1d 0.25: {model.position: learned_1d, model.table_scale: 0.25}

@@ -1,12 +1,11 @@
 # The recipe of vit_small.yaml on a 1.8M-parameter ViT, for a CPU that has bf16 instructions.
 #   python train.py --config vit_narrow.yaml
-# Measured: 91.7% top-1 on the test set, in 106 minutes on one to two cores of an AMD EPYC.
 size: 32
 seed: 0
 out: runs/vit_narrow
 model:
   name: vit_tiny_patch16_224
-  # global_pool: avg classifies from the mean of the patches. In tuning it scores 72.9, and a class token 70.3.
+  # global_pool: avg classifies from the mean of the patches, which suits a small model.
   args: {patch_size: 4, depth: 6, num_heads: 6, mlp_ratio: 2, global_pool: avg}
   position: learned_1d
   table_init: sincos
@@ -17,7 +16,7 @@ data:
   crop_mode: squash
 augment:
   crop_scale: 0.7
-  # There is no Mixup, CutMix, erasing or drop path: together they cost a small model 3 points.
+  # There is no Mixup, CutMix, erasing or drop path, which hold a small model back.
   policy: rand
   patch_drop: 0.25
 resolution:

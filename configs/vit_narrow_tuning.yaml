@@ -1,6 +1,5 @@
-# Augmentation, rate and decay for the recipe of vit_small.yaml, tried on a 0.3M-parameter ViT and a holdout.
+# A search over augmentation, learning rate and weight decay, with a 0.3M-parameter ViT and a holdout.
 #   vitpe compare --config vit_narrow_tuning.yaml --out studies/narrow
-# Measured on one core, in bf16: 63.7% to 72.9% top-1, and 116 to 163 seconds for each run.
 seeds: [0]
 variants:
   base: {}

@@ -1,6 +1,5 @@
-# ViT-S/4 on CIFAR-10 with one table for 16 to 64 px, for one GPU.
+# ViT-S/4 on CIFAR-10 with one position embedding for 16 to 64 px, for one GPU.
 #   python train.py --config vit_small_any_size.yaml
-# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 32
 seed: 0
 out: runs/vit_small_any_size
@@ -31,7 +30,7 @@ resolution:
   val_sizes: [16, 64]
 optim:
   name: muon
-  # The best rate at width 96, about 8e-3, scaled down by this model's width.
+  # The learning rate falls with the model's width, from 8e-3 at a width of 96.
   lr: 2e-3
   muon_momentum: 0.9
   weight_decay: 0.1

@@ -1,6 +1,5 @@
 # ViT-Ti/4 on CIFAR-10, for one GPU.
 #   python train.py --config vit_tiny.yaml
-# Unrun: it has not been trained to its end, so it has no measured accuracy or time.
 size: 32
 seed: 0
 out: runs/vit_tiny
@@ -28,7 +27,7 @@ resolution:
   batch_follows: true
 optim:
   name: muon
-  # The best rate at width 96, about 8e-3, scaled down by this model's width.
+  # The learning rate falls with the model's width, from 8e-3 at a width of 96.
   lr: 4e-3
   muon_momentum: 0.9
   weight_decay: 0.1

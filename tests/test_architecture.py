@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that can be read off the source: what imports what, and what is documented."""
+"""The rules of docs/contributing.md that can be read off the source: what imports what, and what is documented."""
 
 import ast
 import importlib

@@ -1,109 +1,165 @@
+"""The docs are current, and their examples run. scripts/check builds the site, which checks the pages' links."""
+
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+import write_reference
+import yaml
+from PIL import Image
 
 import vitpe
+from tests.support.builders import tiny_vit, write_stripes
+from vitpe.cli.main import COMMANDS
+from vitpe.data.readers import named
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+NAVIGATION = yaml.dump(yaml.safe_load((ROOT / "mkdocs.yml").read_text())["nav"])
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / name for name in re.findall(r"[\w/-]+\.md", NAVIGATION))]
+CODE_BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
+
+# These install, serve or run the tests themselves, or have tests of their own.
+NOT_RUN = ("pip install ", "python -m venv ", "source ", "scripts/check", "mkdocs serve")
+NOT_RUN += ("python scripts/write_reference.py", "python scripts/gpu_bundle.py", "scripts/gpu_check")
+# Only an example's length is changed: by flags that are added, and by numbers that are replaced.
+FEW_STEPS = ["--trainer.max_steps", "2", "--data.limit_val", "24"]
+SHORTENING_FLAGS = {
+    "train": FEW_STEPS,
+    "compare": FEW_STEPS,
+    "adapt": ["--steps", "2"],
+    "benchmark.py": ["--steps", "20", "--rounds", "1", "--batch_size", "8"],
+    "benchmark_loader.py": ["--rounds", "1"],
+}
+SHORTER_NUMBERS = {
+    "max_epochs=3": "max_epochs=1",
+    "minutes=2": "steps=2",
+    "40000": "160",
+    "10000": "140",
+    "2500": "120",
+}
+CLASSES = ("1", "2", "3")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"]\(([^)#:]+)[#)]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_site_lead_somewhere(name):
+    for path, anchor in re.findall(r"]\(([^)#:]+)(?:#([^)]+))?\)", (ROOT / name).read_text()):
+        assert (ROOT / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_python_examples_run(cli):
-    cli(
-        "train",
-        "--config",
-        "quickstart.yaml",
-        "--trainer.max_steps",
-        1,
-        "--data.limit_val",
-        10,
-        "--sweep.sizes",
-        "[28]",
-    )
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/position.md").read_text(), re.DOTALL):
-        exec(example, names)
-    assert names["longer"].max_len == 2048
-    assert (names["logits"].shape, names["wide"].shape) == ((1, 10), (1, 385, 64))
+def test_the_reference_is_current():
+    for path, page in write_reference.pages().items():
+        assert page == path.read_text(), "Run: python scripts/write_reference.py"
 
 
-def test_the_python_guide_runs():
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
-        exec(example, names)
-    assert names["results"].native.top1 > 20 and names["tuned"].model.size == (20, 20)
+def test_the_reference_has_every_command_and_every_key_of_a_checkpoint(trained):
+    assert {build_parser().command for build_parser in write_reference.PARSERS} == set(COMMANDS)
+    formats = write_reference.formats_page()
+    metadata = torch.load(trained / "last.ckpt", weights_only=True)["vitpe"]
+    assert [key for key in metadata if f"`{key}`" not in formats] == []
 
 
-def test_the_example_scripts_run(stripes, trained, capsys):
-    def run(name, *arguments):
-        runpy.run_path(str(ROOT / "examples" / name))["main"](*map(str, arguments))
-        return capsys.readouterr().out
-
-    assert "images of 'val'" in run("train_from_scratch.py", stripes, 1)
-    assert "(3, 8, 8)" in run("finetune_and_shrink.py", stripes, trained, 16, 0.02)
-    run("own_loop.py", stripes / "train", 1)
-    assert vitpe.load("focal").classes == ("across", "down", "plain")
-    assert len(list((ROOT / "examples").glob("*.py"))) == 5
+def test_the_version_is_the_changelogs_latest():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == PROJECT["version"]
 
 
-def test_the_lightning_cli_example_trains_and_its_checkpoint_opens_alone(stripes, trained, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["lightning_cli.py"])
-    main = runpy.run_path(str(ROOT / "examples/lightning_cli.py"))["main"]
-    source = shutil.copytree(trained, "source")
-    flags = ["--data.dataset", str(stripes), "--model.model.name", source, "--model.model.size", "24"]
-    main(["fit", "--config", str(ROOT / "examples/lightning_cli.yaml"), *flags, "--trainer.max_epochs", "1"])
-    (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*.ckpt")
-    main(["test", "--config", str(checkpoint.parents[1] / "config.yaml"), "--ckpt_path", str(checkpoint)])
-
-    shutil.rmtree(source)
-    module = vitpe.Classifier.load_from_checkpoint(checkpoint)
-    assert (module.hparams.layer_decay, module.model.size) == (0.75, (24, 24))
-    assert vitpe.load(checkpoint).classes == module.model.classes == ("across", "down", "plain")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_block_names_its_language_and_every_extra_exists(page):
+    text = page.read_text()
+    assert {language for language, _, _ in CODE_BLOCK.findall(text)} <= {"bash", "python", "yaml", "text"}
+    for extras in re.findall(r'pip install "\.\[(.*?)\]"', text):
+        assert set(extras.split(",")) <= set(PROJECT["optional-dependencies"])
+    assert "vitpe[" not in text
 
 
-@pytest.mark.parametrize(
-    ("script", "name"), [("config_reference.py", "config.md"), ("python_reference.py", "reference.md")]
-)
-def test_the_references_are_current(script, name):
-    page = runpy.run_path(str(ROOT / "scripts" / script))["page"]()
-    assert page == (ROOT / "docs" / name).read_text(), f"Run: python scripts/{script}"
+@pytest.mark.slow
+def test_every_example_runs_as_written_and_in_order(cli, monkeypatch):
+    """All pages share one folder, as a reader's would. The Python examples of a page share their names."""
+    create_stand_ins(monkeypatch)
+    commands_run = set()
+    for page in PAGES:
+        names = {}
+        for language, title, code in CODE_BLOCK.findall(page.read_text()):
+            for number, shorter in SHORTER_NUMBERS.items():
+                code = code.replace(number, shorter)
+            if language == "yaml":
+                Path(title).write_text(code)
+            elif language == "python":
+                exec(compile(code, page.name, "exec"), names)
+            elif language == "bash":
+                for line in code.replace("\\\n", " ").splitlines():
+                    commands_run.add(run_line(line, cli, monkeypatch))
+    assert commands_run >= set(COMMANDS)
 
 
-def test_the_readmes_examples_run_in_small_form(cli, trained, stripes):
-    readme = (ROOT / "README.md").read_text()
-    shutil.copytree(stripes, "photos")
-    shutil.copy(stripes / "val/down/0.png", "cat.jpg")
-    # A folder of the same name stands in for each model on the Hub.
-    for name in set(re.findall(r"^vitpe \w+ ((?!runs/)[\w-]+/[\w-]+)", readme, re.MULTILINE)):
-        cli("export", trained, "--out", name)
-    few = ["--data.limit_val", 6]
-    brief = [*few, "--data.limit_train", 6, "--trainer.max_steps", 1, "--sweep.sizes", "[16]"]
-    small = {
-        "train": [*brief, "--data.dataset", stripes],
-        "finetune": [*brief, "--method", "timm"],
-        "eval": few,
-        "adapt": ["--steps", 1, "--size", 8],
-    }
+def run_line(line, cli, monkeypatch):
+    """Run a line of shell, in this process where that is possible, and return the name of what it ran."""
+    if line.startswith(NOT_RUN):
+        return None
+    line = line.replace("scripts/quickstart", "vitpe train --config quickstart.yaml")
+    line = line.replace("python train.py", "vitpe train")
+    program, *arguments = shlex.split(line, comments=True)
+    if program not in ("vitpe", "python"):
+        subprocess.run(line, shell=True, check=True)
+        return program
 
-    lines = re.findall(r"^(scripts/quickstart|python train\.py .*|vitpe \w+ .*)", readme, re.MULTILINE)
-    for line in lines:
-        line = line.replace("scripts/quickstart", "vitpe train --config quickstart.yaml")
-        _, command, *flags = shlex.split(line.replace("python train.py", "vitpe train"), comments=True)
-        cli(command, *flags, *small.get(command, []))
-    names = {}
-    in_timm, in_lightning = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    exec(in_lightning.replace("112", "24").replace("56", "12"), {})
-    assert Path("photos24/config.json").exists()
-    exec(in_timm, names)
-    assert len(lines) >= 8 and names["model"](torch.zeros(1, 3, 48, 48)).shape == (1, 3)
+    name = Path(arguments[0]).name
+    if "--resume" not in arguments:
+        arguments += SHORTENING_FLAGS.get(name, [])
+    if name == "benchmark.py":
+        subprocess.run([sys.executable, ROOT / arguments[0], *arguments[1:]], check=True)
+    elif program == "python":
+        monkeypatch.setattr(sys, "argv", arguments)
+        runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+    elif "--trainer.devices" in arguments:
+        subprocess.run([sys.executable, "-m", "vitpe", *arguments], check=True)
+    else:
+        cli(*arguments)
+    return name
+
+
+def create_stand_ins(monkeypatch):
+    """Put tiny models and data sets where the examples look for the published ones."""
+    tiny = {"size": (224, 224), "patch_size": 16, "depth": 1, "classes": CLASSES}
+    # A folder of the same name comes before a model on the Hub.
+    vitpe.export(tiny_vit(**tiny), "google/vit-base-patch16-224")
+    vitpe.export(tiny_vit(**tiny, embed_dim=192, mlp_ratio=0.25), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    vitpe.export(tiny_vit(**tiny | {"patch_size": 14, "classes": ()}), "facebook/dinov2-small")
+
+    # One set of images is cut into the others, so that none has an image of another.
+    counts = [("train", 32), ("valid", 8), ("test", 2), ("imagenet-50k", 20), ("imagenet-val", 8), ("unlabelled", 20)]
+    images = write_stripes(Path("published/flowers").absolute(), CLASSES, counts, side=48)
+    for name in ("imagenet-50k", "imagenet-val", "unlabelled"):
+        (images / name).rename(name)
+    Image.open(images / "test/1/0.png").save(images / "test/1/image_06743.jpg")
+    shutil.copytree("unlabelled", "skewed")
+    shutil.copytree(images, "cifar10-png")
+    monkeypatch.setattr(named, "_download_and_extract", lambda *_: images)
+    for split in ("train", "test"):
+        write_street_scenes(Path("CamVid"), split, sorted(images.glob("train/*/*.png"))[:60])
+
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Add flowers"], ["tag", "982f44cc"]):
+        subprocess.run(["git", "-C", images.parent, *arguments], check=True, capture_output=True)
+    monkeypatch.setenv("GIT_CONFIG_COUNT", "1")
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", f"url.{images.parent}.insteadOf")
+    monkeypatch.setenv("GIT_CONFIG_VALUE_0", "https://github.com/udacity/aipnd-project")
+
+
+def write_street_scenes(root, split, files):
+    """Write images and masks in CamVid's layout. A pixel's class is its brightness."""
+    for folder in (split, f"{split}annot"):
+        (root / folder).mkdir(parents=True)
+    for index, file in enumerate(files):
+        shutil.copy(file, root / split / f"{index}.png")
+        Image.open(file).convert("L").point(lambda level: level // 24).save(root / f"{split}annot" / f"{index}.png")

@@ -1,4 +1,4 @@
-"""Train Vision Transformers, move them to another resolution, and load them into stock timm.
+"""Train Vision Transformers, change their resolution, and load them into stock timm.
 
 The names in `__all__` and `vitpe.position` are the public interface; everything else is internal.
 """

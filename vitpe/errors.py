@@ -70,7 +70,7 @@ def import_extra(module: str, extra: str, task: str = "Reading this") -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise UserError(f"{task} needs {module}. Run: pip install 'vitpe[{extra}]'") from error
+        raise UserError(f'{task} needs {module}. In vitpe\'s clone, run: pip install ".[{extra}]"') from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

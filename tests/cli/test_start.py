@@ -70,12 +70,10 @@ def test_a_gpu_recipe_on_a_cpu_suggests_other_configs_for_the_users_dataset(mess
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED_CONFIG_DIR.glob("*.yaml")), ids=lambda path: path.name)
-def test_a_shipped_configs_header_gives_its_command_its_result_and_its_hardware(
-    path, messages_before_the_data, stripes
-):
+def test_a_shipped_configs_header_gives_its_command_and_its_hardware(path, messages_before_the_data, stripes):
     header = "\n".join(itertools.takewhile(lambda line: line.startswith("#"), path.read_text().splitlines()))
     command = re.search(rf"#   (python train\.py|vitpe \w+).* --config {path.name}", header)[1]
-    assert "Unrun" in header or re.search(r"Measured.*\d%.*(seconds|minutes)", header, re.DOTALL)
+    assert "%" not in path.read_text(), "A measured figure belongs on the benchmarks page."
     if "train" in command:
         messages = messages_before_the_data("--config", path.name, "--data.dataset", stripes)
         assert ("meant for a GPU" in messages) == ("for one GPU" in header)

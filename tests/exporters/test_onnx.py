@@ -57,7 +57,7 @@ def test_the_graph_takes_any_batch_size_and_describes_itself(cli, trained):
 
 def test_a_missing_extra_is_named(cli, trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "vitpe[onnx]" in cli.refusal("export", trained, "--format", "onnx", "--out", "a")
+    assert 'pip install ".[onnx]"' in cli.refusal("export", trained, "--format", "onnx", "--out", "a")
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ FORMAT = 2
 SUBFOLDER = "adaptation"
 
 # The fields that plan.json and an export's config.json store under another key.
-_STORED_KEYS = {
+STORED_KEYS = {
     "resize": "move",
     "interpolation": "kernel",
     "num_val_images": "held",
@@ -42,7 +42,7 @@ _STORED_KEYS = {
     "schedule": "timetable",
     "num_views": "lessons",
 }
-_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
+_FIELD_NAMES = {key: name for name, key in STORED_KEYS.items()}
 # The fields of `AdaptConfig` that plan.json groups under "goal".
 _GOAL_FIELDS = ("size", "patch", "within", "compute", "minutes", "steps", "passes", "flip", "labels", "batch_size")
 _MAX_FINGERPRINTED_IMAGES = 10_000
@@ -139,8 +139,13 @@ class AdaptResults:
     """What `adapt` did. A model's `provenance.history["adapted"]` and its export keep it, apart from the curves.
 
     Attributes:
-        images: How many different images the teacher read, and `num_views`, in how many views.
+        native_size: The source's.
+        size: The adapted model's.
+        patch: Its patch size.
+        images: How many different images the teacher read.
+        num_views: How many crops, mirror images and blends of them it read.
         held_out: The number of validation images.
+        steps: The training steps.
         auto: The settings of the resize that training started from.
         agreement: With the native model on the validation images, for "timm", "auto" and "adapted", in percent.
         kept: "adapted", or "auto" if that was better.
@@ -151,10 +156,15 @@ class AdaptResults:
         crowded_share: The share of the images that are of a few, too common classes.
         passes: What the whole job cost, in native passes.
         learned: Which weights were trained, in words.
+        hardware: The device and the precision.
         finished: False if it was interrupted.
-        candidates: What a search tried. `final` is the score that ends one.
-        by_labels: None unless the data has labelled images that the model has not learned from.
+        within: The points that a search was allowed to lose.
+        candidates: What a search tried.
+        final: The score that ends a search.
+        by_labels: Top-1 of the `native`, `auto` and `adapted` models. None unless the data has labelled images that
+            the model has not learned from.
         less_accurate: The trained weights were dropped, because by the labels `auto` is more accurate.
+        curves: The loss and the agreement, by step.
     """
 
     native_size: Size
@@ -185,7 +195,7 @@ class AdaptResults:
 
     def to_dict(self) -> Settings:
         """Return the stored form."""
-        stored = _rename_keys(to_jsonable(asdict(self)), _STORED_KEYS)
+        stored = _rename_keys(to_jsonable(asdict(self)), STORED_KEYS)
         del stored["curves"]
         return stored
 
@@ -211,7 +221,7 @@ def save_state(out: Path, config: AdaptConfig, state: AdaptState) -> None:
     request = asdict(config)
     request["goal"] = {name: request.pop(name) for name in _GOAL_FIELDS}
     request["setting"] = request.pop("fingerprint")
-    plan = _rename_keys(to_jsonable(asdict(state)), _STORED_KEYS)
+    plan = _rename_keys(to_jsonable(asdict(state)), STORED_KEYS)
     text = json.dumps(to_jsonable({"format": FORMAT, "request": request, "plan": plan}), indent=2) + "\n"
     distributed.run_on_rank_zero(lambda: write_atomically(out / ADAPT_STATE, text))
 

@@ -68,9 +68,41 @@ class ResamplingEffect:
 
 @dataclass
 class TableProfile:
-    """The statistics of a table. table.json stores these fields, and docs/tables.md explains them.
+    """The statistics of a position embedding, which table.json stores.
 
-    The statistics leave the prefix rows out, and positions count from 0 in raster order.
+    They leave the prefix rows out, and positions count from 0 in raster order.
+
+    Attributes:
+        name: The model's.
+        shape: The embedding's rows and width.
+        grid: The layout of its positions. A sequence has one axis.
+        prefix_rows: The first rows, which mark no position: those of class and register tokens, or a text model's
+            offset.
+        learned: False for a fixed table, such as one of sines and cosines.
+        parameters: The embedding's.
+        model_parameters: All that are stored. Buffers, fixed tables and a tied output layer's copy add none.
+        parameter_fraction: The embedding's share of those.
+        neighbour_similarity: The mean cosine of rows one step apart. The verdict is *smooth* if it lies half way or
+            more from `mean_similarity` to 1, and *no order* under 15% of the way.
+        mean_similarity: The mean cosine of any two rows.
+        effective_rank: The exponential of the entropy of `variance_explained`: about how many directions the rows use.
+        components_for_90_percent: How many principal components hold that much of the variance.
+        low_frequency_share: The share of the variance in the lowest quarter of each axis's cosine frequencies.
+        low_frequency_share_of_noise: What that share is for random rows.
+        rms: The embedding's root mean square.
+        token_rms: That of the token embeddings. For a ViT, they are of noise with the spectrum of photographs.
+        scale_against_tokens: The first of those over the second.
+        outlying_positions: Rows whose norm is off the median by five robust standard deviations, and by a quarter.
+        untrained_positions: Rows no longer than their random start, and unrelated to their neighbours and the mean.
+            After a sine-cosine start, rows within a cosine of 0.99 of it.
+        prefix_norms: The norm of each prefix row.
+        norms: The norm of each other row.
+        neighbour_similarity_by_position: Each row's mean cosine with its neighbours.
+        similarity_by_distance: The mean cosine of rows at each distance.
+        variance_explained: Each principal component's share of the variance.
+        resampled_grid: The grid of `--size`.
+        resampled: For each method, `norm_kept`, the new `neighbour_similarity`, and `round_trip_similarity`, which is
+            the rows' cosine with themselves after resampling there and back.
     """
 
     name: str

@@ -29,27 +29,7 @@ if TYPE_CHECKING:
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe adapt`."""
-    parser = CommandParser("adapt", "SOURCE (--size SIZE | --within POINTS | --compute SHARE)", __doc__)
-    parser.add("source", SOURCE_HELP, nargs="?")
-    parser.add("--size", SIZE_HELP)
-    parser.add("--within", "Search for the cheapest model that loses no more than this many points.", type=float)
-    parser.add("--compute", "Search for the best model at this share of the native compute, such as 0.33.", type=float)
-    parser.add("--patch", "With --size, a new patch size.", common=False)
-    parser.add("--out", "The folder to write. By default, a new one under runs/.")
-    parser.add("--minutes", f"The time to take. By default at most {ADAPT_MINUTES}.", type=float)
-    parser.add("--passes", "In place of a time, the compute to take, in native forward passes.", type=float)
-    parser.add("--steps", "In place of a time, the training steps to take.", type=int, common=False)
-    parser.add("--no_labels", "Do not learn from the images' labels.", action="store_true", common=False)
-    parser.add("--resume", "Continue the interrupted job in this folder, unchanged.")
-    flip_help = "Mirror the images at random. By default, only for a named dataset or a model of ImageNet or CIFAR-10."
-    parser.add("--flip", flip_help, action="store_true")
-    parser.add("--no_flip", "Never mirror the images.", action="store_true", common=False)
-    parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
-    parser.add("--devices", "Train on this many devices on each node.", type=int)
-    parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
-    parser.add_model_options()
-    parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset",))
-    options = parser.parse(arguments)
+    options = build_parser().parse(arguments)
 
     source = options.pop("source", None)
     if source and "resume" not in options and "out" not in options:
@@ -77,6 +57,31 @@ def run(arguments: list[str]) -> None:
     _show_results(model, folder)
     if not model.provenance.history["adapted"]["finished"]:
         raise KeyboardInterrupt
+
+
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe adapt`."""
+    parser = CommandParser("adapt", "SOURCE (--size SIZE | --within POINTS | --compute SHARE)", __doc__)
+    parser.add("source", SOURCE_HELP, nargs="?")
+    parser.add("--size", SIZE_HELP)
+    parser.add("--within", "Search for the cheapest model that loses no more than this many points.", type=float)
+    parser.add("--compute", "Search for the best model at this share of the native compute, such as 0.33.", type=float)
+    parser.add("--patch", "With --size, a new patch size.", common=False)
+    parser.add("--out", "The folder to write. By default, a new one under runs/.")
+    parser.add("--minutes", f"The time to take. By default at most {ADAPT_MINUTES}.", type=float)
+    parser.add("--passes", "In place of a time, the compute to take, in native forward passes.", type=float)
+    parser.add("--steps", "In place of a time, the training steps to take.", type=int, common=False)
+    parser.add("--no_labels", "Do not learn from the images' labels.", action="store_true", common=False)
+    parser.add("--resume", "Continue the interrupted job in this folder, unchanged.")
+    flip_help = "Mirror the images at random. By default, only for a named dataset or a model of ImageNet or CIFAR-10."
+    parser.add("--flip", flip_help, action="store_true")
+    parser.add("--no_flip", "Never mirror the images.", action="store_true", common=False)
+    parser.add("--native_size", NATIVE_SIZE_HELP, common=False)
+    parser.add("--devices", "Train on this many devices on each node.", type=int)
+    parser.add("--num_nodes", "Machines, for a job that SLURM starts.", type=int, common=False)
+    parser.add_model_options()
+    parser.add_section(DataConfig, "data", skip=("balance", *CACHE_KEYS), common=("dataset",))
+    return parser
 
 
 def _show_results(model: "ViT", folder: Path) -> None:

@@ -26,11 +26,7 @@ _MAX_EXAMPLES_ON_TERMINAL = 10
 
 def run(arguments: list[str]) -> int:
     """Run `vitpe check`, and return its exit status."""
-    parser = CommandParser("check", "DATA", __doc__)
-    parser.add("dataset", "Whatever data.dataset takes: a folder, a label file, shards, or a dataset's name or id.")
-    unused_keys = [field.name for field in fields(DataConfig) if field.name not in _DATA_KEYS]
-    parser.add_section(DataConfig, "data", skip=unused_keys)
-    options = parser.parse(arguments)
+    options = build_parser().parse(arguments)
 
     from vitpe.data.summary import check_dataset
 
@@ -38,6 +34,15 @@ def run(arguments: list[str]) -> int:
     _print_summary(summary)
     has_unreadable_files = any(split.unreadable for split in summary.splits)
     return 1 if has_unreadable_files else 0
+
+
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe check`."""
+    parser = CommandParser("check", "DATA", __doc__)
+    parser.add("dataset", "Whatever data.dataset takes: a folder, a label file, shards, or a dataset's name or id.")
+    unused_keys = [field.name for field in fields(DataConfig) if field.name not in _DATA_KEYS]
+    parser.add_section(DataConfig, "data", skip=unused_keys)
+    return parser
 
 
 def _print_summary(summary: "DatasetSummary") -> None:

@@ -13,7 +13,7 @@ from vitpe.utils.console import show
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe eval`, and print the results."""
-    options = _build_parser().parse(arguments)
+    options = build_parser().parse(arguments)
     # Imported after parsing, so that --help does not wait for torch.
     from vitpe.evaluation.evaluate import evaluate
     from vitpe.utils.atomic import unused_folder
@@ -32,7 +32,8 @@ def run(arguments: list[str]) -> None:
         raise KeyboardInterrupt
 
 
-def _build_parser() -> CommandParser:
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe eval`."""
     parser = CommandParser("eval", "SOURCE [SOURCE ...]", __doc__)
     parser.add("sources", f"{SOURCE_HELP} The first is the reference for the rest.", nargs="+")
     parser.add("--sizes", "Each 224 or HEIGHTxWIDTH. By default, half to twice the native size.", nargs="+")

@@ -1,4 +1,4 @@
-"""Write a model for stock timm, ONNX or transformers, with the table baked in for one size.
+"""Write a model for stock timm, ONNX or transformers, with the position embedding baked in for one size.
 
 examples:
   vitpe export runs/quickstart --out exported --size 48
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe export`."""
-    options = _build_parser().parse(arguments)
+    options = build_parser().parse(arguments)
     # Imported here, so that --help does not load torch.
     from vitpe.exporters.export import export
 
@@ -30,7 +30,8 @@ def run(arguments: list[str]) -> None:
     _print_summary(exported, options.get("format", "timm"))
 
 
-def _build_parser() -> CommandParser:
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe export`."""
     # `rescale` resizes the images and not the model, so it cannot be exported.
     method_help = METHOD_HELP.replace(", patch or rescale", " or patch")
     parser = CommandParser("export", "SOURCE --out FOLDER", __doc__)

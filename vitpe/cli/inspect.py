@@ -1,4 +1,4 @@
-"""Show what a position table has learned, in a vision, text or speech model.
+"""Show what a position embedding has learned, in a vision, text or speech model.
 
 examples:
   vitpe inspect runs/quickstart --size 48
@@ -12,12 +12,7 @@ from vitpe.utils.console import show
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe inspect`."""
-    parser = CommandParser("inspect", "SOURCE", __doc__)
-    parser.add("source", SOURCE_HELP)
-    parser.add("--out", "The folder for table.json and report.html. By default, a new one under reports/.")
-    parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
-    parser.add_section(Architecture, "model")
-    options = parser.parse(arguments)
+    options = build_parser().parse(arguments)
 
     from vitpe.analysis.inspect import inspect
     from vitpe.analysis.summary import print_profile
@@ -26,3 +21,13 @@ def run(arguments: list[str]) -> None:
     for inspection in inspections:
         print_profile(inspection.profile)
     show(f"Wrote table.json and report.html to {folder}.")
+
+
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe inspect`."""
+    parser = CommandParser("inspect", "SOURCE", __doc__)
+    parser.add("source", SOURCE_HELP)
+    parser.add("--out", "The folder for table.json and report.html. By default, a new one under reports/.")
+    parser.add("--size", f"Also show what each resampling method does. {SIZE_HELP} For a sequence, a length.")
+    parser.add_section(Architecture, "model")
+    return parser

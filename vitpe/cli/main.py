@@ -30,10 +30,10 @@ COMMANDS = {
     "train": Command("train:run_train", "Train a ViT from a config, or resume a run"),
     "finetune": Command("train:run_finetune", "Start from weights, with a new size, dataset or head"),
     "eval": Command("eval:run", "Score models across sizes and resampling methods"),
-    "adapt": Command("adapt:run", "Distill a model to a new size, or to a budget, with unlabelled images"),
+    "adapt": Command("adapt:run", "Distill a model to a new size, or to a budget, with or without labels"),
     "export": Command("export:run", "Write a model for stock timm, ONNX or transformers"),
     "predict": Command("predict:run", "Classify images, or write their embeddings"),
-    "inspect": Command("inspect:run", "Show what a position table has learned"),
+    "inspect": Command("inspect:run", "Show what a position embedding has learned"),
     "compare": Command("train:run_compare", "Train variants of one config over seeds, and compare them"),
     "check": Command("check:run", "Count a dataset's classes and images, and find unreadable files"),
 }

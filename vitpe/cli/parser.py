@@ -41,6 +41,10 @@ class CommandParser:
         command: The command's name, such as "eval".
         usage: What follows the name in the usage line, such as "SOURCE".
         description: The help's opening text. Its line breaks are kept.
+
+    Attributes:
+        option_help: The help text of each of the command's own options, under its flag or its positional name.
+        config_keys: The dotted config keys that the command takes as flags too.
     """
 
     def __init__(self, command: str, usage: str, description: str) -> None:
@@ -53,7 +57,11 @@ class CommandParser:
             allow_abbrev=False,
             print_config=None,
         )
-        self._description = description
+        self.command = command
+        self.usage = self._parser.usage
+        self.description = description
+        self.option_help: dict[str, str] = {}
+        self.config_keys: list[str] = []
         # The dotted name of every option, without its dashes.
         self._keys: list[str] = []
         # The help text of each common option, under its flag or its positional name.
@@ -72,9 +80,11 @@ class CommandParser:
         """
         if not name.startswith("--"):
             metavar = name.upper().removesuffix("S")
+            self.option_help[metavar] = help
             self._common_help[metavar] = help
             self._parser.add_argument(name, metavar=metavar, help=help, **options)
             return
+        self.option_help[name] = help
         self._keys.append(name.removeprefix("--"))
         if common:
             self._common_help[name] = help
@@ -102,7 +112,9 @@ class CommandParser:
         """
         self._parser.add_class_arguments(config_class, key, skip=set(skip), sub_configs=False)
         prefix = f"{key}." if key else ""
-        self._keys += [prefix + name for name in config_keys(config_class) if name not in skip]
+        keys = [prefix + name for name in config_keys(config_class) if name not in skip]
+        self.config_keys += keys
+        self._keys += keys
         self._shown_defaults.update(flatten(defaults or {}, prefix))
         for name in common:
             help_text, class_default = _field_help_and_default(config_class, name)
@@ -165,7 +177,7 @@ class CommandParser:
                 flag = f"--{section}.KEY" if section else "--KEY"
                 other_names.setdefault(flag, []).append(name)
 
-        print(f"usage: {self._parser.usage}\n\n{self._description.rstrip()}")
+        print(f"usage: {self.usage}\n\n{self.description.rstrip()}")
         _print_options("common options:", self._common_help)
         _print_options(
             "other options, which --help_all explains:",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def run(arguments: list[str]) -> None:
     """Run `vitpe predict`, and print the predictions or the names of the files that hold them."""
-    options = _build_parser().parse(arguments)
+    options = build_parser().parse(arguments)
     # Imported after parsing, so that --help does not wait for torch.
     from vitpe.evaluation.prediction_files import predict_files
 
@@ -41,7 +41,8 @@ def run(arguments: list[str]) -> None:
         )
 
 
-def _build_parser() -> CommandParser:
+def build_parser() -> CommandParser:
+    """Return the parser of `vitpe predict`."""
     parser = CommandParser("predict", "SOURCE IMAGE [IMAGE ...]", __doc__)
     parser.add("source", SOURCE_HELP)
     parser.add("images", "Image files, or folders to search.", nargs="+")

@@ -42,27 +42,24 @@ examples:
 """
 _COMPARE_DESCRIPTION = """Train variants of one config over several seeds, and compare them across sizes in one report.
 
-The config is a run's, with two more keys:
+The config is a run's, with two more keys, seeds and variants. A variant's keys win over the files' and the flags'.
+Run the command again, and it resumes where it stopped.
+
+example:
+  vitpe compare --config schemes.yaml --out studies/schemes
+
+where the config has:
   seeds: [0, 1, 2]
   variants:
     table: {}
     rope: {model.position: none, model.relative: rope}
-A variant's keys win over the files' and the flags'. Run the command again, and it resumes where it stopped.
-
-example:
-  vitpe compare --config schemes.yaml --out studies/schemes
 """
 _COMMON_KEYS = ("data.dataset", "size", "out", "trainer.max_epochs", "data.batch_size", "optim.lr")
 
 
 def run_train(arguments: list[str]) -> None:
     """Run `vitpe train`."""
-    parser = CommandParser("train", "--config NAME", _TRAIN_DESCRIPTION)
-    parser.add("--config", _CONFIG_HELP, action="append")
-    parser.add("--print_config", _PRINT_CONFIG_HELP, action="store_true")
-    parser.add("--resume", "Continue the interrupted run in this folder, unchanged.")
-    parser.add_section(RunConfig, common=(*_COMMON_KEYS, "model.name", "trainer.devices"))
-    flags = parser.parse(arguments)
+    flags = build_train_parser().parse(arguments)
     print_config = flags.pop("print_config", False)
     resume = flags.pop("resume", None) or None
     settings = read_settings(flags.pop("config", None), flags)
@@ -77,15 +74,19 @@ def run_train(arguments: list[str]) -> None:
     _show_run(vitpe.train(settings, resume=resume, default_root_dir=_RUNS_FOLDER))
 
 
-def run_finetune(arguments: list[str]) -> None:
-    """Run `vitpe finetune`."""
-    parser = CommandParser("finetune", "SOURCE", _FINETUNE_DESCRIPTION)
-    parser.add("source", SOURCE_HELP, nargs="?")
+def build_train_parser() -> CommandParser:
+    """Return the parser of `vitpe train`."""
+    parser = CommandParser("train", "--config NAME", _TRAIN_DESCRIPTION)
     parser.add("--config", _CONFIG_HELP, action="append")
     parser.add("--print_config", _PRINT_CONFIG_HELP, action="store_true")
-    common = (*_COMMON_KEYS, "tune", "optim.layer_decay")
-    parser.add_section(RunConfig, skip=("source",), common=common, defaults=finetune_defaults())
-    flags = parser.parse(arguments)
+    parser.add("--resume", "Continue the interrupted run in this folder, unchanged.")
+    parser.add_section(RunConfig, common=(*_COMMON_KEYS, "model.name", "trainer.devices"))
+    return parser
+
+
+def run_finetune(arguments: list[str]) -> None:
+    """Run `vitpe finetune`."""
+    flags = build_finetune_parser().parse(arguments)
     print_config = flags.pop("print_config", False)
     if flags.get("source") is None:
         flags.pop("source", None)
@@ -101,14 +102,20 @@ def run_finetune(arguments: list[str]) -> None:
     _show_run(vitpe.finetune(source, settings, default_root_dir=_RUNS_FOLDER))
 
 
+def build_finetune_parser() -> CommandParser:
+    """Return the parser of `vitpe finetune`."""
+    parser = CommandParser("finetune", "SOURCE", _FINETUNE_DESCRIPTION)
+    parser.add("source", SOURCE_HELP, nargs="?")
+    parser.add("--config", _CONFIG_HELP, action="append")
+    parser.add("--print_config", _PRINT_CONFIG_HELP, action="store_true")
+    common = (*_COMMON_KEYS, "tune", "optim.layer_decay")
+    parser.add_section(RunConfig, skip=("source",), common=common, defaults=finetune_defaults())
+    return parser
+
+
 def run_compare(arguments: list[str]) -> None:
     """Run `vitpe compare`."""
-    parser = CommandParser("compare", "--config NAME --out FOLDER", _COMPARE_DESCRIPTION)
-    parser.add("--config", _CONFIG_HELP, action="append")
-    parser.add("--seeds", "In place of the config's. By default 0 1 2.", type=int, nargs="+")
-    parser.add("--only", "Compare only the variants of these names.", nargs="+")
-    parser.add_section(RunConfig, skip=("seed",), common=("out", "data.dataset"))
-    flags = parser.parse(arguments)
+    flags = build_compare_parser().parse(arguments)
     only = flags.pop("only", None)
     settings = read_settings(flags.pop("config", None), flags)
     variants = settings.get("variants")
@@ -125,6 +132,16 @@ def run_compare(arguments: list[str]) -> None:
     comparison, folder = compare(settings)
     print_comparison(comparison)
     show(f"\nWrote comparison.json, comparison.csv and report.html to {folder}.")
+
+
+def build_compare_parser() -> CommandParser:
+    """Return the parser of `vitpe compare`."""
+    parser = CommandParser("compare", "--config NAME --out FOLDER", _COMPARE_DESCRIPTION)
+    parser.add("--config", _CONFIG_HELP, action="append")
+    parser.add("--seeds", "In place of the config's. By default 0 1 2.", type=int, nargs="+")
+    parser.add("--only", "Compare only the variants of these names.", nargs="+")
+    parser.add_section(RunConfig, skip=("seed",), common=("out", "data.dataset"))
+    return parser
 
 
 def _resolve(settings: Settings) -> RunConfig:

@@ -1,4 +1,4 @@
-"""The keys of a run's config, as dataclasses. Their docstrings are the text of `--help` and of docs/config.md."""
+"""The keys of a run's config, as dataclasses. Their docstrings are the text of `--help` and of the reference."""
 
 import os
 import re

@@ -19,9 +19,14 @@ ScoredBy = Literal["head", "knn", "agreement"]
 
 @dataclass
 class Difference:
-    """The points gained over another row on the same images, with a 95% interval from `low` to `high`.
+    """The gain over another row on the same images.
 
-    Where each image is right or wrong, `won` counts those that only this row has right, and `lost` the reverse.
+    Attributes:
+        points: The gain, in percentage points.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+        won: Where each image is right or wrong, the number that only this row has right.
+        lost: The number that only the other row has right.
     """
 
     points: float
@@ -44,7 +49,20 @@ class Row:
     """One source at one size by one method. Accuracies are in percent, over images, and None without labels.
 
     Attributes:
-        scored_by: The model's own head, k nearest neighbours, or, with no labels, agreement alone.
+        source: The model's name, or the end of its path.
+        size: Height and width, in pixels.
+        method: How the model was resized.
+        n: The number of images that were scored.
+        scored_by: The model's own `head`, k nearest neighbours (`knn`), or, with no labels, `agreement` alone.
+        top1: The percentage of images whose class is ranked first.
+        top1_interval: Its Wilson 95% interval, widened if the images come in groups.
+        top5: The percentage of images whose class is among the first five.
+        loss: A head's cross-entropy.
+        calibration_error: A head's expected calibration error, in percent, over 15 bins.
+        tokens: For each image.
+        gflops: For each image. A multiply-add is two operations, and a convolutional stem is not counted.
+        images_per_second: Measured for one device's forward pass, in batches, without decoding or the slowest batch.
+        preprocessing: How the images were resized and normalised.
         agreement: Percent of images given the native model's class. With no head, 100 times the mean cosine
             between this row's features and the native model's.
         patch_agreement: 100 times the mean cosine between its patch features and the native model's, region by
@@ -56,7 +74,9 @@ class Row:
         balanced_top1: The mean of the classes' accuracies, which a large class cannot carry.
         map: Where an image may have several labels, the mean average precision. Rows are then compared by it, and
             `top1` is how often the best guess is one of the image's labels.
-        latency_interval: The 95% interval of `latency`, from how the batches' times vary. None with too few batches.
+        map_interval: Its 95% interval, from leaving out each twentieth of the images, or of their groups, in turn.
+        latency_interval: The 95% interval of the milliseconds for each image, from how the batches' times vary. None
+            with fewer than four batches.
     """
 
     source: str
@@ -115,7 +135,14 @@ class Row:
 
 @dataclass
 class TrainingSummary:
-    """The training run behind a closing sweep. `seconds` counts training, validation and saving, over all its jobs."""
+    """The training run behind a final evaluation.
+
+    Attributes:
+        steps: The optimiser steps that it took.
+        finished: False if it stopped early and can be resumed.
+        seconds: Of training, validation and saving, over all its jobs.
+        parameters: The model's.
+    """
 
     steps: int
     finished: bool
@@ -125,12 +152,20 @@ class TrainingSummary:
 
 @dataclass
 class SweepResults:
-    """The rows of a sweep, with what they were measured on.
+    """The rows of an evaluation across sizes, with what they were measured on.
 
     Attributes:
+        rows: One for each source, size and method.
+        dataset: The data's name, or the end of its path.
+        split: The split that was scored.
+        hardware: The device and the precision.
+        unreadable: The files that could not be read.
+        notes: What was assumed or left out, in words.
+        recommendation: The advice, and the command to run next.
+        training: For a run, how far it trained.
         native: The first source at its native size, whether or not that size was asked for.
-        images: How many the split holds. A row's `n` is lower if some were unreadable or the sweep is `partial`.
-        partial: Whether the sweep was interrupted.
+        images: How many the split holds. A row's `n` is lower if some were unreadable or the result is `partial`.
+        partial: Whether the evaluation was interrupted. Images come in a random order, so the part is a fair sample.
         masked_logits: Whether outputs for classes that the data lacks were ruled out.
         before: For a fine-tune, the source at the new size before any training.
         change: For a fine-tune, what the last weights gain over `before`.

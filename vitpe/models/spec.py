@@ -18,12 +18,15 @@ FORMAT = 2
 class ModelSpec:
     """All that is needed to rebuild a model, feed it and read its output. Checkpoints and exports store these fields.
 
-    `position`, `combine`, `relative`, `rope` and `offsets` mean what they do in `ModelConfig`.
-
     Attributes:
         name: The timm architecture.
         size: The native size, at which the model runs unless told otherwise.
         args: Arguments for timm.
+        position: The kind of absolute position embedding.
+        combine: How `learned_2d` joins its rows' and columns' embeddings.
+        relative: The scheme that is applied in attention.
+        rope: The kind of rotary frequencies.
+        offsets: How a relative scheme measures offsets at another size.
         grid: The stored table's grid. None means the grid of `size`; DINOv2 stores 37x37 and runs at 224.
         relative_grid: The grid that the relative scheme was made for. It stays when the size changes.
         method: The table's resampling convention.

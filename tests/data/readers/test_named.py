@@ -105,6 +105,14 @@ def test_a_cifar_datamodule_downloads_into_its_root(name, kind, serve, monkeypat
     assert labels.tolist() == [1, 0]
 
 
+def test_a_folder_that_has_a_cifar_sets_name_is_not_ambiguous_if_it_holds_that_set(monkeypatch):
+    write_cifar("cifar10", "cifar10", monkeypatch)
+    assert read("cifar10").classes == ("cat", "dog")
+    Path("cifar10").rename("cifar100")
+    with pytest.raises(UserError, match=r"--data.dataset \./cifar100"):
+        read("cifar100")
+
+
 @pytest.mark.parametrize("dataset", ["cifar10", "data", "data/cifar-10-batches-py"])
 def test_a_copy_that_the_user_has_is_reused(dataset, monkeypatch):
     write_cifar("cifar10", "data", monkeypatch)

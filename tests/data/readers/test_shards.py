@@ -192,4 +192,4 @@ def test_missing_or_ambiguous_shards_are_refused_with_the_cause(cli, stripes, mo
     Path("photos.zip").touch()
     assert "Unpack" in cli.refusal("check", "photos.zip")
     monkeypatch.setitem(sys.modules, "datasets", None)
-    assert "vitpe[datasets]" in cli.refusal("check", "set/data")
+    assert 'pip install ".[datasets]"' in cli.refusal("check", "set/data")

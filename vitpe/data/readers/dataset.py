@@ -177,9 +177,11 @@ def locate_dataset(dataset: str | None, root: str = "") -> str:
     path = Path(dataset).expanduser()
     if dataset in named.DATASET_NAMES:
         if path.is_dir() and path.absolute() != Path(root).expanduser().absolute():
+            if named.is_unpacked_in(dataset, path):
+                return str(path.resolve())
             raise UserError(
-                f"'{dataset}' is both a dataset's name and a folder here. "
-                f"Write ./{dataset} for the folder, or run from elsewhere for the named dataset."
+                f"'{dataset}' is both a dataset's name and a folder here. Add --data.dataset ./{dataset} for the "
+                "folder, or rename the folder for the named dataset."
             )
         return dataset
     if path.is_dir():

@@ -72,6 +72,12 @@ def find_or_download(name: str, root: Path) -> Path:
     return _download_and_extract(name, download, root)
 
 
+def is_unpacked_in(name: str, folder: Path) -> bool:
+    """Return whether a folder holds that CIFAR set and no other, as torchvision's `root` does."""
+    inside = [other for other, download in DOWNLOADS.items() if (folder / download.folder).is_dir()]
+    return inside == [name] and DOWNLOADS[name].cifar_class is not None
+
+
 def read_arrays(path: Path) -> DatasetSplits | None:
     """Read the built-in sample, or torchvision's CIFAR folder at or just below `path`. Return None for other data."""
     if not path.is_dir():
