@@ -41,7 +41,7 @@ def main() -> None:
     splits = choose_splits(read_dataset(config), config, need_both=False)
     assert splits.val is not None
     class_outputs, _ = match_classes_to_outputs(splits, source.spec)
-    images = ValidationSet.compute(source, splits.val, hardware, num_workers=None, dense=False)
+    images = ValidationSet.compute(source, splits.val, hardware, num_workers=None)
     native_hits = images.hits(images.teacher_output.outputs, class_outputs)
 
     planner = ResizePlanner(source, hardware, read_calibration_images(options.calibration))

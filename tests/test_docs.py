@@ -130,10 +130,12 @@ def run_line(line, cli, monkeypatch):
 
 def create_stand_ins(monkeypatch):
     """Put tiny models and data sets where the examples look for the published ones."""
-    tiny = {"size": (224, 224), "patch_size": 16, "depth": 1, "classes": CLASSES}
+    tiny = {"size": (224, 224), "patch_size": 16, "classes": CLASSES}
     # A folder of the same name comes before a model on the Hub.
     vitpe.export(tiny_vit(**tiny), "google/vit-base-patch16-224")
-    vitpe.export(tiny_vit(**tiny, embed_dim=192, mlp_ratio=0.25), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    vitpe.export(
+        tiny_vit(**tiny, embed_dim=192, depth=1, mlp_ratio=0.25), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+    )
     vitpe.export(tiny_vit(**tiny | {"patch_size": 14, "classes": ()}), "facebook/dinov2-small")
 
     # One set of images is cut into the others, so that none has an image of another.

@@ -39,6 +39,11 @@ def as_timm_arg(size: Size) -> int | list[int]:
     return size[0] if size[0] == size[1] else list(size)
 
 
+def image_size(grid: Size, patch: Size) -> Size:
+    """Return the size in pixels of a grid of patches."""
+    return grid[0] * patch[0], grid[1] * patch[1]
+
+
 def patch_grid(size: Size, patch: Size) -> Size:
     """Return the number of rows and columns of patches in an image.
 

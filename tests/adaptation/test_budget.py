@@ -39,11 +39,17 @@ def test_a_job_with_no_time_left_to_train_still_writes_a_model(cli, trained, mon
 
 
 @pytest.mark.parametrize(
-    ("passes", "num_images", "target"),
-    [(400, 80, {"size": 8}), (400, 5_000, {"size": 12}), (900, 50_000, {"compute": 0.4}), (900, 80, {"size": 24})],
+    ("passes", "num_images", "target", "classes"),
+    [
+        (400, 80, {"size": 8}, None),
+        (400, 5_000, {"size": 12}, None),
+        (900, 50_000, {"compute": 0.4}, None),
+        (900, 80, {"size": 24}, None),
+        (2000, 80, {"size": 24}, []),
+    ],
 )
 def test_a_job_takes_the_native_passes_that_it_was_given_as_torch_counts_them(
-    trained, stripes, monkeypatch, passes, num_images, target
+    trained, stripes, monkeypatch, passes, num_images, target, classes
 ):
     monkeypatch.setattr("vitpe.adaptation.schedule._VIEWS_PER_ROUND", 32)
     monkeypatch.setattr("vitpe.adaptation.schedule.choose_trainable", lambda *_: choose_trainable(num_images, 1))
@@ -52,7 +58,7 @@ def test_a_job_takes_the_native_passes_that_it_was_given_as_torch_counts_them(
     monkeypatch.setattr("vitpe.adaptation.start.should_crop", lambda *_: False)
     # The last block skips the tokens that the head does not read, and that saving is not counted.
     monkeypatch.setattr("vitpe.models.attention.can_run_prefix_only", lambda *_: False)
-    source = vitpe.load(trained)
+    source = vitpe.load(trained, classes=classes)
     with FlopCounterMode(display=False) as native:
         source(torch.zeros(1, 3, 16, 16))
     with FlopCounterMode(display=False) as job:

@@ -69,6 +69,26 @@ def test_the_search_the_training_and_the_final_score_share_no_image(trained, uns
     assert final["verdict"] == "holds"
 
 
+def test_within_does_not_judge_a_size_by_images_that_the_source_has_learned(trained, stripes, monkeypatch):
+    compute_validation_set = ValidationSet.compute
+    names = []
+
+    def record_names(teacher, split, *args, **kwargs):
+        names.append({split.images.name(index) for index in range(len(split))})
+        return compute_validation_set(teacher, split, *args, **kwargs)
+
+    monkeypatch.setattr(ValidationSet, "compute", record_names)
+    model = vitpe.adapt(trained, within=100, steps=20)
+    searched, scored = names
+    assert searched | scored <= {str(path) for path in stripes.glob("val/*/*.png")}
+    assert not searched & scored
+    assert model.provenance.history["adapted"]["images"] == 96
+    assert vitpe.evaluate(model, sizes=[model.size], methods="timm").native.n == 60 - len(searched)
+
+    with pytest.raises(ValueError, match="images that are new to the model"):
+        vitpe.adapt(trained, stripes / "train", within=100, steps=1)
+
+
 def test_without_labels_the_score_is_called_an_estimate_and_few_images_prove_nothing(cli, trained, unseen_stripes):
     Path("photos").mkdir()
     for path in unseen_stripes.glob("*/*.png"):
@@ -121,7 +141,7 @@ def test_every_candidate_is_smaller_and_costs_what_the_search_says(rows, columns
 
 def test_with_labels_the_search_measures_each_loss(trained, monkeypatch):
     monkeypatch.setattr("vitpe.adaptation.validation.expected_accuracy_loss", lambda outputs, *_: torch.ones(1))
-    estimated = vitpe.adapt(trained, within=2, steps=1, labels=False, data={"limit_val": 1})
+    estimated = vitpe.adapt(trained, within=2, steps=1, labels=False)
     measured = vitpe.adapt(trained, within=2, steps=1)
     assert {candidate["loss"] for candidate in estimated.provenance.history["adapted"]["candidates"]} == {100}
     results = measured.provenance.history["adapted"]

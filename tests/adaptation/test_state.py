@@ -43,7 +43,8 @@ def test_the_keys_of_plan_json(trained, monkeypatch):
     assert_keys(
         plan,
         """
-        move held scored agreement closeness candidates uses_labels allows_crops teacher setup_passes timetable budget
+        move held scored agreement closeness candidates uses_labels allows_crops teacher setup_passes
+        validates_on_test timetable budget
         """,
     )
     assert_keys(plan["move"], "size kernel span temperature patch")

@@ -89,7 +89,7 @@ def test_calibration_finds_a_planted_span_and_nearly_its_outputs(span, temperatu
     def squared_error(resize):
         return (infer(resize_model(model, resize), images, hardware) - target.outputs).square().mean()
 
-    chosen = Calibrator(model, split, hardware, native=target).choose((16, 16))
+    chosen = Calibrator(model, split, hardware, native_outputs=target.outputs).choose((16, 16))
     assert chosen.span == planted.span
     assert squared_error(chosen) < 0.1 * squared_error(initial_resize(model, (16, 16)))
 

@@ -16,7 +16,14 @@ from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.distill import DistillationResult, distill
 from vitpe.adaptation.report import PAGE, card_score, require_within_budget, summary_lines, write_adaptation_page
 from vitpe.adaptation.search import affordable_grids
-from vitpe.adaptation.splits import AdaptSplits, read_splits, require_enough_images, shuffle_splits
+from vitpe.adaptation.splits import (
+    AdaptSplits,
+    has_learned,
+    read_splits,
+    require_enough_images,
+    shuffle_splits,
+    validate_on_test_images,
+)
 from vitpe.adaptation.start import choose_start, passes_after_training, read_validation_set
 from vitpe.adaptation.state import (
     SUBFOLDER,
@@ -27,7 +34,7 @@ from vitpe.adaptation.state import (
     load_state,
 )
 from vitpe.adaptation.student import TrainableWeights, training_flops
-from vitpe.adaptation.validation import ValidationSet, check_labels, final_score
+from vitpe.adaptation.validation import ValidationSet, check_labels, final_score, passes_per_image
 from vitpe.checkpoints import native
 from vitpe.checkpoints.folder import read_json
 from vitpe.checkpoints.load import ModelLike, open_source
@@ -191,11 +198,17 @@ def run_adaptation(
     logger.info(f"{source.report()}\nRunning on {hardware.description}, on the images of '{splits.train.name}'.")
     splits = shuffle_splits(splits)
     require_enough_images(splits, teacher, config.is_search)
+    if has_learned(teacher, splits.train):
+        needs_new_images = state.validates_on_test if state else config.within is not None
+        if needs_new_images:
+            splits = validate_on_test_images(splits, teacher)
+        else:
+            logger.info("The source has learned from these images, so its agreement on new ones will be lower.")
 
     val_set = read_validation_set(teacher.to(hardware.device), splits, config, state, hardware, limits)
     state = state or distributed.run_on_rank_zero(lambda: choose_start(val_set, splits, config, limits))
     initial = resize_model(teacher, state.resize)
-    train = splits.train.take(np.arange(state.num_val_images, len(splits.train)))
+    train = splits.without_held_out(state.num_val_images)
     logger.info(
         f"Starting from auto at {format_size(initial.size)} ({state.resize}). {len(val_set)} images are held out."
     )
@@ -205,9 +218,10 @@ def run_adaptation(
     with folder.resume_hint_on_failure():
         outcome = distill(initial, train, val_set, config, splits, state, folder.path, limits)
         results = _summarize(outcome, initial, len(train), val_set, config, state)
-        images_read = splits.train.take(np.arange(state.num_val_images + results.images))
+        images_read = train.take(np.arange(results.images))
+        record_as_learned(teacher, splits.held_out(state.num_val_images))
         record_as_learned(teacher, images_read)
-        results.images -= int((images_read.pixel_hashes[state.num_val_images :] == NO_HASH).sum())
+        results.images -= int((images_read.pixel_hashes == NO_HASH).sum())
         model = _add_final_scores(outcome.model, initial, val_set, splits, config, state, results)
 
         model.provenance = replace(
@@ -299,7 +313,8 @@ def _count_passes(initial: ViT, val_set: ValidationSet, state: AdaptState, steps
     teacher_size = state.teacher.size if state.teacher else source.size
     training = steps * schedule.batch_size * training_flops(initial, schedule.trainable)
     validation = math.ceil(steps / schedule.steps_per_epoch) * len(val_set) * forward_flops(initial, initial.size)
-    teaching = schedule.views_seen(steps) * forward_flops(source, teacher_size)
+    teacher_passes = schedule.views_seen(steps) * passes_per_image(source, val_set.dense_grid)
+    teaching = teacher_passes * forward_flops(source, teacher_size)
     flops = teaching + distributed.world_size() * (training + validation)
     return passes + flops / forward_flops(source, source.size)
 
@@ -351,7 +366,7 @@ def _test_set(val_set: ValidationSet, splits: AdaptSplits, max_images: int) -> V
         return None
     for message in messages:
         logger.info(message)
-    test_set = ValidationSet.compute(teacher, images, val_set.hardware, splits.config.workers, dense=False)
+    test_set = ValidationSet.compute(teacher, images, val_set.hardware, splits.config.workers)
     images.require_enough_readable(len(images) - len(test_set), splits.config.max_unreadable)
     return test_set
 

@@ -19,7 +19,7 @@ _MIN_CROWDED_SHARE_TO_MENTION = 0.3
 _AGREEMENT_DEFINITIONS = {
     "class": "the percentage of images that get the same class",
     "features": "100 times the mean cosine of the pooled features",
-    "patch features": "100 times the mean cosine of the patch features, region by region,",
+    "patch features": "100 times the mean cosine of the patch features",
 }
 _PLOTS = {
     "val_agreement": PlotText(

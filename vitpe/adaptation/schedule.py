@@ -117,8 +117,8 @@ def plan_distillation(
     Returns:
         The first round of targets, the schedule, and the budget that is left for the student.
     """
-    # From here on, a cost is counted in the teacher's forward passes, and is that of one rank.
-    teacher_flops = forward_flops(source, stream.teacher.size)
+    # From here on, a cost is counted in the teacher's views, and is that of one rank.
+    teacher_flops = stream.passes_per_view * forward_flops(source, stream.teacher.size)
     forward_cost = forward_flops(student, student.size) / teacher_flops
     max_cost = math.inf
     if limits.passes is not None:
@@ -188,7 +188,7 @@ def plan_distillation(
 
 @dataclass(frozen=True)
 class _BudgetShares:
-    """The rule for how many views the teacher computes. Costs are in its forward passes, and may be infinite.
+    """The rule for how many views the teacher computes. Costs are in such views, and may be infinite.
 
     Attributes:
         num_images: The training images of one rank.

@@ -7,7 +7,7 @@ from vitpe.errors import UserError
 from vitpe.evaluation.auto import initial_resize
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, with_patch_size
 from vitpe.models.vit import ViT, forward_flops
-from vitpe.sizes import Size, format_size
+from vitpe.sizes import Size, format_size, image_size
 
 # Adapting ViT-B wins back 31% to 47% of what auto loses.
 _RECOVERED_SHARE = 1 / 3
@@ -141,8 +141,3 @@ def compute_share(model: ViT, grid: Size, patch: Size) -> float:
     extra_pixels = patch[0] * patch[1] / (model.patch[0] * model.patch[1]) - 1
     extra_flops = 2 * grid[0] * grid[1] * model.adapter.patch_weight_numel * extra_pixels
     return (forward_flops(model, image_size(grid, model.patch)) + extra_flops) / forward_flops(model, model.size)
-
-
-def image_size(grid: Size, patch: Size) -> Size:
-    """Return the size in pixels of a grid of patches."""
-    return grid[0] * patch[0], grid[1] * patch[1]

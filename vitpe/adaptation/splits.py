@@ -2,23 +2,26 @@
 
 import itertools
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vitpe.adaptation.validation import MIN_VAL_IMAGES
 from vitpe.choices import ADAPT_MIN_IMAGES
 from vitpe.config.resolve import resolve_data
 from vitpe.data.classes import UnknownClassOrder, match_classes_to_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
+from vitpe.data.leakage import TooFewImagesToScore, without_leaks
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.readers.named import are_flip_invariant
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.data.value_range import require_decodable, require_unclipped
 from vitpe.errors import UserError
-from vitpe.evaluation.seen_images import infer_image_record
+from vitpe.evaluation.seen_images import find_model_leaks, infer_image_record
 from vitpe.models.vit import ViT
-from vitpe.utils.image_record import NO_HASH
+from vitpe.utils.image_record import NO_HASH, is_among
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 # Of a dataset with one split, what a search keeps for its final score.
 _TEST_SHARE = 0.2
 _MAX_UNREADABLE_LISTED = 10
+_NUM_IMAGES_CHECKED_FOR_LEARNING = 200
+_MAX_LEARNED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class AdaptSplits:
         test: Unseen images for the final score, if it needs any.
         class_outputs: The index of the model's output for each class of the data, or None if labels cannot be used.
         allows_flip: Whether the dataset or the model's classes are known to allow flips.
+        val: The images to hold out for validation, if those are not to be the first of `train`.
     """
 
     config: DataConfig
@@ -45,6 +51,16 @@ class AdaptSplits:
     test: Split | None
     class_outputs: list[int] | None
     allows_flip: bool
+    val: Split | None = None
+
+    def held_out(self, count: int) -> Split:
+        """Return up to so many validation images."""
+        images = self.val or self.train
+        return images.take(np.arange(min(count, len(images))))
+
+    def without_held_out(self, count: int) -> Split:
+        """Return the training images that are left if so many are held out."""
+        return self.train if self.val else self.train.take(np.arange(count, len(self.train)))
 
 
 def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> AdaptSplits:
@@ -102,6 +118,36 @@ def shuffle_splits(splits: AdaptSplits) -> AdaptSplits:
         return split.take(np.random.default_rng(splits.config.seed).permutation(len(split)))
 
     return replace(splits, train=shuffle(splits.train), test=shuffle(splits.test) if splits.test else None)
+
+
+def has_learned(teacher: ViT, shuffled: Split) -> bool:
+    """Return whether the teacher has learned from more than a few of these images, by its record."""
+    learned_hashes = teacher.provenance.images.learned_hashes()
+    if not len(learned_hashes):
+        return False
+    sample = shuffled.take(np.arange(min(len(shuffled), _NUM_IMAGES_CHECKED_FOR_LEARNING)))
+    is_learned = is_among(sample.content_hashes, learned_hashes) | is_among(sample.pixel_hashes, learned_hashes)
+    return bool(is_learned.mean() > _MAX_LEARNED_SHARE)
+
+
+def validate_on_test_images(splits: AdaptSplits, teacher: ViT) -> AdaptSplits:
+    """Take half of the test images for validation. Raises if too few of them are new to the teacher.
+
+    A model keeps its answers for the images that it has learned at far smaller sizes than for new ones. So those
+    cannot show what a size loses.
+    """
+    unseen = None
+    if splits.test:
+        with suppress(TooFewImagesToScore):
+            unseen, _ = without_leaks(splits.test, find_model_leaks("the model", teacher))
+    if unseen is None or len(unseen) < 2 * MIN_VAL_IMAGES:
+        raise UserError(
+            f"--within needs {2 * MIN_VAL_IMAGES} or more validation images that are new to the model. It has learned "
+            f"from those of '{splits.train.name}', and would seem to lose too little on them. Name other images with "
+            "--data.dataset, or use --compute or --size."
+        )
+    val_indices, test_indices = np.array_split(np.arange(len(unseen)), 2)
+    return replace(splits, val=unseen.take(val_indices), test=unseen.take(test_indices))
 
 
 def require_enough_images(splits: AdaptSplits, teacher: ViT, is_search: bool) -> None:

@@ -4,20 +4,18 @@ import itertools
 import logging
 import time
 
-import numpy as np
-
 from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.data import should_crop
 from vitpe.adaptation.schedule import default_batch_size, expected_passes
-from vitpe.adaptation.search import affordable_grids, image_size, search
+from vitpe.adaptation.search import affordable_grids, search
 from vitpe.adaptation.splits import AdaptSplits
 from vitpe.adaptation.state import AdaptConfig, AdaptState
-from vitpe.adaptation.validation import MIN_VAL_IMAGES, ValidationSet, mean_percent
+from vitpe.adaptation.validation import MIN_VAL_IMAGES, ValidationSet, mean_percent, passes_per_image
 from vitpe.errors import UserError
 from vitpe.evaluation.inference import is_for_patch_features
 from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, with_patch_size
 from vitpe.models.vit import ViT, forward_flops, relative_cost
-from vitpe.sizes import Size, patch_grid
+from vitpe.sizes import Size, image_size, patch_grid
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
 
@@ -53,28 +51,30 @@ _MIN_LABEL_KAPPA = 0.2
 def read_validation_set(
     source: ViT, splits: AdaptSplits, config: AdaptConfig, state: AdaptState | None, hardware: Hardware, limits: Limits
 ) -> ValidationSet:
-    """Hold out the first training images: as many as before for a resumed job, and else a share of the budget."""
-    dense = False
+    """Hold out some images: as many as before for a resumed job, and else a share of the budget."""
+    dense_grid = None
     compute = _EXPECTED_SEARCH_COMPUTE
     if config.size is not None:
         size = _size_at_native_patch(source, config.size, config.patch)
-        dense = is_for_patch_features(source, size)
+        if is_for_patch_features(source, size):
+            dense_grid = source.grid_at(size)
         compute = forward_flops(source, size) / forward_flops(source, source.size)
 
     image_share = _SEARCH_VAL_SHARE if config.is_search else _VAL_IMAGE_SHARE
     budget_share = _SEARCH_VAL_SHARE if config.is_search else _VAL_BUDGET_SHARE
-    native_share = budget_share / (1 + _EXPECTED_VALIDATIONS * compute)
+    teacher_passes = passes_per_image(source, dense_grid)
+    teacher_share = budget_share * teacher_passes / (teacher_passes + _EXPECTED_VALIDATIONS * compute)
     max_images = min(round(image_share * len(splits.train)), _MAX_VAL_IMAGES)
     if limits.passes is not None:
-        max_images = min(max_images, round(native_share * limits.passes))
+        max_images = min(max_images, round(teacher_share * limits.passes / teacher_passes))
     max_images = max(max_images, MIN_VAL_IMAGES)
     max_seconds = None
     if state is not None:
         max_images = state.num_val_images
     elif limits.deadline is not None:
-        max_seconds = native_share * (limits.deadline - time.monotonic())
-    images = splits.train.take(np.arange(max_images))
-    return ValidationSet.compute(source, images, hardware, splits.config.workers, dense, max_seconds)
+        max_seconds = teacher_share * (limits.deadline - time.monotonic())
+    images = splits.held_out(max_images)
+    return ValidationSet.compute(source, images, hardware, splits.config.workers, dense_grid, max_seconds)
 
 
 def choose_start(val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfig, limits: Limits) -> AdaptState:
@@ -103,7 +103,7 @@ def choose_start(val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfi
     if config.steps is not None:
         batch_size = config.batch_size or default_batch_size(initial, val_set.hardware.device)
         passes = min(passes, expected_passes(source, initial, config.steps * batch_size))
-    num_images = len(splits.train) - val_set.num_drawn
+    num_images = len(splits.without_held_out(val_set.num_drawn))
     teacher = choose_teacher(val_set, initial, similarity, num_images, distributed.world_size() * passes)
     allows_crops = should_crop(val_set, similarity, splits.config.seed)
     return AdaptState(
@@ -117,6 +117,7 @@ def choose_start(val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfi
         allows_crops=allows_crops,
         teacher=teacher,
         setup_passes=val_set.passes,
+        validates_on_test=splits.val is not None,
     )
 
 
@@ -152,7 +153,7 @@ def _should_use_labels(val_set: ValidationSet, splits: AdaptSplits, asked: bool 
     """Return whether to learn from the labels. Unless they are asked for, the source has to show that they fit it."""
     if asked is False:
         return False
-    if splits.class_outputs is None or not splits.train.has_labels:
+    if splits.class_outputs is None or not (splits.train.has_labels and val_set.split.has_labels):
         if asked:
             raise UserError("The images have no labels that name the model's classes. Leave labels out.")
         return False

@@ -107,7 +107,7 @@ class AdaptState:
 
     Attributes:
         resize: How the student starts.
-        num_val_images: How many of the shuffled training images are held out for validation.
+        num_val_images: How many of the shuffled images are held out for validation.
         num_test_images: How many unseen images give the final score.
         agreement: That of "timm" and "auto" with the teacher on the validation images, in percent.
         similarity: That of "auto", which training has to beat.
@@ -116,6 +116,7 @@ class AdaptState:
         allows_crops: Whether a crop of an image keeps the teacher's output nearly enough.
         teacher: How the source is resized to teach, or None if it teaches at its native size.
         setup_passes: The native passes that all these choices took.
+        validates_on_test: The validation images are test images, since the source has learned the training ones.
         schedule: None until the teacher has computed its first targets.
         budget: What is left for the student after that.
     """
@@ -130,6 +131,7 @@ class AdaptState:
     allows_crops: bool = True
     teacher: ResizeSpec | None = None
     setup_passes: float = 0.0
+    validates_on_test: bool = False
     schedule: DistillationSchedule | None = None
     budget: Budget | None = None
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitpe.adaptation.class_targets import label_targets, log_probabilities
+from vitpe.adaptation.validation import passes_per_image
 from vitpe.data.augment import draw_crop_boxes
 from vitpe.data.cache import preload_bytes
 from vitpe.data.config import AugmentConfig, DataConfig
@@ -17,6 +18,7 @@ from vitpe.data.eval_batches import EvalBatches, EvalTransform, read_batches
 from vitpe.data.resize import crop_batch, resize_batch
 from vitpe.data.split import Split
 from vitpe.evaluation.inference import coarser_grid, inference_batch_size, pool_to_grid, tokens_to_feature_map
+from vitpe.evaluation.windows import average_over_windows
 from vitpe.models.vit import ViT
 from vitpe.sizes import Size
 from vitpe.utils import distributed
@@ -129,7 +131,7 @@ class TargetStream:
         split: The training images of all ranks.
         config: The seed, the workers and the memory limit.
         hardware: Where the teacher runs.
-        dense: As for `forward_activations`.
+        dense: The student learns patch features, which the teacher gives for windows of its larger images.
         flip: Whether images may be flipped.
         class_outputs: The index of the model's output for each class of the data, or None to use no labels.
     """
@@ -159,9 +161,13 @@ class TargetStream:
         margin = 1 if dense else _CROP_MARGIN
         scale = max(1, margin * student.size[0] / height, margin * student.size[1] / width)
         self.view_size = (math.ceil(scale * height), math.ceil(scale * width))
-        # Tokens up to twice as fine as the student's are enough to place a crop.
         rows, columns = student.grid_at(student.size)
-        self.grid = coarser_grid(teacher.grid_at(teacher.size), (2 * rows + 2, 2 * columns + 2))
+        if dense:
+            self.grid = (rows, columns)
+        else:
+            # Tokens up to twice as fine as the student's are enough to place a crop.
+            self.grid = coarser_grid(teacher.grid_at(teacher.size), (2 * rows + 2, 2 * columns + 2))
+        self.passes_per_view = passes_per_image(teacher, self.grid if dense else None)
 
     def compute(
         self, first_view: int, num_views: int, is_enough: Callable[[int], bool] | None = None
@@ -249,11 +255,16 @@ class TargetStream:
         return [view.round().clamp(0, 255).byte() for view in views], labels
 
     @torch.no_grad()
-    def _targets(self, teacher_images: Tensor, images: Tensor, labels: Tensor | None) -> TeacherTargets:
-        chunks = teacher_images.split(inference_batch_size(self.teacher, self.hardware))
+    def _run_teacher(self, images: Tensor) -> Activations:
+        chunks = images.split(inference_batch_size(self.teacher, self.hardware))
         with self.hardware.autocast():
             activations = [forward_activations(self.teacher, chunk, self.dense) for chunk in chunks]
-        outputs, features, tokens = map(torch.cat, zip(*activations, strict=True))
+        return Activations(*map(torch.cat, zip(*activations, strict=True)))
+
+    def _targets(self, teacher_images: Tensor, images: Tensor, labels: Tensor | None) -> TeacherTargets:
+        outputs, features, tokens = self._run_teacher(teacher_images)
+        if self.dense:
+            tokens = average_over_windows(self.teacher, images, self.grid, lambda crop: self._run_teacher(crop).tokens)
         classes = outputs[:, :0]
         if self.teacher.classes:
             classes = log_probabilities(outputs, self.teacher.spec).exp()

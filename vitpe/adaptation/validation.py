@@ -23,9 +23,10 @@ from vitpe.evaluation.metrics import (
 )
 from vitpe.evaluation.results import Difference
 from vitpe.evaluation.selection import Verdict
+from vitpe.evaluation.windows import infer_in_windows, window_corners
 from vitpe.models.resize import ResizeSpec
 from vitpe.models.vit import ViT, forward_flops, relative_cost
-from vitpe.sizes import Size
+from vitpe.sizes import Size, image_size
 from vitpe.utils import distributed
 from vitpe.utils.hardware import Hardware
 
@@ -60,9 +61,9 @@ class ValidationSet:
     """Held-out images, with the teacher's outputs for them at its native size.
 
     Attributes:
-        dense: Patch features are compared, and not logits or pooled features.
+        dense_grid: If patch features are compared, and not logits or pooled features, the student's grid.
         num_drawn: How many images were drawn for it, readable or not.
-        seconds_per_image: The teacher's pace, on the slowest rank.
+        seconds_per_image: The time of a native pass, on the slowest rank.
         passes: What this rank has computed on these images so far, in native passes.
     """
 
@@ -70,12 +71,12 @@ class ValidationSet:
     split: Split
     teacher_output: ModelOutput
     hardware: Hardware
-    dense: bool
+    dense_grid: Size | None
     num_drawn: int
     seconds_per_image: float
 
     def __post_init__(self) -> None:
-        self.passes = float(len(self))
+        self.passes = float(len(self) * passes_per_image(self.teacher, self.dense_grid))
         self._cached_images: dict[Size, Tensor] = {}
 
     @classmethod
@@ -85,28 +86,37 @@ class ValidationSet:
         split: Split,
         hardware: Hardware,
         num_workers: int | None,
-        dense: bool,
+        dense_grid: Size | None = None,
         max_seconds: float | None = None,
     ) -> Self:
         """Run the teacher on a split's first images, for up to `max_seconds`. Every rank reads the same ones."""
         batch_size = min(inference_batch_size(teacher, hardware), _MAX_BATCH_SIZE)
-        batches = EvalBatches(split, [EvalTransform(teacher.size, teacher.preprocessing)], batch_size)
+        sizes = [teacher.size, image_size(dense_grid, teacher.patch)] if dense_grid else [teacher.size]
+        batches = EvalBatches(split, [EvalTransform(size, teacher.preprocessing) for size in sizes], batch_size)
         start_time = time.monotonic()
         indices: list[int] = []
         outputs = []
         num_drawn = len(split)
         for batch in read_batches(batches, "Reading held-out images", num_workers, hardware.device):
             indices += batch.indices.tolist()
-            outputs.append(infer_with_patches(teacher, batch.views[0], hardware, _feature_grid(teacher, dense)))
+            output = infer_with_patches(teacher, batch.views[0], hardware, (1, 1))
+            if dense_grid:
+                output = output._replace(patches=infer_in_windows(teacher, batch.views[1], dense_grid, hardware))
+            outputs.append(output)
             is_late = max_seconds is not None and time.monotonic() - start_time > max_seconds
             if distributed.all_reduce_max(int(is_late and len(indices) >= MIN_VAL_IMAGES)):
                 num_drawn = indices[-1] + 1
                 break
 
         teacher_output = ModelOutput(*map(torch.cat, zip(*outputs, strict=True)))
-        local_pace = max(time.monotonic() - start_time, 1e-6) / len(indices)
+        local_pace = max(time.monotonic() - start_time, 1e-6) / len(indices) / passes_per_image(teacher, dense_grid)
         pace = max(distributed.all_gather(local_pace))
-        return cls(teacher, split.take(np.array(indices)), teacher_output, hardware, dense, num_drawn, pace)
+        return cls(teacher, split.take(np.array(indices)), teacher_output, hardware, dense_grid, num_drawn, pace)
+
+    @property
+    def dense(self) -> bool:
+        """Whether patch features are compared."""
+        return self.dense_grid is not None
 
     def __len__(self) -> int:
         return len(self.split)
@@ -120,8 +130,8 @@ class ValidationSet:
     def calibrate(self, size: Size) -> ResizeSpec:
         """Return `auto`'s resize to a size, calibrated on the first images."""
         count = min(len(self), _MAX_CALIBRATION_IMAGES)
-        teacher_output = ModelOutput(*(tensor[:count] for tensor in self.teacher_output))
-        calibrator = Calibrator(self.teacher, self.split.take(np.arange(count)), self.hardware, teacher_output)
+        outputs = self.teacher_output.outputs[:count]
+        calibrator = Calibrator(self.teacher, self.split.take(np.arange(count)), self.hardware, outputs)
         resize = calibrator.choose(size)
         self.passes += calibrator.flops / forward_flops(self.teacher, self.teacher.size)
         return resize
@@ -133,8 +143,7 @@ class ValidationSet:
 
     def evaluate(self, model: ViT) -> ValidationMetrics:
         """Run a model at its own size, and compare its outputs with the teacher's."""
-        grid = _feature_grid(self.teacher, self.dense)
-        output = infer_with_patches(model, self.images(model.size), self.hardware, grid)
+        output = infer_with_patches(model, self.images(model.size), self.hardware, self.dense_grid or (1, 1))
         self.passes += len(self) * relative_cost(model, self.teacher)
         if self.dense:
             cosines = patch_agreement(output.patches, self.teacher_output.patches)
@@ -149,9 +158,9 @@ class ValidationSet:
         )
 
 
-def _feature_grid(teacher: ViT, dense: bool) -> Size:
-    """Return the finest grid on which patch features are kept."""
-    return teacher.grid_at(teacher.size) if dense else (1, 1)
+def passes_per_image(teacher: ViT, dense_grid: Size | None) -> int:
+    """Return how often the teacher runs for one image: on the whole of it and, for patch features, on each window."""
+    return 1 + len(window_corners(teacher, dense_grid)) if dense_grid else 1
 
 
 @dataclass

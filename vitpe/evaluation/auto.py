@@ -19,8 +19,9 @@ from vitpe.data.in_memory import dataset_name, to_dataset_setting
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.split import Split
 from vitpe.errors import UserError
-from vitpe.evaluation.inference import ModelOutput, feature_extractor, infer, infer_with_patches, is_for_patch_features
+from vitpe.evaluation.inference import feature_extractor, infer, infer_with_patches, is_for_patch_features
 from vitpe.evaluation.metrics import output_similarity, patch_agreement
+from vitpe.evaluation.windows import infer_in_windows, window_corners
 from vitpe.models.resize import ResizeSpec, plan_resize, plan_span_resize, resize_model
 from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size, SizeLike, parse_size
@@ -84,18 +85,18 @@ class Calibrator:
         model: The model at its native size.
         split: A few dozen images, which need no labels.
         hardware: The device and precision to run at.
-        native: The model's outputs on those images at its native size, if they are known already.
+        native_outputs: The model's outputs on those images at its native size, if they are known already.
 
     Attributes:
         flops: The operations of all the candidates that it has run.
     """
 
-    def __init__(self, model: ViT, split: Split, hardware: Hardware, native: ModelOutput | None = None) -> None:
+    def __init__(self, model: ViT, split: Split, hardware: Hardware, native_outputs: Tensor | None = None) -> None:
         self.model = model
         self.split = split
         self.hardware = hardware
         self.flops = 0
-        self._native = native
+        self._native_outputs = native_outputs
 
     def choose(self, size: Size) -> ResizeSpec:
         """Return the best resize to this size. Plain `timm` interpolation is kept unless it is clearly beaten."""
@@ -115,24 +116,29 @@ class Calibrator:
     def _make_objective(self, size: Size) -> Callable[[ResizeSpec], Tensor]:
         """Return a cached function from a resize to each image's similarity with the native outputs."""
         model = self.model
-        native_grid = model.grid_at(model.size)
-        if self._native is None:
-            self._native = infer_with_patches(model, self._read_images(model.spec.size), self.hardware, native_grid)
-
+        images = self._read_images(size)
         # The split may be in order of class, so a smaller sample is spread over all of it.
-        num_available = len(self._native.outputs)
-        num_images = min(_num_images_per_candidate(model, size), num_available)
-        indices = torch.linspace(0, num_available - 1, num_images).round().long()
-        images = self._read_images(size)[indices]
-        native = ModelOutput(self._native.outputs[indices], self._native.patches[indices])
+        num_images = min(_num_images_per_candidate(model, size), len(images))
+        indices = torch.linspace(0, len(images) - 1, num_images).round().long()
+        images = images[indices]
+
+        dense = is_for_patch_features(model, size)
+        grid = model.grid_at(size) if dense else (1, 1)
+        if dense:
+            targets = infer_in_windows(model, images, grid, self.hardware)
+            self.flops += num_images * len(window_corners(model, grid)) * forward_flops(model, model.size)
+        else:
+            if self._native_outputs is None:
+                self._native_outputs = infer(model, self._read_images(model.spec.size), self.hardware)
+            targets = self._native_outputs[indices]
 
         @cache
         def similarity_to_native(resize: ResizeSpec) -> Tensor:
-            resized = infer_with_patches(resize_model(model, resize), images, self.hardware, native_grid)
-            self.flops += len(images) * forward_flops(model, size)
-            if is_for_patch_features(model, size):
-                return patch_agreement(resized.patches, native.patches)
-            return output_similarity(resized.outputs, native.outputs, are_logits=bool(model.spec.classes))
+            resized = infer_with_patches(resize_model(model, resize), images, self.hardware, grid)
+            self.flops += num_images * forward_flops(model, size)
+            if dense:
+                return patch_agreement(resized.patches, targets)
+            return output_similarity(resized.outputs, targets, are_logits=bool(model.spec.classes))
 
         return similarity_to_native
 
