@@ -12,6 +12,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [style.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -1,4 +1,4 @@
-"""Measure GPT-2's perplexity on a text that is longer than its position table, by each method of going past its end.
+"""Measure GPT-2's perplexity on a text that is longer than its position embedding, by each way past its end.
 
     python scripts/long_text_perplexity.py alice.txt
 

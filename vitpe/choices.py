@@ -4,7 +4,7 @@ from typing import Literal
 
 from vitpe.errors import UserError, did_you_mean
 
-# How a learned position table is initialised.
+# How a learned position embedding is initialised.
 TableInit = Literal["normal", "sincos"]
 # How a factorised table joins its row and column embeddings.
 CombineMode = Literal["concat", "sum"]
@@ -23,7 +23,7 @@ ADAPT_MINUTES = 9.4
 # The fewest images that `adapt` accepts.
 ADAPT_MIN_IMAGES = 48
 
-# The methods that resize a position table.
+# The methods that resize a position embedding.
 METHODS = ("timm", "bicubic", "dino", "torchvision", "big_vision", "bilinear_aa", "nearest", "crop")
 # Some NaFlex models use this one. It is accepted by name, and left out of `all`.
 UNLISTED_METHODS = ("bilinear",)
@@ -34,7 +34,7 @@ ALL_METHODS = (*METHODS, *MODEL_METHODS)
 PROBE_METHOD = "probe"
 
 # What each method does, as the reports explain it.
-_STRETCHES = "Stretches the position table to the new grid of patches"
+_STRETCHES = "Stretches the position embedding to the new grid of patches"
 METHOD_DESCRIPTIONS = {
     "timm": f"{_STRETCHES}, as the timm library does (bicubic, antialiased).",
     "bicubic": f"{_STRETCHES}, as transformers does (bicubic).",
@@ -44,7 +44,7 @@ METHOD_DESCRIPTIONS = {
     "bilinear_aa": f"{_STRETCHES} (bilinear, antialiased).",
     "bilinear": f"{_STRETCHES} (bilinear).",
     "nearest": f"{_STRETCHES}, by repeating or dropping its rows.",
-    "crop": "Keeps the centre of the position table, and drops the rest.",
+    "crop": "Keeps the centre of the position embedding, and drops the rest.",
     "auto": "Chooses a point between stretching and cropping the table (the span), and how sharp attention is (the "
     "temperature). It needs no labels and no training.",
     "patch": "Resizes the patches and keeps their number, so it costs the native compute at every size.",

@@ -85,7 +85,7 @@ def test_text_and_speech_tables_are_counted_as_transformers_counts(kind, no_page
 )
 def test_a_model_with_no_table_says_so_without_its_weights(cli, config):
     config().save_pretrained("model")
-    assert "no absolute position table" in cli.refusal("inspect", "model")
+    assert "no absolute position embedding" in cli.refusal("inspect", "model")
 
 
 @pytest.mark.plots
@@ -162,4 +162,4 @@ def test_only_a_learned_table_has_parameters_and_untrained_rows(
 
 def test_a_run_with_no_table_is_refused(cli, train):
     train("--model.position", "none", "--trainer.max_steps", 1)
-    assert "no absolute position table" in cli.refusal("inspect", "run")
+    assert "no absolute position embedding" in cli.refusal("inspect", "run")

@@ -1,4 +1,4 @@
-"""Loading a position table into a stock timm model."""
+"""Loading a position embedding into a stock timm model."""
 
 import pytest
 import timm
@@ -152,7 +152,7 @@ def test_a_tensor_on_a_grid_and_a_vitpe_state_dict_bring_their_grids():
         (torch.zeros(2, 8, 32), r"shape \[2, 8, 32\]"),
         (torch.full((17, 32), torch.nan), "not finite"),
         (torch.zeros(9, 32), "with or without some prefix rows"),
-        ({"weight": torch.zeros(17, 32)}, "holds no position table"),
+        ({"weight": torch.zeros(17, 32)}, "holds no position embedding"),
         ([1, 2], "not a list"),
     ],
 )

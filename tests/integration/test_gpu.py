@@ -162,7 +162,7 @@ def test_scores_in_mixed_precision_are_near_the_cpus(cli, trained):
     assert losses("gpu") == pytest.approx(losses("cpu"), rel=0.05)
 
 
-# Position tables
+# Position embeddings
 
 
 @pytest.mark.parametrize("method", [method for method in vitpe.position.METHODS if method != "crop"])

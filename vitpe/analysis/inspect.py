@@ -1,4 +1,4 @@
-"""`vitpe inspect`: read a source's position tables, measure them, and write table.json and report.html.
+"""`vitpe inspect`: read a source's position embeddings, measure them, and write table.json and report.html.
 
 The source is a vision model, or one of transformers' text and speech models. Its blocks' weights are counted, but
 never read.
@@ -40,7 +40,7 @@ _MAX_AXIS_LENGTH = 8_192
 
 
 class SequenceLayout(NamedTuple):
-    """Where one of transformers' text or speech models keeps a position table.
+    """Where one of transformers' text or speech models keeps a position embedding.
 
     Attributes:
         table_key: The end of the table's key.
@@ -81,7 +81,7 @@ _TIED_BIAS_KEY = re.compile(r"(predictions|lm_head)\.decoder\.bias$")
 def inspect(
     source: str, *, out: str | None = None, size: SizeLike | None = None, model: Settings | None = None
 ) -> tuple[list[Inspection], Path]:
-    """Measure what a source's position tables have learned, and write table.json and report.html.
+    """Measure what a source's position embeddings have learned, and write table.json and report.html.
 
     Args:
         source: Any SOURCE, or the id or folder of a text or speech model.
@@ -153,7 +153,7 @@ def _read_vision_table(source: Source) -> StoredTable:
     model = source.model
     table = model.position
     if table is None:
-        raise UserError(f"{source.name} has no absolute position table to inspect: {model.no_table_reason}.")
+        raise UserError(f"{source.name} has no absolute position embedding to inspect: {model.no_table_reason}.")
     num_parameters = sum(parameter.numel() for parameter in table.parameters())
 
     model_settings = source.recipe["model"] if source.recipe else {}
@@ -190,14 +190,14 @@ def _check_has_sequence_table(name: str, folder: Folder) -> None:
     if relative_settings or model_type in _RELATIVE_MODEL_TYPES:
         evidence = f" (its config sets {relative_settings[0]})" if relative_settings else ""
         raise UserError(
-            f"{folder.location} has no absolute position table to inspect: "
+            f"{folder.location} has no absolute position embedding to inspect: "
             f"this '{model_type}' model applies position in "
             f"attention{evidence}."
         )
     if model_type not in SEQUENCE_LAYOUTS:
         raise UserError(
-            f"{name} is a '{model_type}' model. It has no absolute position table, or one in a layout that vitpe does "
-            f"not know. It reads timm's ViTs, and transformers' {', '.join([*VISION_TYPES, *SEQUENCE_LAYOUTS])}."
+            f"{name} is a '{model_type}' model. It has no absolute position embedding, or one in a layout that vitpe "
+            f"does not know. It reads timm's ViTs, and transformers' {', '.join([*VISION_TYPES, *SEQUENCE_LAYOUTS])}."
         )
 
 
@@ -229,7 +229,7 @@ def _read_sequence_tables(folder: Folder) -> list[StoredTable]:
         )
         tables.append(table)
     if not tables:
-        raise UserError(f"{folder.location} holds no position table under the name that transformers uses.")
+        raise UserError(f"{folder.location} holds no position embedding under the name that transformers uses.")
     return tables
 
 

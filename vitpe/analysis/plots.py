@@ -1,4 +1,4 @@
-"""Plots of a position table, for report.html."""
+"""Plots of a position embedding, for report.html."""
 
 import math
 from collections.abc import Mapping

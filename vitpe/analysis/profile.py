@@ -1,4 +1,4 @@
-"""Measuring one position table: `inspect_table`, and the types that it takes and returns."""
+"""Measuring one position embedding: `inspect_table`, and the types that it takes and returns."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _MAX_SEQUENCE_ANCHORS = 512
 
 @dataclass
 class StoredTable:
-    """A position table as it was read from a source, with what its model says about it.
+    """A position embedding as it was read from a source, with what its model says about it.
 
     Attributes:
         name: Its kind, or its key in the weights file.

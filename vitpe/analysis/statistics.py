@@ -1,4 +1,4 @@
-"""Statistics of a position table: similarity between positions, spectra, unusual rows, and scale.
+"""Statistics of a position embedding: similarity between positions, spectra, unusual rows, and scale.
 
 `cells` is always the table without its prefix rows, as `[*grid, D]`.
 """

@@ -10,5 +10,5 @@ Start with `read_source` in `load.py`. It finds out what a SOURCE is, and calls 
 - `state_dict/`: files that other training code saved.
 
 Every reader makes a `ModelSpec` and a state dict, and ends in `build_source` in `source.py`. `pos_embed.py` loads and
-saves a position table without the rest of its model.
+saves a position embedding without the rest of its model.
 """

@@ -1,4 +1,4 @@
-"""Load a position table into a stock timm model, and save one to a file, without the rest of its model."""
+"""Load a position embedding into a stock timm model, and save one to a file, without the rest of its model."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def load_table(
     *,
     grid: SizeLike | None = None,
 ) -> None:
-    """Copy a source's position table into a timm model, in place, resampled to that model's grid.
+    """Copy a source's position embedding into a timm model, in place, resampled to that model's grid.
 
     A prefix row is copied where both sides have one for the same token. The model keeps its other prefix rows.
 
@@ -155,7 +155,7 @@ def _locate_torch_file(source: str | os.PathLike[str]) -> Path | None:
 
 def _table_from_vit(model: ViT, grid: Size | None = None) -> PosEmbedTable:
     if model.position is None:
-        raise UserError(f"The source has no position table: {model.no_table_reason}.")
+        raise UserError(f"The source has no position embedding: {model.no_table_reason}.")
     prefix_tokens = prefix_row_names(model.adapter.prefix_tokens())[: model.num_prefix_rows]
     return PosEmbedTable(model.position(grid).detach(), grid or model.position.grid, prefix_tokens, model.spec.method)
 
@@ -173,7 +173,7 @@ def _table_from_state(
     """
     rows = find_table(state)
     if rows is None:
-        raise UserError(f"{origin} holds no position table (pos_embed).")
+        raise UserError(f"{origin} holds no position embedding (pos_embed).")
     has_table_shape = rows.ndim == 2 or (rows.ndim in (3, 4) and len(rows) == 1)
     if not has_table_shape or not rows.numel():
         raise UserError(

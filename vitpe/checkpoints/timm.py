@@ -140,7 +140,7 @@ def spec_from_timm_model(
     """Return the spec of a stock timm model, without its head.
 
     Args:
-        timm_model: The model, from which the patch and the position table are read.
+        timm_model: The model, from which the patch and the position embedding are read.
         name: Its architecture.
         args: timm's arguments for it.
         size: Its input size, which is rounded down to a multiple of the patch.

@@ -84,7 +84,7 @@ def convert_to_timm(
     converted = convert(state, config)
     converted.custom_head_keys = custom_head_keys
     if "pos_embed" not in converted.state:
-        raise UserError(f"{origin} holds no position table under the names that transformers uses.")
+        raise UserError(f"{origin} holds no position embedding under the names that transformers uses.")
     if without_blocks:  # Before the layers are fused, which would read them.
         converted.state = blocks_to_meta(converted.state)
     _fuse_qkv(converted.state)

@@ -103,7 +103,7 @@ def _inference_args(model: ViT) -> dict[str, Any]:
 
 
 def _embedding_args(model: ViT) -> dict[str, Any]:
-    """Return the timm arguments for the position table and the input channels, which `spec.args` does not hold."""
+    """Return the timm arguments for the position embedding and the input channels, which `spec.args` does not hold."""
     args = dict(model.adapter.stock_args(model.position, model.grid_at(model.size)))
     if model.channels != 3:
         args["in_chans"] = model.channels

@@ -29,7 +29,7 @@ _FIRST_MLP_WEIGHT = re.compile(r"mlp\.fc1(_g|_x)?\.weight$")
 
 
 class PositionLayout(NamedTuple):
-    """A stock timm model's patch size and position table. The fields mean what they do in `ModelSpec`."""
+    """A stock timm model's patch size and position embedding. The fields mean what they do in `ModelSpec`."""
 
     patch: Size
     grid: Size | None
@@ -59,7 +59,7 @@ class RemovedPosEmbed:
 
 
 class Adapter:
-    """Base class of the adapters. It removes the backbone's position table, and exposes its other parts.
+    """Base class of the adapters. It removes the backbone's position embedding, and exposes its other parts.
 
     A "stock" model is a plain timm model, which still has its table. A subclass overrides what its timm class does
     differently.
@@ -242,7 +242,7 @@ class Adapter:
         return embeddings.flatten(1, 2) if embeddings.ndim == 4 else embeddings
 
     def before_blocks(self, tokens: Tensor) -> Tensor:
-        """Apply timm's layers between the position table and the first block: dropout, patch dropout and a norm."""
+        """Apply timm's layers between the position embedding and the first block: dropout, patch dropout and a norm."""
         tokens = self._pos_drop(tokens)
         patch_drop = self.backbone.patch_drop
         if isinstance(patch_drop, PatchDropoutWithIndices):

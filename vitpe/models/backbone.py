@@ -1,4 +1,4 @@
-"""Plain timm models: building one from a name and arguments, and finding the position table in one."""
+"""Plain timm models: building one from a name and arguments, and finding the position embedding in one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -135,13 +135,13 @@ def refuse_windowed(name: str) -> None:
     candidates = [name.lower(), *name.lower().split("_")]
     if any(candidate.startswith(_WINDOWED_FAMILIES) for candidate in candidates):
         raise UserError(
-            f"{name} attends within windows. Stretching its position table breaks the table's periodic pattern, "
+            f"{name} attends within windows. Stretching its position embedding breaks its periodic pattern, "
             "so vitpe takes only models with global attention, such as vit_small_patch16_224."
         )
 
 
 class PosEmbedTable(NamedTuple):
-    """A position table in timm's layout, with what `load_table` needs to resample it.
+    """A position embedding in timm's layout, with what `load_table` needs to resample it.
 
     Attributes:
         rows: `[1, num_prefix_rows + H*W, D]`.
@@ -182,7 +182,7 @@ def get_pos_embed_parameter(timm_model: Any) -> nn.Parameter:
     module = getattr(timm_model, "embeds", timm_model)
     parameter = getattr(module, "pos_embed", None)
     if not isinstance(parameter, nn.Parameter):
-        raise UserError(f"{timm_model_name(timm_model)} has no learned absolute position table (pos_embed).")
+        raise UserError(f"{timm_model_name(timm_model)} has no learned absolute position embedding (pos_embed).")
     return parameter
 
 

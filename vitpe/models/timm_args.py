@@ -24,7 +24,7 @@ _LAYER_SCALE_INIT = 1e-5
 
 
 def read_args(timm_model: Any) -> Args:
-    """Return every argument that the layers show, apart from those of the input and the position table."""
+    """Return every argument that the layers show, apart from those of the input and the position embedding."""
     args = _embedding_args(timm_model) | _block_args(timm_model) | {"drop_rate": timm_model.head_drop.p}
     return _accepted(timm_model, args) | read_depth_args(timm_model) | read_pool_args(timm_model)
 

@@ -1,4 +1,4 @@
-"""The `ViT` module: a timm backbone, plus a position table that is resampled to each batch's grid."""
+"""The `ViT` module: a timm backbone, plus a position embedding that is resampled to each batch's grid."""
 
 import copy
 import json
@@ -72,7 +72,7 @@ class ViT(nn.Module):
 
         Args:
             spec: The architecture, size, position scheme, preprocessing and classes.
-            table_init: How the position table is initialised.
+            table_init: How the position embedding is initialised.
             table_scale: The new table's standard deviation or amplitude.
             relative_scale: Multiplies the relative scheme's initial frequencies, slopes or biases.
             timm_args: Arguments for timm that are not stored in the spec, such as `weight_init="skip"`.
@@ -233,7 +233,7 @@ class ViT(nn.Module):
         return tokens, collected
 
     def embed(self, images: Tensor, keep_indices: Tensor | None = None) -> Tensor:
-        """Return the first block's input: the prefix tokens and the patch embeddings, with the position table added."""
+        """Return the first block's input: the prefix and patch tokens, with the position embedding added."""
         if images.ndim != 4 or images.shape[1] != self.channels:
             raise UserError(f"The model takes images of shape [N, {self.channels}, H, W], not {list(images.shape)}.")
         grid = self.grid_at((images.shape[2], images.shape[3]))
@@ -599,7 +599,7 @@ def set_norm_eps(backbone: nn.Module, eps: float | None) -> None:
 
 
 def _create_table(spec: ModelSpec, adapter: Adapter, init: TableInit, scale: float | None) -> PositionTable | None:
-    """Create the position table that `spec.position` names."""
+    """Create the position embedding that `spec.position` names."""
     if spec.position == "none":
         return None
     assert spec.grid is not None

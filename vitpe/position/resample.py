@@ -1,4 +1,4 @@
-"""Resampling of a position table on its grid, by one small matrix per axis.
+"""Resampling of a position embedding on its grid, by one small matrix per axis.
 
 Unlike bicubic `F.interpolate`, a matrix product has a deterministic backward pass on CUDA.
 """
@@ -37,7 +37,7 @@ _DINO_OFFSET = 0.1
 def resize_table(
     table: Tensor, old_grid: Sequence[int], new_grid: Sequence[int], prefix: int = 0, method: str = "timm"
 ) -> Tensor:
-    """Resample a position table from one grid to another.
+    """Resample a position embedding from one grid to another.
 
     Args:
         table: `[1, prefix + H*W, D]` or `[prefix + H*W, D]`, with the grid's rows in raster order.

@@ -1,4 +1,4 @@
-"""Position tables on a grid of patches. Each is a function of the grid: call it with one to get the rows for it."""
+"""Position embeddings on a grid of patches. Each is a function of the grid: call it with one to get the rows for it."""
 
 from collections.abc import Sequence
 from typing import Any, Self

@@ -339,7 +339,7 @@ class EarlyStopping(callbacks.EarlyStopping):
 
 
 def table_statistics(model: ViT) -> dict[str, float]:
-    """Return the `TABLE_COLUMNS` of a model's position table, as `vitpe inspect` computes them."""
+    """Return the `TABLE_COLUMNS` of a model's position embedding, as `vitpe inspect` computes them."""
     grid = _table_grid(model)
     if grid is None:
         return {}

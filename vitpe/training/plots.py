@@ -1,4 +1,4 @@
-"""Plots of a run: its learning curves, and its position table taking shape."""
+"""Plots of a run: its learning curves, and its position embedding taking shape."""
 
 from typing import NamedTuple
 

@@ -105,7 +105,7 @@ def test_a_bare_rectangle_asks_for_its_grid():
     ("change", "message"),
     [
         (lambda state: {"weight": torch.zeros(2)}, "holds no ViT"),
-        (lambda state: {key: value for key, value in state.items() if key != "pos_embed"}, "no position table"),
+        (lambda state: {key: value for key, value in state.items() if key != "pos_embed"}, "no position embedding"),
         (lambda state: {key: value for key, value in state.items() if "blocks.1" not in key}, r"lacks blocks\.1"),
         (lambda state: state | {"blocks.2.norm1.weight": torch.ones(32)}, r"also holds blocks\.2"),
         (lambda state: state | {"norm.weight": torch.ones(3)}, r"another shape for norm\.weight"),

@@ -142,7 +142,7 @@ class TimmTrainArgs:
 
     @property
     def has_no_table(self) -> bool:
-        """Whether the model was built without a position table."""
+        """Whether the model was built without a position embedding."""
         return self._model_kwargs.get("pos_embed") in ("none", "")
 
     @property

@@ -263,7 +263,7 @@ def _read_backbone(
             f"It has no table to tell its size by. Unless it stores one, that is {format_size(size)}, as in timm."
         )
     else:
-        raise UserError(f"{path} holds no position table (pos_embed). vitpe needs the whole model.")
+        raise UserError(f"{path} holds no position embedding (pos_embed). vitpe needs the whole model.")
 
     if is_plain_vit:
         # With the probe on the file's grid, timm's filter converts DeiT III's and DINOv2's keys and resamples nothing.

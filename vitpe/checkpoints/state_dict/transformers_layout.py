@@ -150,7 +150,7 @@ def _infer_config(state: StateDict, architecture: Architecture, path: Path) -> t
 
     table = state.get("embeddings.position_embeddings", state.get("embeddings.position_embedding.weight"))
     if table is None:
-        raise UserError(f"{path} holds no position table under the names that transformers uses.")
+        raise UserError(f"{path} holds no position embedding under the names that transformers uses.")
     num_patches = table.shape[-2] - _NUM_PREFIX_ROWS.get(model_type, 1)
     grid, notes = infer_grid(num_patches, architecture.grid, path)
     block_matches = [re.match(r"(?:encoder\.)?layers?\.(\d+)\.", key) for key in state]

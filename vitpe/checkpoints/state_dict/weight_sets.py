@@ -142,7 +142,7 @@ class WeightSet:
 
 
 def find_weight_sets(content: Any) -> list[WeightSet]:
-    """Return the ViTs in a checkpoint, or if it has none, whatever has a position table."""
+    """Return the ViTs in a checkpoint, or if it has none, whatever has a position embedding."""
     tensors = list(iter_tensors(content))
     locations = _find_modules(tensors, _VIT_KEYS) or _find_modules(tensors, _TABLE_KEYS)
     weight_sets = [WeightSet(entry, prefix, role=_role(entry + prefix, content)) for entry, prefix in locations]
@@ -189,7 +189,7 @@ def iter_tensors(content: Any, entry: str = "", ancestor_ids: tuple[int, ...] = 
 
 
 def find_table(state: Mapping[str, Tensor]) -> Tensor | None:
-    """Return the position table of a state dict with timm's or torchvision's keys, if it has one."""
+    """Return the position embedding of a state dict with timm's or torchvision's keys, if it has one."""
     for key in _TABLE_KEYS:
         if key in state:
             return state[key]
