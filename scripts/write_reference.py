@@ -81,6 +81,7 @@ PUBLIC_MEMBERS = {
         "set_grad_checkpointing",
     ),
     "Results": ("save",),
+    "PredictionResults": ("top_classes",),
     "Classifier": ("forward", "compute_loss", "predict_step", "load_from_checkpoint"),
     "ImageDataModule": ("classes", "multi_label", "class_weights", "follow", "test_dataloader"),
 }

@@ -107,6 +107,26 @@ def test_unreadable_images_are_left_out_and_too_few_are_refused(cli, trained, st
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("command", ["adapt", "export"])
+def test_a_runs_folder_does_not_get_a_second_model(cli, trained, command):
+    shutil.copytree(trained, "run")
+    assert "already holds a run" in cli.refusal(command, "run", "--size", 8, "--out", "run")
+
+
+def test_a_mistyped_source_is_not_taken_for_the_jobs_own_folder(cli, trained):
+    shutil.copytree(trained, "runs/stripes")
+    assert "Did you mean runs/stripes? " in cli.refusal("adapt", "runs/stirpes", "--size", 8)
+
+
+def test_a_limit_that_comes_from_the_source_and_a_budget_with_no_step_are_named(cli, train):
+    train("--data.limit_train", 60)
+    outcome = cli("adapt", "run", "--size", 8, "--passes", 1)
+    assert "Using 60 of the 96 training images" in outcome.err
+    assert "no room for a training step" in outcome.out
+    cli("adapt", "run", "--size", 8, "--steps", 20, "--data.limit_train", "null", "--out", "all")
+    assert read_adaptation("all")["images"] == 80
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

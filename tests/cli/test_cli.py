@@ -166,3 +166,12 @@ def test_check_counts_and_names_every_bad_file(cli):
     assert "[red]a/empty.jpg" in outcome.out
     assert "half.png" in outcome.out
     assert "\x1b[2J" not in outcome.out
+
+
+def test_check_reads_a_test_split_beside_the_validation_split(cli):
+    write_stripes(Path("set"), counts=(("train", 2), ("val", 2), ("test", 2)))
+    assert "Every file can be read, in train, val, test." in cli("check", "set").out
+    Path("set/test/down/junk.jpg").write_text("junk")
+    outcome = cli.attempt("check", "set")
+    assert outcome.status == 1
+    assert "junk.jpg" in outcome.out

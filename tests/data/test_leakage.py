@@ -68,9 +68,9 @@ def test_check_and_train_report_what_would_spoil_a_score(cli, train, stripes):
     shutil.copy("set/train/plain/0.png", "set/train/across/stray.png")
 
     printed = cli("check", "set").out
-    assert "4 held-out images are among the training images" in printed
+    assert "training images too, which no score uses once they are trained on: 4" in printed
     assert "again.bmp is " in printed
-    assert "1 images each have more than one label" in printed
+    assert "images with more than one label: 1" in printed
     assert "stray.png (across)" in printed
     assert "4 of the 64 images of 'val' that are among the training images" in train("--data.dataset", "set").err
     assert "among the training images" in Path("run/report.html").read_text()

@@ -203,7 +203,7 @@ def run_adaptation(
         if needs_new_images:
             splits = validate_on_test_images(splits, teacher)
         else:
-            logger.info("The source has learned from these images, so its agreement on new ones will be lower.")
+            logger.info("The source has learned from these images, so agreement on them says little about new ones.")
 
     val_set = read_validation_set(teacher.to(hardware.device), splits, config, state, hardware, limits)
     state = state or distributed.run_on_rank_zero(lambda: choose_start(val_set, splits, config, limits))
@@ -396,7 +396,8 @@ def _require_no_changes(arguments: Settings, data_overrides: Settings) -> None:
 def _require_unused(folder: RunFolder) -> None:
     if (folder.path / ADAPT_STATE).exists():
         raise UserError(f"{folder.path} holds an unfinished job. Choose another --out. {folder.resume_hint()}")
-    require_absent(folder.path, _JOB_FILES)
+    # A run's checkpoint would be loaded in place of the export.
+    require_absent(folder.path, (*_JOB_FILES, LAST))
 
 
 def _require_own_export(out: Path) -> None:

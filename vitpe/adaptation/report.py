@@ -41,7 +41,10 @@ def format_results(results: AdaptResults) -> str:
     lines = []
     if results.candidates:
         lines.append(f"The search, before any training, on {results.held_out} held-out images:")
-        lines += [_render(_candidates_table(results)), ""]
+        lines.append(_render(_candidates_table(results)))
+        if results.within is not None:
+            lines.append("The choice counts on training to win back a third of the points.")
+        lines.append("")
     lines.append(f"{_agreement_heading(results)}, before and after {results.steps:,} steps:")
     table = Table(box=None, show_header=False)
     for name, agreement in results.agreement.items():
@@ -56,7 +59,7 @@ def _render(table: Table) -> str:
 
 def _candidates_table(results: AdaptResults) -> Table:
     table = Table(box=None)
-    for header in ("size", "patch", "compute", "expected loss", ""):
+    for header in ("size", "patch", "compute", "points lost", ""):
         table.add_column(header, justify="right")
     for candidate in results.candidates:
         is_chosen = (candidate.size, candidate.patch) == (results.size, results.patch)
@@ -95,9 +98,13 @@ def summary_lines(results: AdaptResults) -> list[str]:
         lines.append("The job was interrupted, and this is the best model so far.")
     elif results.less_accurate:
         lines.append("By the labels, training made the model less accurate than auto, so auto is kept.")
+    elif not results.steps:
+        lines.append("The budget left no room for a training step, so auto is kept. Give it more minutes or passes.")
     elif results.kept == "auto":
         lines.append("Training did not improve on auto. More images or more time may.")
-    if results.by_labels is not None:
+    elif results.agreement["adapted"] < results.agreement["auto"]:
+        lines.append("The adapted model is kept all the same, for its closer probabilities or its accuracy.")
+    if results.by_labels is not None and results.final is None:
         was_trained = results.kept != "auto" or results.less_accurate
         lines.append(_label_check_sentence(results.by_labels, was_trained))
     if results.final is not None:
@@ -133,7 +140,7 @@ def _final_score_sentence(final: FinalScore) -> str:
 def _budget_sentence(final: FinalScore, within: float | None) -> str:
     points = f"{within:g} points"
     if final.verdict == "unclear":
-        return f"They are too few to tell whether it is within {points}. Score more with vitpe eval."
+        return f"They are too few to tell whether it is within {points}. To score more, give vitpe eval both models."
     if final.measure == "estimated top-1":
         points += " by that estimate"
     if final.verdict == "holds" and final.measure == "estimated top-1":
@@ -167,8 +174,8 @@ def require_within_budget(results: AdaptResults, out: Path | None) -> None:
         return
     location = f" It is in {out} all the same." if out else ""
     raise UserError(
-        f"At {format_size(results.size)} the model changes by {final.change} points, so it is not within "
-        f"{results.within:g}.{location} Give it more images or minutes, or a larger --size."
+        f"At {format_size(results.size)} the model's score changes by {final.change} points, so it is not within "
+        f"{results.within:g}.{location} Give it more images or minutes, or name a larger --size in place of --within."
     )
 
 

@@ -79,7 +79,13 @@ def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> Adapt
     train = splits.train or splits.val
     assert train is not None
 
-    class_outputs = _class_outputs(splits, teacher, is_search)
+    if config.limit_train and config.limit_train < len(train) and "limit_train" not in data_settings:
+        logger.info(
+            f"Using {config.limit_train:,} of the {len(train):,} training images, as the source's run did. "
+            "For all of them, add --data.limit_train null."
+        )
+
+    class_outputs = _class_outputs(splits, teacher)
     test = splits.val if splits.train else None
     if not is_search and not (test and test.has_labels and class_outputs):
         test = None
@@ -92,8 +98,8 @@ def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> Adapt
     )
 
 
-def _class_outputs(splits: DatasetSplits, model: ViT, is_search: bool) -> list[int] | None:
-    """Match the data's classes to the model's outputs. Only a search, which must end in a score, says why it cannot."""
+def _class_outputs(splits: DatasetSplits, model: ViT) -> list[int] | None:
+    """Match the data's classes to the model's outputs, or say why the labels cannot be used."""
     has_labels = any(split.has_labels for split in (splits.train, splits.val) if split)
     if not (model.classes and has_labels):
         return None
@@ -103,8 +109,7 @@ def _class_outputs(splits: DatasetSplits, model: ViT, is_search: bool) -> list[i
         logger.info(f"The labels are not used. {error}")
         return None
     except UserError:
-        if is_search:
-            logger.info("The data's classes are not the model's, so its labels are not used.")
+        logger.info("The data's classes are not the model's, so its labels are not used.")
         return None
     for assumption in assumptions:
         logger.info(assumption)

@@ -204,7 +204,8 @@ def locate_source(name: str, architecture: Architecture) -> Location:
     # A mistyped run folder looks like a Hub id, but its parent exists.
     if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and not name.endswith(_WEIGHTS_SUFFIXES):
         return open_folder(name)
-    siblings = [str(entry) for entry in path.parent.glob("*")]
+    # The job's own output folder may be among them, and holds only its lock.
+    siblings = [str(entry) for entry in path.parent.glob("*") if entry.is_file() or any(entry.glob("[!.]*"))]
     raise UserError(
         f"There is no file, folder or timm model '{name}'.{did_you_mean(name, siblings + timm.list_models())} "
         "Give a run folder, a checkpoint, an exported folder, a timm name, or a Hugging Face id with its owner, "

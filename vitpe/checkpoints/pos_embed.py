@@ -53,7 +53,7 @@ def load_table(
     Args:
         timm_model: A timm model with an absolute table and global attention. It may be `features_only`, compiled or
             inside DDP.
-        source: A table as a tensor, a state dict, a model, a SOURCE, or a file from `vitpe export --table-only`.
+        source: A table as a tensor, a state dict, a model, a SOURCE, or a file from `vitpe export --table_only`.
         method: A resampling convention. By default, the source's own.
         grid: The grid of the source's table, for a tensor, state dict or file that does not store it.
     """

@@ -38,7 +38,7 @@ def run(arguments: list[str]) -> int:
 
 def build_parser() -> CommandParser:
     """Return the parser of `vitpe check`."""
-    parser = CommandParser("check", "DATA", __doc__)
+    parser = CommandParser("check", "DATASET", __doc__)
     parser.add("dataset", "Whatever data.dataset takes: a folder, a label file, shards, or a dataset's name or id.")
     unused_keys = [field.name for field in fields(DataConfig) if field.name not in _DATA_KEYS]
     parser.add_section(DataConfig, "data", skip=unused_keys)
@@ -55,12 +55,15 @@ def _print_summary(summary: "DatasetSummary") -> None:
         show(note)
 
     leaked = [f"{held_out} is {trained_on}" for held_out, trained_on in summary.shared]
-    _print_warning("held-out images are among the training images too, and will be left out of scores", leaked)
+    _print_warning("images to score that are training images too, which no score uses once they are trained on", leaked)
     conflicts = [", ".join(f"{name} ({label})" for label, name in copies.items()) for copies in summary.conflicts]
-    _print_warning("images each have more than one label", conflicts)
+    _print_warning("images with more than one label", conflicts)
 
     unreadable = [problem for split in summary.splits for problem in split.unreadable]
-    show(f"Unreadable files: {len(unreadable):,}" if unreadable else "Every file can be read.")
+    if unreadable:
+        show(f"Unreadable files: {len(unreadable):,}")
+    else:
+        show(f"Every file can be read, in {', '.join(split.name for split in summary.splits)}.")
     for problem in unreadable:
         show(f"  {problem}")
 
@@ -96,7 +99,7 @@ def _print_warning(problem: str, examples: list[str]) -> None:
     """Print a problem with its examples, if it has any. A terminal gets the first few, and a file gets them all."""
     if not examples:
         return
-    show(f"Warning: {len(examples):,} {problem}:")
+    show(f"Warning: {problem}: {len(examples):,}")
     shown = examples[:_MAX_EXAMPLES_ON_TERMINAL] if stdout.is_terminal else examples
     for example in shown:
         show(f"  {example}")

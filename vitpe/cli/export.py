@@ -36,7 +36,7 @@ def build_parser() -> CommandParser:
     method_help = METHOD_HELP.replace(", patch or rescale", " or patch")
     parser = CommandParser("export", "SOURCE --out FOLDER", __doc__)
     parser.add("source", SOURCE_HELP)
-    parser.add("--out", "The folder to write. With --table-only, a .safetensors file will do.", required=True)
+    parser.add("--out", "The folder to write. With --table_only, a .safetensors file will do.", required=True)
     parser.add("--format", "timm, onnx or transformers. By default, timm.")
     parser.add("--with_preprocessing", "For onnx: take a decoded image, and give probabilities.", action="store_true")
     parser.add("--size", f"{SIZE_HELP} By default, the source's native size.")

@@ -34,7 +34,7 @@ examples:
 _FINETUNE_DESCRIPTION = """Start from weights, with a new size, patch, dataset or head, and a fresh schedule.
 
 The defaults below are for weights from elsewhere. A run of vitpe's brings its own data and recipe, at a fifth of
-the learning rate. --print_config shows what a command comes to.
+the learning rate if it was trained from scratch. --print_config shows what a command comes to.
 
 examples:
   vitpe finetune runs/quickstart --size 48 --out runs/quickstart48

@@ -1,7 +1,7 @@
 """`vitpe check`: decode every image of a dataset, to count what is there and find what would spoil a score."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from vitpe.data.cache import decode_split
 from vitpe.data.config import DataConfig
 from vitpe.data.decode import AnyImage
-from vitpe.data.readers.dataset import read_dataset
+from vitpe.data.readers.dataset import read_dataset, read_test_split
 from vitpe.data.resize import resize_image
 from vitpe.data.split import DatasetSplits, Split
 from vitpe.data.value_range import value_warnings
+from vitpe.errors import UserError
 from vitpe.preprocessing import Decoding, Preprocessing
 from vitpe.sizes import Size
 from vitpe.utils.settings import Settings, build_config
@@ -75,14 +76,28 @@ class _ImageRef(NamedTuple):
 def check_dataset(dataset: str, *, data: Settings | None = None) -> DatasetSummary:
     """Read and summarise whatever `data.dataset` takes. `data` holds any other keys of a config's `data` section."""
     config = build_config(DataConfig, (data or {}) | {"dataset": dataset})
-    return summarize_dataset(read_dataset(config), config.preprocessing(Preprocessing()).decoding)
+    splits = read_dataset(config)
+    test = None
+    try:
+        test = read_test_split(config, splits.classes)
+    except UserError as error:
+        splits = replace(splits, notes=(*splits.notes, f"The test split cannot be scored. {error}"))
+    if test and splits.val and test.name == splits.val.name:
+        test = None
+    return summarize_dataset(splits, config.preprocessing(Preprocessing()).decoding, test)
 
 
-def summarize_dataset(splits: DatasetSplits, decoding: Decoding) -> DatasetSummary:
-    """Decode every image of a dataset, count them, and find the copies that leak or that disagree on their label."""
+def summarize_dataset(splits: DatasetSplits, decoding: Decoding, test: Split | None = None) -> DatasetSummary:
+    """Decode every image of a dataset, count them, and find the copies that leak or that disagree on their label.
+
+    Args:
+        splits: The training and validation splits.
+        decoding: How the images are decoded.
+        test: The labelled test split, if the dataset has one beside its validation split.
+    """
     summary = DatasetSummary(splits.classes, list(splits.notes))
     copies_by_hash: dict[int, list[_ImageRef]] = defaultdict(list)
-    for split in (splits.train, splits.val):
+    for split in (splits.train, splits.val, test):
         if not split:
             continue
         summary.notes += value_warnings(split, decoding)

@@ -30,7 +30,7 @@ from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.utils.atomic import atomic_dir
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware
-from vitpe.utils.run_folder import ADAPT_STATE, lock_dir, lock_file_for_writing
+from vitpe.utils.run_folder import ADAPT_STATE, LAST, lock_dir, lock_file_for_writing
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def export(
     export_format = get_format(format, with_preprocessing)
     if table_only and (export_format is not TIMM or score_on is not None):
         raise UserError(
-            "A table alone has one format, and no score. Leave out --table-only, or --format and --score_on."
+            "A table alone has one format, and no score. Leave out --table_only, or --format and --score_on."
         )
     _check_resize_options(method, span, temperature, calibrates=calibration is not None, table_only=table_only)
 
@@ -215,13 +215,14 @@ def _check_resize_options(
         raise UserError(f"--span, --temperature and --calibration do not apply to {method}. Leave --method out.")
     changes_other_weights = method in ("auto", "patch") or temperature is not None or calibrates
     if table_only and changes_other_weights:
-        raise UserError("auto and patch change more than the table. Leave out --table-only, or use another method.")
+        raise UserError("auto and patch change more than the table. Leave out --table_only, or use another method.")
 
 
 def _lock_output(out: str | os.PathLike[str], table_only: bool) -> AbstractContextManager[Path]:
     """Return a context manager that locks the export's folder, or the table's file, and yields its path."""
     if not table_only:
-        return lock_dir(out, (*MODEL_FILES, ADAPT_STATE))
+        # A run's checkpoint would be loaded in place of the export.
+        return lock_dir(out, (*MODEL_FILES, ADAPT_STATE, LAST))
     table_path = Path(out)
     if table_path.suffix != ".safetensors":
         table_path = table_path / TABLE_FILE

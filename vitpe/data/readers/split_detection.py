@@ -83,7 +83,7 @@ def choose_train_and_val(names: Iterable[str], prefer_test: bool) -> tuple[str |
 
 def unused_split_notes(unused: Sequence[str], origin: Path | str) -> list[str]:
     """Return a note that names the splits or folders that are not used, if there are any."""
-    return [f"Not used, in {origin}: {first_few(unused)}."] if unused else []
+    return [f"Not used for training or validation: {first_few(unused)}, in {origin}."] if unused else []
 
 
 # Split, fold and group columns
