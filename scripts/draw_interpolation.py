@@ -24,7 +24,7 @@ def main() -> None:
 
     model = vitpe.load(options.source)
     native_grid = model.grid_at(model.size)
-    pos_embed = vitpe.to_timm(model).pos_embed.detach()[0, model.num_prefix_rows :]
+    pos_embed = vitpe.to_timm(model).state_dict()["pos_embed"][0, model.num_prefix_rows :]
     channel = pos_embed[:, [int(pos_embed.var(dim=0).argmax())]]
     low, high = torch.aminmax(channel)
 

@@ -79,9 +79,10 @@ def read_splits(teacher: ViT, data_settings: Settings, is_search: bool) -> Adapt
     train = splits.train or splits.val
     assert train is not None
 
-    if config.limit_train and config.limit_train < len(train) and "limit_train" not in data_settings:
+    num_stored = len(stored.train or train)
+    if config.limit_train and config.limit_train < num_stored and "limit_train" not in data_settings:
         logger.info(
-            f"Using {config.limit_train:,} of the {len(train):,} training images, as the source's run did. "
+            f"Using {config.limit_train:,} of the {num_stored:,} training images, as the source's run did. "
             "For all of them, add --data.limit_train null."
         )
 
