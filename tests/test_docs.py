@@ -35,15 +35,14 @@ SHORTENING_FLAGS = {
     "train": FEW_STEPS,
     "compare": FEW_STEPS,
     "adapt": ["--steps", "2"],
-    "benchmark.py": ["--steps", "20", "--rounds", "1", "--batch_size", "8"],
     "benchmark_loader.py": ["--rounds", "1"],
 }
 SHORTER_NUMBERS = {
     "max_epochs=3": "max_epochs=1",
     "minutes=2": "steps=2",
-    "40000": "160",
     "10000": "140",
     "2500": "120",
+    "1000": "100",
 }
 CLASSES = ("1", "2", "3")
 
@@ -116,9 +115,7 @@ def run_line(line, cli, monkeypatch):
     name = Path(arguments[0]).name
     if "--resume" not in arguments:
         arguments += SHORTENING_FLAGS.get(name, [])
-    if name == "benchmark.py":
-        subprocess.run([sys.executable, ROOT / arguments[0], *arguments[1:]], check=True)
-    elif program == "python":
+    if program == "python":
         monkeypatch.setattr(sys, "argv", arguments)
         runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
     elif "--trainer.devices" in arguments:
@@ -144,8 +141,6 @@ def create_stand_ins(monkeypatch):
     for name in ("imagenet-50k", "imagenet-val", "unlabelled"):
         (images / name).rename(name)
     Image.open(images / "test/1/0.png").save(images / "test/1/image_06743.jpg")
-    shutil.copytree("unlabelled", "skewed")
-    shutil.copytree(images, "cifar10-png")
     monkeypatch.setattr(named, "_download_and_extract", lambda *_: images)
     for split in ("train", "test"):
         write_street_scenes(Path("CamVid"), split, sorted(images.glob("train/*/*.png"))[:60])
