@@ -136,7 +136,7 @@ def create_stand_ins(monkeypatch):
     vitpe.export(tiny_vit(**tiny | {"patch_size": 14, "classes": ()}), "facebook/dinov2-small")
 
     # One set of images is cut into the others, so that none has an image of another.
-    counts = [("train", 32), ("valid", 8), ("test", 2), ("imagenet-50k", 20), ("imagenet-val", 8), ("unlabelled", 20)]
+    counts = [("train", 32), ("valid", 16), ("test", 2), ("imagenet-50k", 20), ("imagenet-val", 8), ("unlabelled", 20)]
     images = write_stripes(Path("published/flowers").absolute(), CLASSES, counts, side=48)
     for name in ("imagenet-50k", "imagenet-val", "unlabelled"):
         (images / name).rename(name)

@@ -131,7 +131,7 @@ def _final_score_sentence(final: FinalScore) -> str:
     if final.measure == "estimated top-1":
         return (
             f"{images}, top-1 changes by an estimated {final.change} points. With no labels, that rests on the model's "
-            "own confidence, and is good to about 2 points or a third of the loss, on images like these. "
+            "own confidence, and can be over twice the true loss. Give it labelled images to measure that. "
             f"It cannot fall by more than the {100 - final.agreement:.1f}% whose class changes."
         )
     return f"{images}, the features' cosine changes by {final.change} points."

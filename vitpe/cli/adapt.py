@@ -68,8 +68,7 @@ def build_parser() -> CommandParser:
     parser.add("--compute", "Search for the best model at this share of the native compute, such as 0.33.", type=float)
     parser.add("--patch", "With --size, a new patch size.", common=False)
     parser.add("--out", "The folder to write. By default, a new one under runs/.")
-    minutes_help = f"The time to take, by default at most {ADAPT_MINUTES}. Of several limits, the nearest counts."
-    parser.add("--minutes", minutes_help, type=float)
+    parser.add("--minutes", f"The time to take. By default at most {ADAPT_MINUTES}.", type=float)
     parser.add("--passes", "In place of a time, the compute to take, in native forward passes.", type=float)
     parser.add("--steps", "In place of a time, the training steps to take.", type=int, common=False)
     parser.add("--no_labels", "Do not learn from the images' labels.", action="store_true", common=False)
