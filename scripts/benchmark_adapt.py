@@ -19,12 +19,11 @@ from benchmark_latency import load_in_timm, measure
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.evaluation.intervals import accuracy_interval
+from vitpe.evaluation.recommend import RECOVERY_SETTINGS
 from vitpe.models.vit import ViT, forward_flops
 from vitpe.utils.hardware import choose_hardware
 from vitpe.utils.run_folder import ADAPT_STATE
 
-# Of a change of size this large, these win back more than finetune's defaults, which are for a gentler change.
-FINETUNE_SETTINGS = {"optim.lr": 1e-4, "optim.layer_decay": 0.9, "augment.crop_scale": 0.8, "tune": "all"}
 FINETUNE_BATCH_SIZE = 48
 # A forward and a backward pass with every weight free, in forward passes.
 FINETUNE_STEP_COST = 3
@@ -74,7 +73,8 @@ def finetune(source: ViT, folder: Path, size: int, passes: int, options: argpars
     step_flops = FINETUNE_STEP_COST * FINETUNE_BATCH_SIZE * forward_flops(source, (size, size))
     steps = int(passes * forward_flops(source, source.size) / step_flops)
     if not folder.exists():
-        settings = FINETUNE_SETTINGS | {
+        settings = RECOVERY_SETTINGS | {
+            "tune": "all",
             "size": size,
             "data.dataset": options.train,
             "data.batch_size": FINETUNE_BATCH_SIZE,

@@ -35,12 +35,13 @@ SHORTENING_FLAGS = {
     "train": FEW_STEPS,
     "compare": FEW_STEPS,
     "adapt": ["--steps", "2"],
-    "benchmark_loader.py": ["--rounds", "1"],
+    "benchmark_loader.py": ["--rounds", "1", "--images", "64"],
 }
 SHORTER_NUMBERS = {
     "max_epochs=3": "max_epochs=1",
     "minutes=2": "steps=2",
     "10000": "140",
+    "4400": "130",
     "2500": "120",
     "1000": "100",
 }

@@ -42,6 +42,18 @@ def sweep_with_errors(trained, monkeypatch):
     return evaluate
 
 
+@pytest.mark.parametrize(("min_labels", "command"), [(97, "adapt"), (96, "finetune")])
+def test_a_loss_is_met_by_finetune_only_with_many_labels(sweep_with_errors, monkeypatch, min_labels, command):
+    monkeypatch.setattr("vitpe.evaluation.recommend._MIN_LABELS_FOR_FINETUNE", min_labels)
+    assert re.match(rf"Next: vitpe {command} \S+ --size 8$", sweep_with_errors(30, 30).recommendation[-1])
+
+
+def test_finetune_is_not_advised_on_data_that_lacks_a_class(cli, trained, monkeypatch):
+    monkeypatch.setattr("vitpe.evaluation.recommend._MIN_LABELS_FOR_FINETUNE", 1)
+    flags = ["--sizes", 4, "--methods", "timm", "--data.classes", "[across, down]"]
+    assert "Next: vitpe adapt" in cli("eval", trained, *flags).out
+
+
 @pytest.mark.parametrize(("crop_errors", "method", "score"), [(25, "timm", "50.0"), (12, "crop", "80.0")])
 def test_the_verdict_the_tables_and_the_maps_name_one_method(sweep_with_errors, crop_errors, method, score):
     results = sweep_with_errors(30, crop_errors)

@@ -190,6 +190,14 @@ def test_the_suggested_adapt_runs_as_it_is_printed(cli, bare_weights):
     cli(*command, "--steps", 1)
 
 
+def test_the_suggested_finetune_runs_as_it_is_printed_with_a_higher_learning_rate(cli, bare_weights, monkeypatch):
+    monkeypatch.setattr("vitpe.evaluation.recommend._MIN_LABELS_FOR_FINETUNE", 96)
+    command = suggested_command(cli("eval", *bare_weights, "--sizes", 8).out)
+    assert command[0] == "finetune"
+    cli(*command, "--trainer.max_steps", 1, "--out", "tuned")
+    assert vitpe.load("tuned").provenance.recipe["optim"]["lr"] == 1e-4
+
+
 def test_the_suggested_eval_runs_as_it_is_printed_and_scores_more_images(cli, trained):
     command = suggested_command(cli("eval", trained, "--sizes", 12, "--methods", "timm", "--data.limit_val", 9).out)
     assert command[0] == "eval"

@@ -215,6 +215,9 @@ def score_models(
     else:
         results.classes = len(splits.classes) or None
 
+    labels_per_class = []
+    if splits.train and splits.train.has_labels:
+        labels_per_class = splits.train.class_counts(len(splits.classes)).tolist()
     advice = recommend(results)
     next_step = suggest_next_step(
         advice,
@@ -223,6 +226,7 @@ def score_models(
         context,
         is_val_limited=is_val_limited,
         num_train_images=len(splits.train or val),
+        labels_per_class=labels_per_class,
     )
     results.recommendation = [*advice.lines, next_step]
     if error_analysis and distributed.rank() == 0:

@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,12 @@ from vitpe.utils.settings import Settings, flatten
 
 # With no estimate of how many images would settle a verdict, the suggested command scores this many times the images.
 _DEFAULT_IMAGES_MULTIPLE = 10
+# With this many labelled images, fine-tuning gains more than `adapt` for the same compute. See the benchmarks page.
+_MIN_LABELS_FOR_FINETUNE = 1_000
+_MIN_LABELS_PER_CLASS = 10
+# What a pretrained model needs to win back a large loss. `finetune`'s defaults are for a gentler change.
+RECOVERY_SETTINGS: Settings = {"optim.lr": 1e-4, "optim.layer_decay": 0.9, "augment.crop_scale": 0.8}
+_RECOVERY_SAMPLES = 6_000
 # Data settings that `vitpe adapt` has no use for.
 _SCORING_ONLY_KEYS = ("limit_val", "batch_size", "balance", "cache", "cache_side")
 
@@ -233,6 +240,7 @@ def suggest_next_step(
     *,
     is_val_limited: bool,
     num_train_images: int,
+    labels_per_class: Sequence[int],
 ) -> str:
     """Return the line that ends the advice: a command, or a Python call, that exports, trains or scores more images.
 
@@ -245,6 +253,7 @@ def suggest_next_step(
         context: What a command has to repeat.
         is_val_limited: Whether `data.limit_val` left images unscored.
         num_train_images: How many images there are to learn from.
+        labels_per_class: The training images of each of the data's classes. It is empty without labels.
     """
     if is_near_chance(results.native, results.chance):
         return "Train the model further, or check that the labels and the preprocessing are those that it learned."
@@ -268,7 +277,7 @@ def suggest_next_step(
     elif verdict == "unclear":
         step = _evaluation_step(row, results.native.source, num_images, context, as_python)
     elif verdict == "loses":
-        step = _training_step(row, model, num_train_images, context, as_python)
+        step = _training_step(row, model, num_train_images, labels_per_class, context, as_python)
     elif row.method == PROBE_METHOD:
         step = _probe_step({"size": size}, context, as_python)
     elif row.size == model.size and row.source in context.exported:
@@ -298,16 +307,29 @@ def _evaluation_step(row: Row, reference: str, num_images: int, context: Command
     return context.format_command("eval", [reference, row.source], flags, omit=["limit_val"])
 
 
-def _training_step(row: Row, model: ViT, num_train_images: int, context: CommandContext, as_python: bool) -> str:
+def _training_step(
+    row: Row, model: ViT, num_images: int, labels_per_class: Sequence[int], context: CommandContext, as_python: bool
+) -> str:
     size = format_size(row.size)
-    can_adapt = model.relative is None and num_train_images >= ADAPT_MIN_IMAGES and row.size != model.size
-    if can_adapt:
+    num_labels = sum(labels_per_class)
+    # Fine-tuning forgets the classes that the data lacks.
+    has_every_class = row.scored_by == "head" and sum(count > 0 for count in labels_per_class) >= len(model.classes)
+    min_labels = max(_MIN_LABELS_FOR_FINETUNE, _MIN_LABELS_PER_CLASS * len(model.classes))
+    has_enough_labels = has_every_class and num_labels >= min_labels
+    can_adapt = model.relative is None and num_images >= ADAPT_MIN_IMAGES and row.size != model.size
+    if can_adapt and not has_enough_labels:
         if as_python:
             return f"vitpe.adapt(model, data, size='{size}')"
         return context.format_command("adapt", [row.source], ["--size", size], omit=_SCORING_ONLY_KEYS)
+
+    settings: Settings = {"size": size}
+    recipe = model.provenance.recipe
+    has_own_optimizer = recipe and (not recipe["source"] or recipe["optim"]["name"] != "adamw")
+    if has_enough_labels and not has_own_optimizer:
+        settings |= RECOVERY_SETTINGS | {"trainer.max_epochs": math.ceil(_RECOVERY_SAMPLES / num_labels)}
     if as_python:
-        return f"vitpe.finetune(model, {{'size': '{size}'}})"
-    return context.format_command("finetune", [row.source], ["--size", size], omit=["native_size"])
+        return f"vitpe.finetune(model, {settings!r})"
+    return context.format_command("finetune", [row.source], _as_flags(settings), omit=["native_size"])
 
 
 def _export_step(row: Row, model: ViT, context: CommandContext, as_python: bool) -> str:
