@@ -18,6 +18,8 @@ from benchmark_latency import load_in_timm, measure
 
 import vitpe
 from vitpe.cli.allocator import keep_freed_memory
+from vitpe.data.config import DataConfig
+from vitpe.data.readers.dataset import read_dataset
 from vitpe.evaluation.intervals import accuracy_interval
 from vitpe.evaluation.recommend import RECOVERY_SETTINGS
 from vitpe.models.vit import ViT, forward_flops
@@ -78,13 +80,15 @@ def finetune(source: ViT, folder: Path, size: int, passes: int, options: argpars
             "size": size,
             "data.dataset": options.train,
             "data.batch_size": FINETUNE_BATCH_SIZE,
-            "data.holdout": 0.02,
             "data.limit_val": 100,
             "trainer.max_steps": steps,
             "trainer.max_epochs": 100,
             "trainer.precision": options.precision,
             "sweep.sizes": [size],
         }
+        splits = read_dataset(DataConfig(dataset=options.train))
+        if not (splits.train and splits.val):
+            settings["data.holdout"] = 0.02
         with tempfile.TemporaryDirectory() as run_folder:
             vitpe.export(vitpe.finetune(options.source, settings | {"out": run_folder}).model, folder)
     return f"{passes:,} passes, {steps * FINETUNE_BATCH_SIZE:,} samples"

@@ -65,7 +65,7 @@ def test_a_heif_photo_is_read_upright_or_the_extra_is_named(monkeypatch):
     assert np.abs(np.array(decode_image("a.HEIC")).astype(int) - upright).mean() < 4
 
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(UnreadableImage, match=r"vitpe\[images]"):
+    with pytest.raises(UnreadableImage, match=r'pip install "\.\[images]"'):
         decode_image("a.HEIC")
 
 

@@ -112,7 +112,9 @@ def test_scoring_images_that_were_learned_leaves_them_out_and_gives_their_count(
 
 
 def test_images_that_adapt_learned_from_are_recorded(cli, trained, stripes):
-    cli("adapt", trained, "--size", 8, "--steps", 2, "--data.dataset", stripes / "val", "--out", "small")
+    # Two small batches leave some of the images unread, and so to be scored.
+    flags = ["--steps", 2, "--data.batch_size", 4, "--data.dataset", stripes / "val"]
+    cli("adapt", trained, "--size", 8, *flags, "--out", "small")
     cli("eval", "small", "--sizes", 8, "--methods", "timm", "--out", "report")
     assert "of the 60 images of 'val'" in leak_notes("report")
 
