@@ -1,5 +1,6 @@
 """What a sweep recommends where the right answer is known, and the commands that it suggests."""
 
+import ast
 import json
 import re
 import shlex
@@ -196,6 +197,17 @@ def test_the_suggested_finetune_runs_as_it_is_printed_with_a_higher_learning_rat
     assert command[0] == "finetune"
     cli(*command, "--trainer.max_steps", 1, "--out", "tuned")
     assert vitpe.load("tuned").provenance.recipe["optim"]["lr"] == 1e-4
+
+
+def test_the_suggested_python_finetune_names_the_data_for_a_model_with_no_recipe(trained, stripes, monkeypatch):
+    monkeypatch.setattr("vitpe.evaluation.recommend._MIN_LABELS_FOR_FINETUNE", 96)
+    vitpe.export(trained, "published")
+    model = vitpe.load("published")
+    results = vitpe.evaluate(model, {"dataset": stripes, "crop_pct": 1}, sizes=[8])
+    call = re.search(r"^Next: vitpe.finetune\(model, (.*)\)", str(results), re.MULTILINE)
+    settings = ast.literal_eval(call[1])
+    assert settings["data.dataset"] == str(stripes)
+    assert vitpe.finetune(model, settings | {"trainer.max_steps": 1}).model.size == (8, 8)
 
 
 def test_the_suggested_eval_runs_as_it_is_printed_and_scores_more_images(cli, trained):

@@ -295,7 +295,11 @@ def _probe_step(changes: Settings, context: CommandContext, as_python: bool) -> 
             settings.setdefault(key, value)
     if context.probe_source and not as_python and all(map(_is_plain, settings.values())):
         return shlex.join(["vitpe", "finetune", context.probe_source, *_as_flags(settings)])
-    source = repr(context.probe_source) if context.probe_source else "model"
+    return _finetune_call(repr(context.probe_source) if context.probe_source else "model", settings)
+
+
+def _finetune_call(source: str, settings: Settings) -> str:
+    """Return a Python call of `finetune`, with an ellipsis for each setting that cannot be typed."""
     entries = [f"{key!r}: {repr(value) if _is_plain(value) else '...'}" for key, value in settings.items()]
     return f"vitpe.finetune({source}, {{{', '.join(entries)}}})"
 
@@ -328,7 +332,8 @@ def _training_step(
     if has_enough_labels and not has_own_optimizer:
         settings |= RECOVERY_SETTINGS | {"trainer.max_epochs": math.ceil(_RECOVERY_SAMPLES / num_labels)}
     if as_python:
-        return f"vitpe.finetune(model, {settings!r})"
+        data_overrides = flatten({"data": context.overrides.get("data", {})})
+        return _finetune_call("model", settings | {key: value for key, value in data_overrides if value is not None})
     return context.format_command("finetune", [row.source], _as_flags(settings), omit=["native_size"])
 
 
