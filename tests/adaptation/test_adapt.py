@@ -113,6 +113,10 @@ def test_a_runs_folder_does_not_get_a_second_model(cli, trained, command):
     assert "already holds a run" in cli.refusal(command, "run", "--size", 8, "--out", "run")
 
 
+def test_flip_with_no_flip_is_refused(cli, trained):
+    assert "--flip or --no_flip" in cli.refusal("adapt", trained, "--size", 8, "--flip", "--no_flip")
+
+
 def test_a_mistyped_source_is_not_taken_for_the_jobs_own_folder(cli, trained):
     shutil.copytree(trained, "runs/stripes")
     assert "Did you mean runs/stripes? " in cli.refusal("adapt", "runs/stirpes", "--size", 8)

@@ -18,6 +18,7 @@ from vitpe.choices import ADAPT_MINUTES
 from vitpe.cli.allocator import keep_freed_memory
 from vitpe.cli.parser import NATIVE_SIZE_HELP, SIZE_HELP, SOURCE_HELP, CommandParser
 from vitpe.data.config import CACHE_KEYS, DataConfig
+from vitpe.errors import UserError
 from vitpe.sizes import format_size, parse_size
 from vitpe.utils.atomic import unused_folder
 from vitpe.utils.console import show
@@ -38,6 +39,8 @@ def run(arguments: list[str]) -> None:
             name += f"_{format_size(parse_size(options['size']))}"
         options["out"] = unused_folder(f"runs/{name}")
     if options.pop("no_flip", False):
+        if options.get("flip"):
+            raise UserError("Give --flip or --no_flip, and not both.")
         options["flip"] = False
     if options.pop("no_labels", False):
         options["labels"] = False
