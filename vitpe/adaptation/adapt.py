@@ -213,7 +213,7 @@ def run_adaptation(
         f"Starting from auto at {format_size(initial.size)} ({state.resize}). {len(val_set)} images are held out."
     )
     closing_passes = passes_after_training(initial, val_set, state)
-    limits = limits.without(state.setup_passes + closing_passes, seconds=closing_passes * val_set.seconds_per_image)
+    limits = limits.without(state.setup_passes + closing_passes, seconds=closing_passes * val_set.seconds_per_pass)
 
     with folder.resume_hint_on_failure():
         outcome = distill(initial, train, val_set, config, splits, state, folder.path, limits)
@@ -396,8 +396,7 @@ def _require_no_changes(arguments: Settings, data_overrides: Settings) -> None:
 def _require_unused(folder: RunFolder) -> None:
     if (folder.path / ADAPT_STATE).exists():
         raise UserError(f"{folder.path} holds an unfinished job. Choose another --out. {folder.resume_hint()}")
-    # A run's checkpoint would be loaded in place of the export.
-    require_absent(folder.path, (*_JOB_FILES, LAST))
+    require_absent(folder.path, _JOB_FILES)
 
 
 def _require_own_export(out: Path) -> None:

@@ -13,7 +13,7 @@ from vitpe.config.resolve import resolve_data
 from vitpe.data.classes import UnknownClassOrder, match_classes_to_outputs
 from vitpe.data.config import DataConfig
 from vitpe.data.holdout import choose_splits
-from vitpe.data.leakage import TooFewImagesToScore, without_leaks
+from vitpe.data.leakage import TooFewImagesToScore, matches_hashes, without_leaks
 from vitpe.data.readers.dataset import read_images
 from vitpe.data.readers.named import are_flip_invariant
 from vitpe.data.split import DatasetSplits, Split
@@ -21,7 +21,7 @@ from vitpe.data.value_range import require_decodable, require_unclipped
 from vitpe.errors import UserError
 from vitpe.evaluation.seen_images import find_model_leaks, infer_image_record
 from vitpe.models.vit import ViT
-from vitpe.utils.image_record import NO_HASH, is_among
+from vitpe.utils.image_record import NO_HASH
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -132,8 +132,7 @@ def has_learned(teacher: ViT, shuffled: Split) -> bool:
     if not len(learned_hashes):
         return False
     sample = shuffled.take(np.arange(min(len(shuffled), _NUM_IMAGES_CHECKED_FOR_LEARNING)))
-    is_learned = is_among(sample.content_hashes, learned_hashes) | is_among(sample.pixel_hashes, learned_hashes)
-    return bool(is_learned.mean() > _MAX_LEARNED_SHARE)
+    return bool(matches_hashes(sample, learned_hashes).mean() > _MAX_LEARNED_SHARE)
 
 
 def validate_on_test_images(splits: AdaptSplits, teacher: ViT) -> AdaptSplits:

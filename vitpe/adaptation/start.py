@@ -80,7 +80,7 @@ def read_validation_set(
 def choose_start(val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfig, limits: Limits) -> AdaptState:
     """Calibrate `auto` at the given size, or search for one, and choose what the student learns from."""
     source = val_set.teacher
-    passes = limits.passes_left(val_set.seconds_per_image)
+    passes = limits.passes_left(val_set.seconds_per_pass)
     uses_labels = _should_use_labels(val_set, splits, config.labels)
     if config.size is None:
         class_outputs = splits.class_outputs if uses_labels else None

@@ -63,7 +63,7 @@ class ValidationSet:
     Attributes:
         dense_grid: If patch features are compared, and not logits or pooled features, the student's grid.
         num_drawn: How many images were drawn for it, readable or not.
-        seconds_per_image: The time of a native pass, on the slowest rank.
+        seconds_per_pass: The time of a native pass, on the slowest rank.
         passes: What this rank has computed on these images so far, in native passes.
     """
 
@@ -73,7 +73,7 @@ class ValidationSet:
     hardware: Hardware
     dense_grid: Size | None
     num_drawn: int
-    seconds_per_image: float
+    seconds_per_pass: float
 
     def __post_init__(self) -> None:
         self.passes = float(len(self) * passes_per_image(self.teacher, self.dense_grid))

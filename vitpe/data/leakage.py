@@ -1,6 +1,6 @@
 """Keep out of a score the images that would make it too high.
 
-Every score gets its images through `without_leaks`. The other functions each describe one kind of `Leak`.
+Every score gets its images through `without_leaks`. Each `leak_from` function describes one kind of `Leak`.
 """
 
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]
     for leak in leaks:
         if not len(leak.hashes):
             continue
-        is_leaked = is_among(split.content_hashes, leak.hashes) | is_among(split.pixel_hashes, leak.hashes)
+        is_leaked = matches_hashes(split, leak.hashes)
         if split.groups is not None:
             is_leaked |= is_among(split.groups, leak.hashes)
         removed = np.flatnonzero(is_leaked & keep)
@@ -64,6 +64,11 @@ def without_leaks(split: Split, leaks: Iterable[Leak]) -> tuple[Split, list[str]
     if keep.all():
         return split, notes
     return split.take(np.flatnonzero(keep)), notes
+
+
+def matches_hashes(split: Split, hashes: np.ndarray) -> np.ndarray:
+    """Return whether each image is among the hashes, by its file's content or by its pixels."""
+    return is_among(split.content_hashes, hashes) | is_among(split.pixel_hashes, hashes)
 
 
 def leak_from_learning(model_name: str, record: ImageRecord) -> Leak:

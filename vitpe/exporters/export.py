@@ -30,7 +30,7 @@ from vitpe.sizes import SizeLike, format_size, parse_size
 from vitpe.utils.atomic import atomic_dir
 from vitpe.utils.global_state import restore_global_state
 from vitpe.utils.hardware import Hardware, choose_hardware
-from vitpe.utils.run_folder import ADAPT_STATE, LAST, lock_dir, lock_file_for_writing
+from vitpe.utils.run_folder import ADAPT_STATE, lock_dir, lock_file_for_writing
 from vitpe.utils.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -221,8 +221,7 @@ def _check_resize_options(
 def _lock_output(out: str | os.PathLike[str], table_only: bool) -> AbstractContextManager[Path]:
     """Return a context manager that locks the export's folder, or the table's file, and yields its path."""
     if not table_only:
-        # A run's checkpoint would be loaded in place of the export.
-        return lock_dir(out, (*MODEL_FILES, ADAPT_STATE, LAST))
+        return lock_dir(out, (*MODEL_FILES, ADAPT_STATE))
     table_path = Path(out)
     if table_path.suffix != ".safetensors":
         table_path = table_path / TABLE_FILE

@@ -8,6 +8,7 @@ from vitpe.checkpoints.folder import ADAPTER_CONFIG
 from vitpe.errors import UserError, did_you_mean
 from vitpe.exporters import onnx, timm, transformers
 from vitpe.models.vit import ViT
+from vitpe.utils.run_folder import LAST
 
 
 class ExportFormat(NamedTuple):
@@ -59,7 +60,8 @@ TRANSFORMERS = ExportFormat(
 _FORMATS = {export_format.name: export_format for export_format in (TIMM, ONNX, TRANSFORMERS)}
 
 # The files that show a folder to hold a model. It has one model card, so it may hold no second model, in any format.
-MODEL_FILES = tuple(dict.fromkeys([*TIMM.files, *ONNX.files, *TRANSFORMERS.files, ADAPTER_CONFIG]))
+# A run's checkpoint is one of them, since it would be loaded in place of an export beside it.
+MODEL_FILES = tuple(dict.fromkeys([*TIMM.files, *ONNX.files, *TRANSFORMERS.files, ADAPTER_CONFIG, LAST]))
 
 
 def get_format(name: str, with_preprocessing: bool = False) -> ExportFormat:
