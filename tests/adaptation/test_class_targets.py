@@ -89,7 +89,7 @@ def test_a_mixup_of_two_images_has_half_of_each_label(trained, monkeypatch):
     monkeypatch.setattr(TargetStream, "_targets", record)
     vitpe.adapt(trained, size=8, steps=60)
     assert set(labels_seen[0].unique().tolist()) == {0, 1}
-    assert set(labels_seen[-1].unique().tolist()) == {0, 0.5, 1}
+    assert set(torch.cat(labels_seen).unique().tolist()) == {0, 0.5, 1}
 
 
 def test_labels_that_the_model_does_not_recognise_are_not_learned_from(cli, trained, stripes):
@@ -98,6 +98,18 @@ def test_labels_that_the_model_does_not_recognise_are_not_learned_from(cli, trai
     outcome = cli("adapt", trained, "--size", 8, "--steps", 1, "--data.dataset", "mislabelled", "--out", "small")
     assert "not learned from" in outcome.err
     assert not read_adaptation("small")["used_labels"]
+
+
+@pytest.mark.parametrize("labels", [None, False])
+def test_labels_that_the_model_does_not_recognise_do_not_judge_the_student(trained, stripes, labels):
+    for split in ("train", "val"):
+        for name, other in (("across", "down"), ("down", "plain"), ("plain", "across")):
+            shutil.copytree(stripes / split / name, f"mislabelled/{split}/{other}")
+    model = vitpe.adapt(trained, "mislabelled", compute=0.3, steps=20, labels=labels)
+    results = model.provenance.history["adapted"]
+    assert results["kept"] == "adapted"
+    assert results["by_labels"] is None
+    assert results["final"]["measure"] == "estimated top-1"
 
 
 def test_asking_for_labels_that_are_not_there_is_refused(trained, stripes):
@@ -116,6 +128,15 @@ def test_ten_common_classes_among_a_thousand_are_drawn_about_as_often_as_the_res
     weights = balancing_weights(targets, spec_with(1000))
     assert weights[:3000].sum() / weights.sum() < 0.25
     assert crowded_share(targets, spec_with(1000)) == pytest.approx(3000 / 3500, abs=0.01)
+
+
+@pytest.mark.parametrize("num_classes", [2, 3, 4])
+def test_a_class_does_not_crowd_out_the_others_of_a_model_with_few(num_classes):
+    classes = torch.cat([torch.zeros(940).long(), 1 + torch.arange(60) % (num_classes - 1)])
+    targets = F.one_hot(classes, num_classes).float()
+    weights = balancing_weights(targets, spec_with(num_classes))
+    assert weights[:940].sum() / weights.sum() == pytest.approx(2 / 3)
+    assert crowded_share(targets, spec_with(num_classes)) == 0.94
 
 
 def test_a_few_strays_among_common_classes_do_not_take_over():
@@ -140,7 +161,7 @@ def test_each_view_is_drawn_as_often_as_its_weight_says(weights, seed):
 
 
 def test_a_skewed_set_is_served_evenly_and_the_job_says_so(cli, trained, stripes, monkeypatch):
-    # Of three classes, none can have more than three times its share.
+    # At the usual limit, these few images could not be skewed enough.
     monkeypatch.setattr("vitpe.adaptation.class_targets._MAX_CLASS_SHARE", 0.4)
     Path("photos").mkdir()
     for name, count in (("across", 32), ("down", 4), ("plain", 4)):

@@ -53,7 +53,8 @@ def test_the_keys_of_plan_json(trained, monkeypatch):
     assert_keys(
         plan["timetable"],
         """
-        batch_size lessons steps_per_round steps_per_epoch num_samples trainable cropped last_round_share crowded_share
+        batch_size lessons steps_per_round steps_per_epoch num_samples trainable cropped num_rounds round_time_share
+        crowded_share
         """,
     )
     assert_keys(plan["timetable"]["trainable"], "depth_share lora_rank lr_scale")

@@ -1,5 +1,6 @@
 """After a job fails, no result is lost, the error names the cause, and a command is suggested only if it works."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -220,6 +221,21 @@ def test_adapt_resumes_on_moved_images_or_past_a_damaged_checkpoint_but_not_on_o
 
     cli("adapt", "--resume", "stopped", "--data.dataset", "moved")
     assert vitpe.load("stopped").checksum() == expected_checksum
+
+
+@pytest.mark.parametrize("step", [9, 10, 14])
+def test_adapt_resumes_exactly_at_the_end_of_a_round_and_within_a_later_one(cli, trained, monkeypatch, step):
+    monkeypatch.setattr("vitpe.adaptation.schedule._VIEWS_PER_ROUND", 32)
+    command = ["adapt", trained, "--size", 8, "--steps", 30, "--data.batch_size", 4]
+    cli(*command, "--out", "uninterrupted")
+    interrupt_at(monkeypatch, step=step)
+    assert cli.attempt(*command, "--out", "stopped").status == 130
+    plan = json.loads(Path("stopped/adaptation/plan.json").read_text())["plan"]
+    assert plan["timetable"]["steps_per_round"] == 10
+
+    cli("adapt", "--resume", "stopped")
+    assert vitpe.load("stopped").checksum() == vitpe.load("uninterrupted").checksum()
+    assert read_adaptation("stopped")["lessons"] == read_adaptation("uninterrupted")["lessons"]
 
 
 def test_adapt_resumes_after_ctrl_c_during_its_export(cli, trained, monkeypatch):

@@ -212,7 +212,7 @@ def run_adaptation(
     logger.info(
         f"Starting from auto at {format_size(initial.size)} ({state.resize}). {len(val_set)} images are held out."
     )
-    closing_passes = passes_after_training(initial, val_set, state)
+    closing_passes = passes_after_training(initial, val_set, config, state)
     limits = limits.without(state.setup_passes + closing_passes, seconds=closing_passes * val_set.seconds_per_pass)
 
     with folder.resume_hint_on_failure():
@@ -276,11 +276,10 @@ def _summarize(
     hardware = str(val_set.hardware)
     if outcome.used_int8:
         hardware += ", with frozen matrices in int8"
-    num_views = state.schedule.views_seen(outcome.steps) if state.schedule else 0
     return AdaptResults(
         native_size=teacher.size,
         size=initial.size,
-        images=min(num_views, num_train_images),
+        images=min(outcome.num_views, num_train_images),
         held_out=len(val_set),
         steps=outcome.steps,
         auto=state.resize.settings(initial),
@@ -289,11 +288,11 @@ def _summarize(
         patch=initial.patch,
         compute=relative_cost(initial, teacher),
         measure=measure,
-        num_views=num_views,
+        num_views=outcome.num_views,
         teacher_size=state.teacher.size if state.teacher else teacher.size,
         used_labels=state.uses_labels,
         crowded_share=state.schedule.crowded_share if state.schedule else 0.0,
-        passes=round(_count_passes(initial, val_set, state, outcome.steps)),
+        passes=round(_count_passes(outcome, initial, val_set, config, state)),
         learned=str(state.schedule.trainable if state.schedule else TrainableWeights()),
         hardware=hardware,
         finished=outcome.interruption is None,
@@ -303,17 +302,20 @@ def _summarize(
     )
 
 
-def _count_passes(initial: ViT, val_set: ValidationSet, state: AdaptState, steps: int) -> float:
+def _count_passes(
+    outcome: DistillationResult, initial: ViT, val_set: ValidationSet, config: AdaptConfig, state: AdaptState
+) -> float:
     """Count the native passes of a whole job on all its ranks, apart from any work that a resume did again."""
     source = val_set.teacher
-    passes = distributed.world_size() * (state.setup_passes + passes_after_training(initial, val_set, state))
+    steps = outcome.steps
+    passes = distributed.world_size() * (state.setup_passes + passes_after_training(initial, val_set, config, state))
     schedule = state.schedule
     if schedule is None:
         return passes
     teacher_size = state.teacher.size if state.teacher else source.size
     training = steps * schedule.batch_size * training_flops(initial, schedule.trainable)
     validation = math.ceil(steps / schedule.steps_per_epoch) * len(val_set) * forward_flops(initial, initial.size)
-    teacher_passes = schedule.views_seen(steps) * passes_per_image(source, val_set.dense_grid)
+    teacher_passes = outcome.num_views * passes_per_image(source, val_set.dense_grid)
     teaching = teacher_passes * forward_flops(source, teacher_size)
     flops = teaching + distributed.world_size() * (training + validation)
     return passes + flops / forward_flops(source, source.size)
@@ -338,8 +340,14 @@ def _add_final_scores(
 
     # The validation images chose the weights. Their labels can show a drop, but give no true score.
     labelled_set = test_set if test_set and test_set.split.has_labels else val_set
-    if splits.class_outputs is not None and labelled_set.split.has_labels:
-        compare = partial(check_labels, labelled_set, initial, model, splits.class_outputs)
+    class_outputs = splits.class_outputs if labelled_set.split.has_labels else None
+    if class_outputs is not None and not state.uses_labels:
+        labels_fit = distributed.run_on_rank_zero(partial(labelled_set.teacher_fits_labels, class_outputs))
+        if not labels_fit:
+            logger.info("The source does little better than guessing on the labels, so they are not scored.")
+            class_outputs = None
+    if class_outputs is not None:
+        compare = partial(check_labels, labelled_set, initial, model, class_outputs)
         label_check, is_worse = distributed.run_on_rank_zero(compare)
         if labelled_set is test_set:
             results.by_labels = label_check
@@ -348,8 +356,7 @@ def _add_final_scores(
             results.kept = "auto"
             results.less_accurate = True
     if test_set and config.is_search:
-        class_outputs = splits.class_outputs if test_set.split.has_labels else None
-        results.final = final_score(test_set, model, class_outputs, config.within)
+        results.final = final_score(test_set, model, class_outputs if labelled_set is test_set else None, config.within)
     return model
 
 

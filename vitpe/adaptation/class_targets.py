@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitpe.models.spec import ModelSpec
 
-# A class is drawn no more than this many times as often as it would be among equal classes.
+# A class is drawn no more than this many times as often as it would be among equal classes, or as all the others.
 _MAX_CLASS_SHARE = 2
 # So few views of one class come together by chance, and are not thinned.
 _MIN_CLASS_LIMIT = 3
@@ -78,7 +78,8 @@ def _crowding(class_targets: Tensor, spec: ModelSpec) -> np.ndarray:
     # The count is soft, so that a common class's misread views are thinned with it.
     probabilities = F.normalize(class_targets.float().cpu(), p=1)
     counts = (probabilities @ probabilities.sum(0)).double().numpy()
-    return counts / max(_MAX_CLASS_SHARE * num_views / len(spec.classes), _MIN_CLASS_LIMIT)
+    limits = _MAX_CLASS_SHARE * np.minimum(num_views / len(spec.classes), num_views - counts)
+    return counts / np.maximum(limits, _MIN_CLASS_LIMIT)
 
 
 def effective_share(weights: np.ndarray) -> float:

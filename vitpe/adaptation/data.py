@@ -10,7 +10,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
 from vitpe.adaptation.class_targets import balancing_weights, weighted_order
-from vitpe.adaptation.schedule import DistillationSchedule
+from vitpe.adaptation.schedule import DistillationSchedule, Round
 from vitpe.adaptation.targets import TargetStream, TeacherTargets, random_boxes, random_flip_mask
 from vitpe.adaptation.validation import ValidationSet
 from vitpe.data.config import AugmentConfig
@@ -29,7 +29,7 @@ _MAX_CROP_ERROR_SHARE = 0.4
 
 
 class DistillationDataModule(LightningDataModule):
-    """Serves `TeacherTargets` at the student's size. A batch is a function of its step.
+    """Serves `TeacherTargets` at the student's size. A batch is a function of its step and its round.
 
     Args:
         stream: Computes each round of targets.
@@ -37,6 +37,9 @@ class DistillationDataModule(LightningDataModule):
         schedule: The batch size and the rounds.
         first_round: The first round's targets, if they have been computed already.
         progress: Returns the share of the budget that is spent.
+
+    Attributes:
+        round: The latest round that the teacher has computed.
     """
 
     def __init__(
@@ -53,9 +56,18 @@ class DistillationDataModule(LightningDataModule):
         self.schedule = schedule
         self.size = student.size
         self.grid = coarser_grid(student.grid_at(student.size), stream.grid)
-        self._round = 0
+        self.round = Round(0, 0)
         self._targets = first_round
         self._weights: np.ndarray | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.round._asdict()
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        """Go back to the round that a checkpoint was saved in. Lightning would restore it too late to compute it."""
+        stored = checkpoint.get(type(self).__qualname__)
+        # Format 1 did not store it, and kept to the plan.
+        self.round = Round(**stored) if stored else self.schedule.planned_round(max(checkpoint["global_step"] - 1, 0))
 
     def train_dataloader(self) -> "_StepLoader":
         """Return a loader of the batches from the Trainer's step to the end of its epoch."""
@@ -72,13 +84,14 @@ class DistillationDataModule(LightningDataModule):
 
     def targets_at(self, step: int) -> TeacherTargets:
         """Return the targets of a step's round, computing them if they are not the ones in memory."""
-        round_index, _ = self.schedule.round_of(step)
-        has_time = self.progress() <= 1 - self.schedule.last_round_share
-        if self._targets is None or (round_index != self._round and has_time):
+        current = self.round
+        if self.schedule.is_round_over(current, step, self.progress()):
+            current = Round(current.number + 1, step)
+        if self._targets is None or current != self.round:
             num_views = self.schedule.num_views[distributed.rank()]
             self._targets = None  # Two rounds need not fit in the memory.
-            self._targets, _ = self.stream.compute(round_index * num_views, num_views)
-            self._round = round_index
+            self._targets, _ = self.stream.compute(current.number * num_views, num_views)
+            self.round = current
             self._weights = None
         if self._targets is None:
             raise self.stream.split.nothing_readable_error()
@@ -107,7 +120,8 @@ class DistillationDataModule(LightningDataModule):
     def _indices(self, step: int) -> torch.Tensor:
         """Return a step's indices into its round, which is drawn anew for each pass over it."""
         assert self._weights is not None
-        round_index, step_in_round = self.schedule.round_of(step)
+        round_index = self.round.number
+        step_in_round = step - self.round.first_step
         samples = np.arange(step_in_round * self.schedule.batch_size, (step_in_round + 1) * self.schedule.batch_size)
         passes, offsets = np.divmod(samples, len(self._weights))
         orders = {}

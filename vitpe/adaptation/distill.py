@@ -45,6 +45,7 @@ class DistillationResult:
     Attributes:
         model: The best plain model, or the untrained one itself if training did not beat it.
         agreement: That of the best trained weights with the teacher, in percent.
+        num_views: How many views the teacher computed for it, over all ranks.
         used_int8: Whether frozen matrices were multiplied in int8.
         interruption: The KeyboardInterrupt or SystemExit that ended training, if one did.
     """
@@ -52,6 +53,7 @@ class DistillationResult:
     model: ViT
     agreement: float
     steps: int
+    num_views: int
     used_int8: bool
     curves: Curves
     interruption: BaseException | None
@@ -99,6 +101,7 @@ def distill(
     steps = 0
     base = initial
     monitor = None
+    data = None
     interruption = None
     try:
         save_state(out, config, state)
@@ -109,15 +112,17 @@ def distill(
         assert state.schedule is not None and state.budget is not None
 
         monitor = BudgetMonitor(_TRAINER_CONFIG, [metrics_file], state.budget)
+        data = DistillationDataModule(stream, initial, state.schedule, first_round, monitor.progress)
+        del first_round  # The datamodule frees it before it computes the next.
         last = _read_checkpoint(folder / LAST)
-        steps = last["global_step"] if last else 0
+        if last:
+            steps = last["global_step"]
+            data.resume_from(last)
         if not state.budget.is_empty and not (last and monitor.is_spent_in(last)):
             trainable = state.schedule.trainable
             if trainable.lora_rank is not None or not trainable.depth_share:
                 base = _quantize_if_faster(initial, val_set)
             student, param_groups = create_student(base, trainable, splits.config.seed)
-            data = DistillationDataModule(stream, initial, state.schedule, first_round, monitor.progress)
-            del first_round  # The datamodule frees it before it computes the next.
             module = DistillationModule(
                 student,
                 param_groups,
@@ -151,6 +156,7 @@ def distill(
         model=model,
         agreement=agreement,
         steps=max(steps, monitor.step if monitor else 0),
+        num_views=(data.round.number + 1) * sum(data.schedule.num_views) if data else 0,
         used_int8=teacher is not exact_teacher or base is not initial,
         curves=distributed.run_on_rank_zero(metrics_file.curves),
         interruption=interruption,

@@ -91,8 +91,8 @@ def summary_lines(results: AdaptResults) -> list[str]:
         lines.append(f"It learned from {teachers}, on {results.images:,} images, in {results.passes:,} native passes.")
     if results.crowded_share >= _MIN_CROWDED_SHARE_TO_MENTION:
         lines.append(
-            f"{results.crowded_share:.0%} of the images show only a few of the model's classes, and were drawn less "
-            "often. Images of the other classes would do more for those."
+            f"{results.crowded_share:.0%} of the images show only a few of the model's classes. Any others were "
+            "drawn more often, and more images of the other classes would do more for those."
         )
     if not results.finished:
         lines.append("The job was interrupted, and this is the best model so far.")

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -32,18 +33,26 @@ _MAX_VALIDATIONS = 8
 _VALIDATION_SHARE = 0.02
 
 
+class Round(NamedTuple):
+    """A round's number, from 0, and the step that it began at."""
+
+    number: int
+    first_step: int
+
+
 @dataclass(frozen=True)
 class DistillationSchedule:
     """The batches of a job. In each round the teacher computes new views, and the student then trains on them.
 
     Attributes:
         num_views: The views in one round, for each rank.
-        steps_per_round: None if the first round is the only one.
+        steps_per_round: The fewest steps in a round, or None if the first round is the only one.
         steps_per_epoch: An epoch is the stretch between two validations.
         num_samples: How many samples the job is expected to train on, over all ranks.
         trainable: Which weights learn.
         cropped: Whether the student gets another crop of a view each time.
-        last_round_share: No round is begun once only this share of the time is left.
+        num_rounds: The most rounds, or None for as many as the steps lead to.
+        round_time_share: What the teacher takes for a round, as a share of the time that is left after the first.
         crowded_share: The share of the first round's views that are of a few, too common classes.
     """
 
@@ -54,23 +63,36 @@ class DistillationSchedule:
     num_samples: int
     trainable: TrainableWeights
     cropped: bool
-    last_round_share: float = 0.0
+    num_rounds: int | None = None
+    round_time_share: float = 0.0
     crowded_share: float = 0.0
 
     def epoch_of(self, step: int) -> int:
         """Return the epoch that a step is in."""
         return step // self.steps_per_epoch
 
-    def round_of(self, step: int) -> tuple[int, int]:
-        """Return the round that a step is in, and its number within that round."""
+    def planned_round(self, step: int) -> Round:
+        """Return the round that a step is in, if no round was held back."""
         if not self.steps_per_round:
-            return 0, step
-        return divmod(step, self.steps_per_round)
+            return Round(0, 0)
+        number = step // self.steps_per_round
+        return Round(number, number * self.steps_per_round)
 
-    def views_seen(self, steps: int) -> int:
-        """Return how many views the teacher has computed, over all ranks, after so many steps."""
-        last_round, _ = self.round_of(max(steps - 1, 0))
-        return (last_round + 1) * sum(self.num_views)
+    def is_round_over(self, current: Round, step: int, progress: float) -> bool:
+        """Return whether a new round begins at a step, by which that share of the budget is spent.
+
+        Under a time limit, the student's speed is only a guess. So a round lasts for both its steps and its time: a
+        slow student still sees every view, and a fast one does not hand its time to the teacher.
+        """
+        if not self.steps_per_round or step < current.first_step + self.steps_per_round:
+            return False
+        if self.num_rounds is None:
+            return True
+        rounds_done = current.number + 1
+        # The first round's targets were computed before the clock started.
+        planned_end = rounds_done / self.num_rounds * (1 + self.round_time_share) - self.round_time_share
+        latest_start = 1 - _LAST_ROUND_MARGIN * self.round_time_share
+        return rounds_done < self.num_rounds and planned_end <= progress <= latest_start
 
 
 def default_batch_size(student: ViT, device: torch.device) -> int:
@@ -135,14 +157,16 @@ def plan_distillation(
             return max_cost
         return min(max_cost, num_views * (limits.deadline - start_time) / max(seconds, 1e-6))
 
-    def is_enough(num_views: int) -> bool:
-        return num_views >= shares.views_per_round(affordable_cost(num_views, time.monotonic() - start_time))
+    def views_wanted(num_done: int, views_in_memory: int) -> int:
+        cost = affordable_cost(num_done, time.monotonic() - start_time)
+        return shares.views_per_round(cost, min(views_in_memory, _VIEWS_PER_ROUND))
 
-    start_time = time.monotonic()
     if limits.deadline is None:
-        targets, num_views = stream.compute(0, shares.views_per_round(max_cost))
+        most_views = shares.views_per_round(max_cost, _VIEWS_PER_ROUND)
     else:
-        targets, num_views = stream.compute(0, math.ceil(min(shares.views(max_cost), _VIEWS_PER_ROUND)), is_enough)
+        most_views = math.ceil(min(shares.views(max_cost), _VIEWS_PER_ROUND))
+    start_time = time.monotonic()
+    targets, num_views = stream.compute(0, most_views, views_wanted)
     round_seconds = max(distributed.all_gather(time.monotonic() - start_time))
     if not all(distributed.all_gather(targets is not None)) or targets is None:
         raise stream.split.nothing_readable_error()
@@ -163,11 +187,11 @@ def plan_distillation(
         steps = int(min(affordable_samples, shares.max_samples) / batch_size)
     seconds = None
     expected_steps: float = steps or 1
-    last_round_share = 0.0
+    round_time_share = 0.0
     if limits.deadline is not None:
         seconds = min(distributed.all_gather(limits.deadline - time.monotonic()))
-        expected_steps = expected_samples / batch_size
-        last_round_share = _LAST_ROUND_MARGIN * round_seconds / max(seconds, 1e-6)
+        expected_steps = min(expected_samples / batch_size, steps or math.inf)
+        round_time_share = round_seconds / max(seconds, 1e-6)
 
     spent = total_views + expected_samples * shares.sample_cost
     num_validations = int(_VALIDATION_SHARE * spent / (num_val_images * forward_cost))
@@ -180,7 +204,8 @@ def plan_distillation(
         num_samples=num_samples,
         trainable=trainable,
         cropped=expected_samples >= _MIN_REPEATS_FOR_CROPS * diversity * total_views,
-        last_round_share=last_round_share,
+        num_rounds=num_rounds,
+        round_time_share=round_time_share,
         crowded_share=max(distributed.all_gather(crowded_share(targets.classes, student.spec))),
     )
     return targets, schedule, Budget(steps, seconds)
@@ -207,10 +232,10 @@ class _BudgetShares:
         images = min(max(self._affordable_views(cost, _TEACHER_SHARE_FOR_IMAGES), fewest), self.num_images)
         return max(images, self._affordable_views(cost, _TEACHER_SHARE_FOR_VIEWS), 1)
 
-    def views_per_round(self, cost: float) -> int:
+    def views_per_round(self, cost: float, max_views: int) -> int:
         """Return the size of the equal rounds that those views are divided into."""
         views = self.views(cost)
-        return math.ceil(views / math.ceil(views / _VIEWS_PER_ROUND))
+        return math.ceil(views / math.ceil(views / max_views))
 
     def _affordable_views(self, cost: float, teacher_share: float) -> float:
         repeats = max((1 / teacher_share - 1) / self.sample_cost, 1)

@@ -30,8 +30,6 @@ _MAX_VAL_IMAGES = 512
 _EXPECTED_VALIDATIONS = 5
 _EXPECTED_SEARCH_COMPUTE = 0.5
 _TEST_BUDGET_SHARE = 0.15
-# The cost of scoring one test image, in native passes.
-_EXPECTED_TEST_PASSES = 1.5
 _MIN_TEST_IMAGES = 100
 _MAX_TEST_IMAGES = 10_000
 
@@ -44,8 +42,6 @@ _MAX_TEACHER_ERROR_SHARE = 0.35
 _MAX_TEACHER_BUDGET_SHARE = 0.7
 # Calibrating a teacher costs about a tenth of this many native passes.
 _MIN_PASSES_TO_CALIBRATE_TEACHER = 1_000
-# Labels are the model's own classes only if it beats guessing on them, by this share of the way to a perfect score.
-_MIN_LABEL_KAPPA = 0.2
 
 
 def read_validation_set(
@@ -95,14 +91,14 @@ def choose_start(val_set: ValidationSet, splits: AdaptSplits, config: AdaptConfi
     auto_metrics = val_set.evaluate(initial)
     similarity = mean_percent(auto_metrics.similarity)
 
-    num_test_images = len(splits.test or ())
-    if splits.config.limit_val is None:
-        affordable = _TEST_BUDGET_SHARE * passes / _EXPECTED_TEST_PASSES
-        num_test_images = int(min(num_test_images, max(affordable, _MIN_TEST_IMAGES), _MAX_TEST_IMAGES))
-
     if config.steps is not None:
         batch_size = config.batch_size or default_batch_size(initial, val_set.hardware.device)
         passes = min(passes, expected_passes(source, initial, config.steps * batch_size))
+    num_test_images = len(splits.test or ())
+    if splits.config.limit_val is None:
+        affordable = _TEST_BUDGET_SHARE * passes / _passes_per_test_image(relative_cost(initial, source), config)
+        num_test_images = int(min(num_test_images, max(affordable, _MIN_TEST_IMAGES), _MAX_TEST_IMAGES))
+
     num_images = len(splits.without_held_out(val_set.num_drawn))
     teacher = choose_teacher(val_set, initial, similarity, num_images, distributed.world_size() * passes)
     allows_crops = should_crop(val_set, similarity, splits.config.seed)
@@ -159,18 +155,22 @@ def _should_use_labels(val_set: ValidationSet, splits: AdaptSplits, asked: bool 
         return False
     if asked:
         return True
-    accuracy = float(val_set.hits(val_set.teacher_output.outputs, splits.class_outputs).mean())
-    chance = 1 / max(len(val_set.teacher.classes), 2)
-    if accuracy - chance >= _MIN_LABEL_KAPPA * (1 - chance):
+    if val_set.teacher_fits_labels(splits.class_outputs):
         return True
+    accuracy = val_set.teacher_accuracy(splits.class_outputs)
     logger.info(f"The model gets only {accuracy:.0%} of the held-out labels right, so they are not learned from.")
     return False
 
 
-def passes_after_training(initial: ViT, val_set: ValidationSet, state: AdaptState) -> float:
+def passes_after_training(initial: ViT, val_set: ValidationSet, config: AdaptConfig, state: AdaptState) -> float:
     """Return the most native passes that the last validations and the test images take."""
     compute = relative_cost(initial, val_set.teacher)
-    return 3 * len(val_set) * compute + state.num_test_images * (1 + 3 * compute)
+    return 3 * len(val_set) * compute + state.num_test_images * _passes_per_test_image(compute, config)
+
+
+def _passes_per_test_image(compute: float, config: AdaptConfig) -> float:
+    """Count the teacher, the student before and after training, and the final score of a search."""
+    return 1 + (3 if config.is_search else 2) * compute
 
 
 def _size_at_native_patch(model: ViT, size: Size, patch: Size | None) -> Size:

@@ -34,7 +34,8 @@ _MIXUP_PROBABILITY = 0.3
 # A stored view is at least this many times the student's size, so that its crops need no enlarging.
 _CROP_MARGIN = 1.25
 _MIN_BATCH_SIZE = 8
-_MAX_BATCH_SIZE = 256
+# A GPU's teacher waits for images to be decoded, and a round of smaller batches gives more workers something to do.
+_MAX_BATCH_SIZE = 64
 
 
 class Activations(NamedTuple):
@@ -170,30 +171,33 @@ class TargetStream:
         self.passes_per_view = passes_per_image(teacher, self.grid if dense else None)
 
     def compute(
-        self, first_view: int, num_views: int, is_enough: Callable[[int], bool] | None = None
+        self, first_view: int, num_views: int, views_wanted: Callable[[int, int], int] | None = None
     ) -> tuple[TeacherTargets | None, int]:
-        """Run the teacher on a range of views, or on as many of them as the memory and the time allow.
+        """Run the teacher on a range of views, or on as many of them as are wanted.
 
         Args:
             first_view: The number of the first view.
             num_views: The most views to compute.
-            is_enough: Given how many are done, returns whether to stop.
+            views_wanted: Given how many are done and how many fit in the memory, returns how many to stop at.
 
         Returns:
             The targets, or None if no image was readable, and how many views were passed, readable or not.
         """
         batches = []
         num_done = 0
-        free_bytes = preload_bytes(self.config.memory_gb)
+        num_wanted = num_views
+        memory_bytes = preload_bytes(self.config.memory_gb)
         with progress_bar() as bar:
-            task = bar.add_task("Running the teacher", total=None if is_enough else num_views, detail="views")
+            task = bar.add_task("Running the teacher", total=num_views, detail="views")
             for targets, num_passed in self._batches(first_view, first_view + num_views):
+                num_done += num_passed
                 if targets is not None:
                     batches.append(targets)
-                    free_bytes -= sum(tensor.nbytes for tensor in targets)
-                num_done += num_passed
-                bar.update(task, completed=num_done)
-                if batches and (free_bytes < 0 or (is_enough and is_enough(num_done))):
+                if batches and views_wanted:
+                    bytes_per_view = sum(tensor[0].nbytes for tensor in batches[0])
+                    num_wanted = min(views_wanted(num_done, max(memory_bytes // bytes_per_view, 1)), num_views)
+                bar.update(task, completed=num_done, total=num_wanted)
+                if num_done >= num_wanted:
                     break
         if not batches:
             return None, num_done

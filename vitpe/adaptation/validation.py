@@ -33,6 +33,8 @@ from vitpe.utils.hardware import Hardware
 MIN_VAL_IMAGES = 16
 _MAX_CALIBRATION_IMAGES = 32
 _MAX_BATCH_SIZE = 64
+# Labels are the model's own classes only if it beats guessing on them, by this share of the way to a perfect score.
+_MIN_LABEL_KAPPA = 0.2
 
 
 class ValidationMetrics(NamedTuple):
@@ -140,6 +142,15 @@ class ValidationSet:
         """Return whether the logits of each image give its label, by the model's output for each class of the data."""
         labels = self.split.targets(np.arange(len(self)))
         return top1_hits(logits.cpu(), labels, torch.tensor(class_outputs)).numpy()
+
+    def teacher_accuracy(self, class_outputs: list[int]) -> float:
+        """Return the share of the labels that the teacher gives."""
+        return float(self.hits(self.teacher_output.outputs, class_outputs).mean())
+
+    def teacher_fits_labels(self, class_outputs: list[int]) -> bool:
+        """Return whether the labels mean to the teacher what they say. If not, they can neither teach nor judge."""
+        chance = 1 / max(len(self.teacher.classes), 2)
+        return self.teacher_accuracy(class_outputs) - chance >= _MIN_LABEL_KAPPA * (1 - chance)
 
     def evaluate(self, model: ViT) -> ValidationMetrics:
         """Run a model at its own size, and compare its outputs with the teacher's."""
