@@ -12,6 +12,7 @@ import vitpe
 from tests.support.builders import read_adaptation, read_csv, read_results
 from tests.support.mishaps import zero
 from tests.support.stored import holds, wave
+from vitpe.adaptation.data import DistillationDataModule
 from vitpe.adaptation.module import DistillationModule
 from vitpe.adaptation.state import load_state
 from vitpe.adaptation.student import TrainableWeights
@@ -93,6 +94,27 @@ def test_a_stored_job_trains_the_weights_that_it_began_with(num_images, trainabl
     path.write_text(path.read_text().replace("52 images", f"{num_images} images"))
     _, state = load_state(Path("adapting"))
     assert state.schedule.trainable == trainable
+
+
+def test_a_stored_job_of_several_rounds_keeps_to_them(cli, monkeypatch):
+    path = Path("adapting/adaptation/plan.json")
+    stored = json.loads(path.read_text())
+    stored["plan"]["timetable"]["steps_per_round"] = 3
+    path.write_text(json.dumps(stored))
+    first_step = torch.load("adapting/adaptation/last.ckpt")["global_step"]
+    assert first_step > 3
+
+    make_batch = DistillationDataModule.batch
+    rounds = {}
+
+    def make_and_record_batch(data, step):
+        batch = make_batch(data, step)
+        rounds[step] = (data.round.number, step - data.round.first_step)
+        return batch
+
+    monkeypatch.setattr(DistillationDataModule, "batch", make_and_record_batch)
+    cli("adapt", "--resume", "adapting")
+    assert rounds == {step: divmod(step, 3) for step in range(first_step, 40)}
 
 
 def test_a_stored_job_reads_images_as_it_did_whatever_its_source_now_says():

@@ -65,9 +65,7 @@ class DistillationDataModule(LightningDataModule):
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         """Go back to the round that a checkpoint was saved in. Lightning would restore it too late to compute it."""
-        stored = checkpoint.get(type(self).__qualname__)
-        # Format 1 did not store it, and kept to the plan.
-        self.round = Round(**stored) if stored else self.schedule.planned_round(max(checkpoint["global_step"] - 1, 0))
+        self.round = Round(**checkpoint[type(self).__qualname__])
 
     def train_dataloader(self) -> "_StepLoader":
         """Return a loader of the batches from the Trainer's step to the end of its epoch."""

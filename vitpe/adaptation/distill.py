@@ -17,6 +17,7 @@ from vitpe.adaptation.student import create_student, merged_copy
 from vitpe.adaptation.targets import TargetStream, TeacherTargets
 from vitpe.adaptation.validation import ValidationSet, mean_percent
 from vitpe.checkpoints.weights_file import read_weights_file
+from vitpe.config.migrations import upgrade_adapt_checkpoint
 from vitpe.config.schema import TrainerConfig
 from vitpe.data.split import Split
 from vitpe.errors import UserError
@@ -117,7 +118,7 @@ def distill(
         last = _read_checkpoint(folder / LAST)
         if last:
             steps = last["global_step"]
-            data.resume_from(last)
+            data.resume_from(upgrade_adapt_checkpoint(last, state.schedule.steps_per_round))
         if not state.budget.is_empty and not (last and monitor.is_spent_in(last)):
             trainable = state.schedule.trainable
             if trainable.lora_rank is not None or not trainable.depth_share:

@@ -51,7 +51,7 @@ class DistillationSchedule:
         num_samples: How many samples the job is expected to train on, over all ranks.
         trainable: Which weights learn.
         cropped: Whether the student gets another crop of a view each time.
-        num_rounds: The most rounds, or None for as many as the steps lead to.
+        num_rounds: The most rounds.
         round_time_share: What the teacher takes for a round, as a share of the time that is left after the first.
         crowded_share: The share of the first round's views that are of a few, too common classes.
     """
@@ -63,20 +63,13 @@ class DistillationSchedule:
     num_samples: int
     trainable: TrainableWeights
     cropped: bool
-    num_rounds: int | None = None
+    num_rounds: int = 1
     round_time_share: float = 0.0
     crowded_share: float = 0.0
 
     def epoch_of(self, step: int) -> int:
         """Return the epoch that a step is in."""
         return step // self.steps_per_epoch
-
-    def planned_round(self, step: int) -> Round:
-        """Return the round that a step is in, if no round was held back."""
-        if not self.steps_per_round:
-            return Round(0, 0)
-        number = step // self.steps_per_round
-        return Round(number, number * self.steps_per_round)
 
     def is_round_over(self, current: Round, step: int, progress: float) -> bool:
         """Return whether a new round begins at a step, by which that share of the budget is spent.
@@ -86,8 +79,6 @@ class DistillationSchedule:
         """
         if not self.steps_per_round or step < current.first_step + self.steps_per_round:
             return False
-        if self.num_rounds is None:
-            return True
         rounds_done = current.number + 1
         # The first round's targets were computed before the clock started.
         planned_end = rounds_done / self.num_rounds * (1 + self.round_time_share) - self.round_time_share

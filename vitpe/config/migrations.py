@@ -6,12 +6,13 @@ Readers pass stored values through these functions, and otherwise know only the 
   `crop_rounding`;
 - to the record of images: the hashes of their pixels;
 - to the data settings: `group_column`, and a `memory_gb` that may be None;
-- to an `adapt` job: its `passes` and `labels`, its teacher's size, and which weights train.
+- to an `adapt` job: its `passes` and `labels`, its teacher's size, which weights train, and its rounds.
 
 What needs a dataset to be read stays beside its subject: format 1's holdout is redrawn at the end of `data/holdout.py`,
 and `training/resume.py` finds out whether a run ignored a split column.
 """
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -60,8 +61,17 @@ def upgrade_adapt_state(stored: Settings) -> Settings:
             trainable = {"depth_share": 0.4, "lora_rank": 16}
         else:
             trainable = {"depth_share": 1.0}
-        defaults["plan"] = {"timetable": {"trainable": trainable, "num_samples": 0, "cropped": True}}
+        # Its rounds were of equal steps, and went on for as long as the budget did.
+        timetable = {"trainable": trainable, "num_samples": 0, "cropped": True, "num_rounds": sys.maxsize}
+        defaults["plan"] = {"timetable": timetable}
     return deep_merge(defaults, stored)
+
+
+def upgrade_adapt_checkpoint(checkpoint: Settings, steps_per_round: int | None) -> Settings:
+    """Fill in the round that an unfinished `adapt`'s checkpoint was saved in, which format 1 knew from the step."""
+    last_step = max(checkpoint["global_step"] - 1, 0)
+    number = last_step // steps_per_round if steps_per_round else 0
+    return {"DistillationDataModule": {"number": number, "first_step": number * (steps_per_round or 0)}} | checkpoint
 
 
 def upgrade_transformers_metadata(metadata: Mapping[str, Any]) -> Settings:
