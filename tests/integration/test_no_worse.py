@@ -87,5 +87,12 @@ def test_adapt_checks_the_labels_of_multi_label_data(trained, stripes):
 def test_a_search_that_is_measured_to_miss_its_budget_fails_and_keeps_its_model(cli, trained, monkeypatch):
     clear_drop = Difference(points=-7, low=-9, high=-5)
     monkeypatch.setattr("vitpe.adaptation.validation.paired_difference", lambda *hits, groups: clear_drop)
-    assert "not within 1" in cli.refusal("adapt", trained, "--within", 1, "--steps", 1, "--out", "small")
+    outcome = cli.attempt("adapt", trained, "--within", 1, "--steps", 1, "--out", "small")
+    assert outcome.status == 2
+    assert "not within 1" in outcome.err
+    assert "Wrote small" in outcome.out
     assert read_adaptation("small")["final"]["verdict"] == "loses"
+
+    with pytest.raises(ValueError, match="not within 1") as raised:
+        vitpe.adapt(trained, within=1, steps=1)
+    assert raised.value.model.checksum() == vitpe.load("small").checksum()

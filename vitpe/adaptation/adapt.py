@@ -14,7 +14,7 @@ import numpy as np
 
 from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.distill import DistillationResult, distill
-from vitpe.adaptation.report import PAGE, card_score, require_within_budget, summary_lines, write_adaptation_page
+from vitpe.adaptation.report import PAGE, card_score, summary_lines, write_adaptation_page
 from vitpe.adaptation.search import affordable_grids
 from vitpe.adaptation.splits import (
     AdaptSplits,
@@ -24,7 +24,7 @@ from vitpe.adaptation.splits import (
     shuffle_splits,
     validate_on_test_images,
 )
-from vitpe.adaptation.start import choose_start, passes_after_training, read_validation_set
+from vitpe.adaptation.start import choose_start, passes_after_training, read_validation_set, should_score_labels
 from vitpe.adaptation.state import (
     SUBFOLDER,
     AdaptConfig,
@@ -75,6 +75,12 @@ class AdaptTerminated(SystemExit):
         self.model = model
 
 
+class BudgetMissed(UserError):
+    """Labels show that the adapted model loses more than `within` allows. `model` is that model."""
+
+    model: ViT
+
+
 @restore_global_state()
 def adapt(
     model: ModelLike | None = None,
@@ -107,7 +113,8 @@ def adapt(
         model: A model, which is left as it was, or a SOURCE.
         data: As for `evaluate`. Its training split is learned from, or its only split.
         size: 96, "96x128" or (96, 128).
-        within: In place of a size, search for the cheapest model that loses no more than this many points.
+        within: In place of a size, search for the cheapest model that loses no more than this many points. If
+            labels then show a miss, a `ValueError` is raised, whose `model` is the result.
         compute: In place of a size, search for the best model at this share of the native compute, such as 0.33.
         patch: With `size`, a new patch size.
         minutes: The time to take. By default at most 9.4, unless `passes` or `steps` is given.
@@ -217,7 +224,8 @@ def run_adaptation(
 
     with folder.resume_hint_on_failure():
         outcome = distill(initial, train, val_set, config, splits, state, folder.path, limits)
-        results = _summarize(outcome, initial, len(train), val_set, config, state)
+        passes = _count_passes(outcome, initial, val_set, state, closing_passes)
+        results = _summarize(outcome, initial, len(train), passes, val_set, config, state)
         images_read = train.take(np.arange(results.images))
         record_as_learned(teacher, splits.held_out(state.num_val_images))
         record_as_learned(teacher, images_read)
@@ -237,7 +245,7 @@ def run_adaptation(
 
     if not results.finished:
         logger.info(f"Stopped at step {results.steps:,}, with the best model so far. {folder.resume_hint()}")
-    require_within_budget(results, folder.path if folder.is_kept else None)
+    _require_within_budget(model, results, folder)
     if is_sigterm(outcome.interruption):
         raise AdaptTerminated(model)
     return model
@@ -261,6 +269,7 @@ def _summarize(
     outcome: DistillationResult,
     initial: ViT,
     num_train_images: int,
+    passes: float,
     val_set: ValidationSet,
     config: AdaptConfig,
     state: AdaptState,
@@ -292,7 +301,7 @@ def _summarize(
         teacher_size=state.teacher.size if state.teacher else teacher.size,
         used_labels=state.uses_labels,
         crowded_share=state.schedule.crowded_share if state.schedule else 0.0,
-        passes=round(_count_passes(outcome, initial, val_set, config, state)),
+        passes=round(passes),
         learned=str(state.schedule.trainable if state.schedule else TrainableWeights()),
         hardware=hardware,
         finished=outcome.interruption is None,
@@ -303,12 +312,12 @@ def _summarize(
 
 
 def _count_passes(
-    outcome: DistillationResult, initial: ViT, val_set: ValidationSet, config: AdaptConfig, state: AdaptState
+    outcome: DistillationResult, initial: ViT, val_set: ValidationSet, state: AdaptState, closing_passes: float
 ) -> float:
     """Count the native passes of a whole job on all its ranks, apart from any work that a resume did again."""
     source = val_set.teacher
     steps = outcome.steps
-    passes = distributed.world_size() * (state.setup_passes + passes_after_training(initial, val_set, config, state))
+    passes = distributed.world_size() * (state.setup_passes + closing_passes)
     schedule = state.schedule
     if schedule is None:
         return passes
@@ -340,12 +349,7 @@ def _add_final_scores(
 
     # The validation images chose the weights. Their labels can show a drop, but give no true score.
     labelled_set = test_set if test_set and test_set.split.has_labels else val_set
-    class_outputs = splits.class_outputs if labelled_set.split.has_labels else None
-    if class_outputs is not None and not state.uses_labels:
-        labels_fit = distributed.run_on_rank_zero(partial(labelled_set.teacher_fits_labels, class_outputs))
-        if not labels_fit:
-            logger.info("The source does little better than guessing on the labels, so they are not scored.")
-            class_outputs = None
+    class_outputs = splits.class_outputs if should_score_labels(labelled_set, splits, state) else None
     if class_outputs is not None:
         compare = partial(check_labels, labelled_set, initial, model, class_outputs)
         label_check, is_worse = distributed.run_on_rank_zero(compare)
@@ -390,6 +394,21 @@ def _export(model: ViT, results: AdaptResults, source_name: str, out: Path, is_r
     if results.finished:
         for path in (out / ADAPT_STATE, out / SUBFOLDER / LAST, out / SUBFOLDER / BEST):
             path.unlink(missing_ok=True)
+
+
+def _require_within_budget(model: ViT, results: AdaptResults, folder: RunFolder) -> None:
+    """Raise if the model is measured to lose more than `--within` allows. An estimate is no proof of that."""
+    final = results.final
+    if final is None or final.verdict != "loses" or final.measure == "estimated top-1":
+        return
+    location = f"in {folder.path}" if folder.is_kept else "this error's `model`"
+    error = BudgetMissed(
+        f"At {format_size(results.size)} the model's score changes by {final.change} points, so it is not within "
+        f"{results.within:g}. It is {location} all the same. Give it more images or minutes, or name a larger --size "
+        "in place of --within."
+    )
+    error.model = model
+    raise error
 
 
 def _require_no_changes(arguments: Settings, data_overrides: Settings) -> None:

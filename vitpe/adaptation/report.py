@@ -6,7 +6,6 @@ from rich.table import Table
 
 from vitpe.adaptation.state import AdaptResults
 from vitpe.adaptation.validation import FinalScore, LabelAccuracy
-from vitpe.errors import UserError
 from vitpe.report.page import write_page
 from vitpe.report.text import render_terminal_table
 from vitpe.sizes import format_size
@@ -165,18 +164,6 @@ def card_score(results: AdaptResults) -> str | None:
             f"That is {definition}, and no accuracy"
         )
     return None
-
-
-def require_within_budget(results: AdaptResults, out: Path | None) -> None:
-    """Raise if the model is measured to lose more than `--within` allows. An estimate is no proof of that."""
-    final = results.final
-    if final is None or final.verdict != "loses" or final.measure == "estimated top-1":
-        return
-    location = f" It is in {out} all the same." if out else ""
-    raise UserError(
-        f"At {format_size(results.size)} the model's score changes by {final.change} points, so it is not within "
-        f"{results.within:g}.{location} Give it more images or minutes, or name a larger --size in place of --within."
-    )
 
 
 def write_adaptation_page(path: Path, results: AdaptResults, source: str) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from functools import partial
 
 from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.data import should_crop
@@ -159,6 +160,16 @@ def _should_use_labels(val_set: ValidationSet, splits: AdaptSplits, asked: bool 
         return True
     accuracy = val_set.teacher_accuracy(splits.class_outputs)
     logger.info(f"The model gets only {accuracy:.0%} of the held-out labels right, so they are not learned from.")
+    return False
+
+
+def should_score_labels(images: ValidationSet, splits: AdaptSplits, state: AdaptState) -> bool:
+    """Return whether the labels of some images may judge the student: if it learned such, or they fit the source."""
+    if splits.class_outputs is None or not images.split.has_labels:
+        return False
+    if state.uses_labels or distributed.run_on_rank_zero(partial(images.teacher_fits_labels, splits.class_outputs)):
+        return True
+    logger.info("The source does little better than guessing on the labels, so they are not scored.")
     return False
 
 

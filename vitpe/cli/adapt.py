@@ -49,13 +49,13 @@ def run(arguments: list[str]) -> None:
 
     folder = Path(options.get("resume") or options.get("out", "")).expanduser()
 
-    from vitpe.adaptation.adapt import AdaptTerminated
+    from vitpe.adaptation.adapt import AdaptTerminated, BudgetMissed
 
     keep_freed_memory()
     try:
         model = vitpe.adapt(source, **options)
-    except AdaptTerminated as terminated:
-        _show_results(terminated.model, folder)
+    except (AdaptTerminated, BudgetMissed) as error:
+        _show_results(error.model, folder)
         raise
     _show_results(model, folder)
     if not model.provenance.history["adapted"]["finished"]:
