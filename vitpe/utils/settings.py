@@ -105,7 +105,8 @@ def field_docs(config_class: Any) -> dict[str, str]:
 
 def unknown_key_error(key: str, known_keys: list[str]) -> UserError:
     """Return the error for an unknown key. It suggests that name in another section, or else a similar key."""
-    name = key.split(".")[-1]
+    # Other tools take the images as --data, which here is a section.
+    name = "dataset" if key == "data" else key.split(".")[-1]
     same_name = [known for known in known_keys if known.split(".")[-1] == name]
     suggestion = did_you_mean(same_name[0], same_name) if same_name else did_you_mean(key, known_keys)
     return UserError(f"Unknown key {key}.{suggestion} --help lists the keys.")
