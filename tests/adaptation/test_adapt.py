@@ -127,6 +127,9 @@ def test_a_limit_that_comes_from_the_source_and_a_budget_with_no_step_are_named(
     outcome = cli("adapt", "run", "--size", 8, "--passes", 1)
     assert "Using 60 of the 96 training images" in outcome.err
     assert "no room for a training step" in outcome.out
+    folder = Path("runs/run_adapted_8")
+    assert "by auto, with no training" in (folder / "README.md").read_text()
+    assert "Trained from auto" not in (folder / "adaptation/report.html").read_text()
     cli("adapt", "run", "--size", 8, "--steps", 20, "--data.limit_train", "null", "--out", "all")
     assert read_adaptation("all")["images"] == 80
 
@@ -139,6 +142,7 @@ def test_a_limit_that_comes_from_the_source_and_a_budget_with_no_step_are_named(
         (("--compute", 33), "such as 0.33"),
         (("--compute", 0.01), "smallest grid"),
         (("--within", "2%"), '"within": Expected'),
+        (("--size", 8, "--data", "photos"), "Did you mean data.dataset?"),
         (("--within", 2, "--patch", 2), "search chooses"),
         (("--size", 16, "--patch", 5), "multiple"),
     ],

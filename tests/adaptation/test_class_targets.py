@@ -171,4 +171,4 @@ def test_a_skewed_set_is_served_evenly_and_the_job_says_so(cli, trained, stripes
     served = record_class_targets(monkeypatch)
     printed = cli("adapt", trained, "--size", 8, "--steps", 10, "--data.dataset", "photos", "--out", "small").out
     assert (torch.cat(served).argmax(1) == 0).float().mean() < 0.6
-    assert "show only a few of the model's classes" in printed
+    assert "A few of the model's classes make up" in printed

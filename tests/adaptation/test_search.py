@@ -94,6 +94,7 @@ def test_without_labels_the_score_is_called_an_estimate_and_few_images_prove_not
     for path in unseen_stripes.glob("*/*.png"):
         shutil.copy(path, f"photos/{path.parent.name}{path.name}")
     printed = cli("adapt", trained, "--within", 0.5, "--steps", 2, "--data.dataset", "photos", "--out", "cheap").out
+    assert "estimated without labels" in printed
     assert "an estimated" in printed
     assert read_adaptation("cheap")["final"]["verdict"] != "holds"
 
@@ -120,6 +121,20 @@ def test_the_search_finds_a_planted_grid_and_patch(within, compute, rows):
     resize, _ = search(FakeValidationSet(tiny_vit((48, 48))), within, compute)
     assert resize.size == (3 * rows, 3 * rows)
     assert resize.patch == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("within", "compute", "warning"),
+    [
+        (2.1, None, None),
+        (0.7, None, None),
+        (0.5, None, "--within 0.5. The largest is taken: 33, which loses 1.0 points"),
+        (2.1, 0.2, "--within 2.1. The largest that --compute 0.2 allows is taken: 18, which loses 6.0 points"),
+    ],
+)
+def test_the_search_warns_if_no_size_should_meet_the_budget(within, compute, warning, caplog):
+    search(FakeValidationSet(tiny_vit((48, 48))), within, compute)
+    assert warning in caplog.text if warning else "No size" not in caplog.text
 
 
 @given(st.integers(3, 9), st.integers(1, 9), st.data())

@@ -96,3 +96,5 @@ def test_a_search_that_is_measured_to_miss_its_budget_fails_and_keeps_its_model(
     with pytest.raises(ValueError, match="not within 1") as raised:
         vitpe.adapt(trained, within=1, steps=1)
     assert raised.value.model.checksum() == vitpe.load("small").checksum()
+    with pytest.raises(ValueError, match="raise --compute"):
+        vitpe.adapt(trained, within=1, compute=0.5, steps=1)

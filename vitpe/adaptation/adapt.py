@@ -14,7 +14,7 @@ import numpy as np
 
 from vitpe.adaptation.budget import Limits
 from vitpe.adaptation.distill import DistillationResult, distill
-from vitpe.adaptation.report import PAGE, card_score, summary_lines, write_adaptation_page
+from vitpe.adaptation.report import PAGE, card_origin, card_score, summary_lines, write_adaptation_page
 from vitpe.adaptation.search import affordable_grids
 from vitpe.adaptation.splits import (
     AdaptSplits,
@@ -122,7 +122,7 @@ def adapt(
         steps: Training steps. Unlike a time budget, this repeats exactly.
         flip: Mirror images at random. By default, only for a named dataset, or a model of ImageNet's or CIFAR-10's
             classes.
-        labels: Learn from the labels too. By default, if they name the model's classes.
+        labels: Learn from the labels too, and search by them. By default, if they name the model's classes.
         out: A folder to export the result to.
         resume: The `out` of an interrupted job, which continues unchanged. If that was given a model, give it again.
         native_size: This and the arguments after it are as for `evaluate`.
@@ -245,7 +245,7 @@ def run_adaptation(
 
     if not results.finished:
         logger.info(f"Stopped at step {results.steps:,}, with the best model so far. {folder.resume_hint()}")
-    _require_within_budget(model, results, folder)
+    _require_within_budget(model, results, config, folder)
     if is_sigterm(outcome.interruption):
         raise AdaptTerminated(model)
     return model
@@ -387,25 +387,23 @@ def _export(model: ViT, results: AdaptResults, source_name: str, out: Path, is_r
     # An interrupted job's card would outlive its model.
     if is_resumed:
         remove_card(out)
-    labels = "with" if results.used_labels else "without"
-    origin = f"Adapted from size {format_size(results.native_size)}, {labels} labels, to give the source's outputs."
-    write_export(model, TIMM, out, source_name, [origin, *summary_lines(results)], replace=is_resumed)
+    write_export(model, TIMM, out, source_name, [card_origin(results), *summary_lines(results)], replace=is_resumed)
     write_adaptation_page(out / SUBFOLDER / PAGE, results, public_name(source_name))
     if results.finished:
         for path in (out / ADAPT_STATE, out / SUBFOLDER / LAST, out / SUBFOLDER / BEST):
             path.unlink(missing_ok=True)
 
 
-def _require_within_budget(model: ViT, results: AdaptResults, folder: RunFolder) -> None:
+def _require_within_budget(model: ViT, results: AdaptResults, config: AdaptConfig, folder: RunFolder) -> None:
     """Raise if the model is measured to lose more than `--within` allows. An estimate is no proof of that."""
     final = results.final
     if final is None or final.verdict != "loses" or final.measure == "estimated top-1":
         return
     location = f"in {folder.path}" if folder.is_kept else "this error's `model`"
+    remedy = "name a larger --size in place of --within" if config.compute is None else "raise --compute"
     error = BudgetMissed(
         f"At {format_size(results.size)} the model's score changes by {final.change} points, so it is not within "
-        f"{results.within:g}. It is {location} all the same. Give it more images or minutes, or name a larger --size "
-        "in place of --within."
+        f"{results.within:g}. It is {location} all the same. Give it more images or minutes, or {remedy}."
     )
     error.model = model
     raise error

@@ -12,7 +12,7 @@ from vitpe.sizes import format_size
 from vitpe.training.plots import PlotText, plot_curves
 
 PAGE = "report.html"
-_TABLE_WIDTH = 60
+_TABLE_WIDTH = 70
 _MIN_CROWDED_SHARE_TO_MENTION = 0.3
 
 _AGREEMENT_DEFINITIONS = {
@@ -41,12 +41,10 @@ def format_results(results: AdaptResults) -> str:
     if results.candidates:
         lines.append(f"The search, before any training, on {results.held_out} held-out images:")
         lines.append(_render(_candidates_table(results)))
-        if results.within is not None:
-            lines.append("The choice counts on training to win back a third of the points.")
-        lines.append("")
-    lines.append(f"{_agreement_heading(results)}, before and after {results.steps:,} steps:")
+        lines += [*_search_lines(results), ""]
+    lines.append(f"{_agreement_heading(results)}:")
     table = Table(box=None, show_header=False)
-    for name, agreement in results.agreement.items():
+    for name, agreement in _agreements(results).items():
         table.add_row(name, f"{agreement:.1f}", "(kept)" if name == results.kept else "")
     table.columns[1].justify = "right"
     return "\n".join([*lines, _render(table), "", *summary_lines(results)])
@@ -58,7 +56,7 @@ def _render(table: Table) -> str:
 
 def _candidates_table(results: AdaptResults) -> Table:
     table = Table(box=None)
-    for header in ("size", "patch", "compute", "points lost", ""):
+    for header in ("size", "patch", "compute", "points lost", "closeness", ""):
         table.add_column(header, justify="right")
     for candidate in results.candidates:
         is_chosen = (candidate.size, candidate.patch) == (results.size, results.patch)
@@ -67,16 +65,38 @@ def _candidates_table(results: AdaptResults) -> Table:
             format_size(candidate.patch),
             f"{candidate.compute:.0%}",
             f"{candidate.loss:z.1f}",
+            f"{candidate.similarity:.1f}",
             "(chosen)" if is_chosen else "",
         )
     return table
 
 
+def _search_lines(results: AdaptResults) -> list[str]:
+    """Return the sentences that explain the table of candidates, and the choice among them."""
+    lines = [f"The points are {'measured by the labels' if results.used_labels else 'estimated without labels'}."]
+    if results.within is not None:
+        lines.append(
+            f"The grid is the smallest that meets --within {results.within:g} if training wins back a third of them, "
+            "or else the largest."
+        )
+    lines.append("The patch size is the one whose outputs are closest to the native ones, which is the steadier guide.")
+    return lines
+
+
+def _agreements(results: AdaptResults) -> dict[str, float]:
+    """Return the agreement of each model. Without a training step, there is no adapted one."""
+    return {name: value for name, value in results.agreement.items() if results.steps or name != "adapted"}
+
+
 def _agreement_heading(results: AdaptResults) -> str:
-    return (
+    heading = (
         f"Agreement is {_AGREEMENT_DEFINITIONS[results.measure]} at {format_size(results.size)} and at "
         f"{format_size(results.native_size)}. On {results.held_out} held-out images"
     )
+    if not results.steps:
+        return heading
+    steps = "one step" if results.steps == 1 else f"{results.steps:,} steps"
+    return f"{heading}, before and after {steps}"
 
 
 def summary_lines(results: AdaptResults) -> list[str]:
@@ -90,15 +110,18 @@ def summary_lines(results: AdaptResults) -> list[str]:
         lines.append(f"It learned from {teachers}, on {results.images:,} images, in {results.passes:,} native passes.")
     if results.crowded_share >= _MIN_CROWDED_SHARE_TO_MENTION:
         lines.append(
-            f"{results.crowded_share:.0%} of the images show only a few of the model's classes. Any others were "
-            "drawn more often, and more images of the other classes would do more for those."
+            f"A few of the model's classes make up at least {results.crowded_share:.0%} of the images that were read. "
+            "If it has to know its other classes too, add images of those."
         )
     if not results.finished:
         lines.append("The job was interrupted, and this is the best model so far.")
     elif results.less_accurate:
         lines.append("By the labels, training made the model less accurate than auto, so auto is kept.")
     elif not results.steps:
-        lines.append("The budget left no room for a training step, so auto is kept. Give it more minutes or passes.")
+        lines.append(
+            f"Choosing the start and scoring it took {results.passes:,} native passes, and left no room for a training "
+            "step. So auto is kept. Give it more minutes or passes."
+        )
     elif results.kept == "auto":
         lines.append("Training did not improve on auto. More images or more time may.")
     elif results.agreement["adapted"] < results.agreement["auto"]:
@@ -129,15 +152,15 @@ def _final_score_sentence(final: FinalScore) -> str:
         return f"{images}, top-1 is {final.top1:.1f}%, and {final.native:.1f}% natively: {final.change} points."
     if final.measure == "estimated top-1":
         return (
-            f"{images}, top-1 changes by an estimated {final.change} points. With no labels, that rests on the model's "
-            "own confidence, and can be over twice the true loss. Give it labelled images to measure that. "
-            f"It cannot fall by more than the {100 - final.agreement:.1f}% whose class changes."
+            f"{images}, top-1 changes by an estimated {final.change} points. That rests on the model's own "
+            "confidence, and can be over twice the true loss, which only labels that fit the model can show. "
+            f"On these images, it cannot fall by more than the {100 - final.agreement:.1f}% whose class changes."
         )
     return f"{images}, the features' cosine changes by {final.change} points."
 
 
 def _budget_sentence(final: FinalScore, within: float | None) -> str:
-    points = f"{within:g} points"
+    points = "1 point" if within == 1 else f"{within:g} points"
     if final.verdict == "unclear":
         return f"They are too few to tell whether it is within {points}. To score more, give vitpe eval both models."
     if final.measure == "estimated top-1":
@@ -147,6 +170,15 @@ def _budget_sentence(final: FinalScore, within: float | None) -> str:
     if final.verdict == "holds":
         return f"That is within {points}."
     return f"It loses more than {points}."
+
+
+def card_origin(results: AdaptResults) -> str:
+    """Return the sentence that opens the model card."""
+    native_size = format_size(results.native_size)
+    if results.kept == "auto":
+        return f"Resized from size {native_size} by auto, with no training."
+    labels = "with" if results.used_labels else "without"
+    return f"Adapted from size {native_size}, {labels} labels, to give the source's outputs."
 
 
 def card_score(results: AdaptResults) -> str | None:
@@ -179,8 +211,7 @@ def write_adaptation_page(path: Path, results: AdaptResults, source: str) -> Non
     summary.insert(
         1,
         f"Its agreement with the native model is {results.agreement[results.kept]:.1f} out of 100, against "
-        f"{results.agreement['timm']:.1f} by timm's interpolation. Agreement is no accuracy, which vitpe eval measures "
-        "on labelled images.",
+        f"{results.agreement['timm']:.1f} by timm's interpolation. Agreement is not accuracy, which needs labels.",
     )
     write_page(
         path,
@@ -189,6 +220,8 @@ def write_adaptation_page(path: Path, results: AdaptResults, source: str) -> Non
         source=source,
         plots=plots,
         summary=summary,
-        agreement=_agreement_heading(results),
+        agreement_heading=_agreement_heading(results),
+        agreements=_agreements(results),
+        search_lines=_search_lines(results),
         format_size=format_size,
     )

@@ -1,5 +1,6 @@
 """Searching for the size and the patch size that meet a budget of accuracy or of compute."""
 
+import logging
 from dataclasses import dataclass
 
 from vitpe.adaptation.validation import ValidationSet, mean_percent
@@ -9,7 +10,9 @@ from vitpe.models.resize import ResizeSpec, plan_resize, resize_model, with_patc
 from vitpe.models.vit import ViT, forward_flops
 from vitpe.sizes import Size, format_size, image_size
 
-# Adapting ViT-B wins back 31% to 47% of what auto loses.
+logger = logging.getLogger(__name__)
+
+# Adapting ViT-B wins back 35% to 58% of what auto loses.
 _RECOVERED_SHARE = 1 / 3
 _PATCH_FACTORS = (1, 0.75, 1.5, 2)
 
@@ -29,6 +32,10 @@ class Candidate:
     compute: float
     loss: float
     similarity: float
+
+    def should_end_within(self, points: float) -> bool:
+        """Return whether training is expected to bring its loss down to so many points."""
+        return self.loss * (1 - _RECOVERED_SHARE) <= points
 
 
 def search(
@@ -80,7 +87,7 @@ def search(
         # Calibrating would cost several times as much, and mostly ends near the better of these two.
         guesses = (initial_resize(model, size), plan_resize(model, size, "timm"))
         untrained = max(map(evaluate, guesses), key=lambda candidate: candidate.similarity)
-        if untrained.loss * (1 - _RECOVERED_SHARE) <= within:
+        if untrained.should_end_within(within):
             high = middle
         else:
             low = middle + 1
@@ -90,6 +97,12 @@ def search(
     patches = [patch for patch in candidate_patches(model, grid) if compute_share(model, grid, patch) <= (compute or 1)]
     resizes = [with_patch_size(calibrated, model, patch) for patch in patches]
     best = max(resizes, key=lambda resize: evaluate(resize).similarity)
+    if within is not None and grid == grids[-1] and not candidates[best].should_end_within(within):
+        largest = "The largest" if compute is None else f"The largest that --compute {compute:g} allows"
+        logger.warning(
+            f"No size is expected to meet --within {within:g}. {largest} is taken: {format_size(best.size)}, which "
+            f"loses {candidates[best].loss:.1f} points before training."
+        )
     # Of the resizes to one shape, the nearest to the teacher is listed.
     nearest_last = sorted(candidates.values(), key=lambda candidate: candidate.similarity)
     by_shape = {(candidate.size, candidate.patch): candidate for candidate in nearest_last}

@@ -74,7 +74,7 @@ def build_parser() -> CommandParser:
     parser.add("--minutes", f"The time to take. By default at most {ADAPT_MINUTES}.", type=float)
     parser.add("--passes", "In place of a time, the compute to take, in native forward passes.", type=float)
     parser.add("--steps", "In place of a time, the training steps to take.", type=int, common=False)
-    parser.add("--no_labels", "Do not learn from the images' labels.", action="store_true", common=False)
+    parser.add("--no_labels", "Neither learn from the labels, nor search by them.", action="store_true", common=False)
     parser.add("--resume", "Continue the interrupted job in this folder, unchanged.")
     flip_help = "Mirror the images at random. By default, only for a named dataset or a model of ImageNet or CIFAR-10."
     parser.add("--flip", flip_help, action="store_true")
