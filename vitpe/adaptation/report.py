@@ -79,7 +79,7 @@ def _search_lines(results: AdaptResults) -> list[str]:
             f"The grid is the smallest that meets --within {results.within:g} if training wins back a third of them, "
             "or else the largest."
         )
-    lines.append("The patch size is the one whose outputs are closest to the native ones, which is the steadier guide.")
+    lines.append("The patch size is the one whose outputs are closest to the native ones.")
     return lines
 
 
