@@ -29,7 +29,7 @@ from vitpe.utils.settings import Settings, flatten
 
 # With no estimate of how many images would settle a verdict, the suggested command scores this many times the images.
 _DEFAULT_IMAGES_MULTIPLE = 10
-# With this many labelled images, fine-tuning gains more than `adapt` for the same compute. See the benchmarks page.
+# With this many labels, fine-tuning usually gains more than `adapt` for the same compute. See the benchmarks page.
 _MIN_LABELS_FOR_FINETUNE = 1_000
 _MIN_LABELS_PER_CLASS = 10
 # What a pretrained model needs to win back a large loss. `finetune`'s defaults are for a gentler change.
