@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,9 @@ _TEMPORARY_CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ["HF_DATASETS_CACHE"] = _TEMPORARY_CACHE.name
 os.environ["XDG_CACHE_HOME"] = _TEMPORARY_CACHE.name
+
+# A shell's background jobs start with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
